@@ -1,0 +1,3 @@
+from rowfold.cli import main
+
+raise SystemExit(main())

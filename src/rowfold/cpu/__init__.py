@@ -1,0 +1,1 @@
+"""The CPU back end: skeletons emit LLVM vectors, which Numba compiles, caches and calls."""

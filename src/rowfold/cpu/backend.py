@@ -1,0 +1,52 @@
+"""The CPU as the planner sees it."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable
+
+from rowfold import settings
+from rowfold.cpu import gather, normalize, reduce
+from rowfold.cpu.compiler import kernel_address
+from rowfold.cpu.threads import Pool
+from rowfold.planning.arguments import Slot
+from rowfold.planning.job import Job
+
+_BYTES_HEADER = bytes.__basicsize__ - 1  # where the contents of a bytes object start
+
+
+class CpuBackend:
+    longest_fused_row = 1 << 18
+    longest_lane_row = 4
+    narrow_columns = 64
+
+    is_long_run = staticmethod(reduce.is_long_run)
+    chunk_length = staticmethod(reduce.chunk_length)
+    check_ids = staticmethod(gather.plan_id_check)
+    reduce = staticmethod(reduce.plan)
+    normalize = staticmethod(normalize.plan)
+    gather = staticmethod(gather.plan)
+
+    def __init__(self) -> None:
+        self._pool = Pool()
+
+    def synchronize(self) -> None:
+        """Calls on the CPU have finished when they return."""
+
+    def link(self, job: Job) -> Callable[[list[int]], int]:
+        words: list[int] = []
+        for (skeleton, pattern, values), tasks, threads, in_order in job.steps:
+            words += [kernel_address(skeleton, pattern), tasks, threads, in_order, len(values)]
+            words += [v.index % job.slots if isinstance(v, Slot) else v.value for v in values]
+        steps = struct.pack(f"{len(words) + 1}q", *words, 0)
+        pool, slot_count = self._pool, job.slots
+        pack, enter, board = struct.Struct(f"{slot_count}q").pack, pool.run, pool.board
+        shared = any(step.threads > 1 for step in job.steps)
+
+        def run(slots: list[int]) -> int:
+            if shared and pool.threads != settings.threads:
+                pool.resize()
+            call = pack(*slots) + steps
+            return enter(board, id(call) + _BYTES_HEADER, slot_count)
+
+        return run

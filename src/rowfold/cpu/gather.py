@@ -1,0 +1,153 @@
+"""The gather skeleton: an element-wise pass whose first inputs may be looked up and decoded."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from rowfold.cpu.decode import BlockDecoder
+from rowfold.cpu.emitter import LANES, lesser
+from rowfold.cpu.memory import Cpu
+from rowfold.cpu.tasks import (
+    TASK_BYTES,
+    Tiling,
+    along,
+    bytes_per_element,
+    each_piece,
+    operands,
+    submit,
+)
+from rowfold.dtypes import BOOL, INT64, UINT64
+from rowfold.formulas.tracing import Function
+from rowfold.formulas.values import Scalar, Value
+from rowfold.planning.arguments import Number, Operand, numbers
+from rowfold.planning.backend import Decoding, Gathering, Lookup
+from rowfold.planning.emitter import Cursor, is_fixed
+from rowfold.planning.job import Job
+from rowfold.planning.views import View, ceil_div, regroup
+
+_LINE = 64
+_PREFETCH_BYTES = 2048
+
+
+class Arguments(NamedTuple):
+    formula: Function
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
+    decoding: Decoding | None
+    lookup: Lookup | None
+    ahead: Any  # how many ids on to prefetch
+
+
+def plan(job: Job, work: Gathering) -> None:
+    shape, lookup = work.outputs[0].shape, work.lookup
+    cell_bytes = bytes_per_element([*work.inputs, *work.outputs])
+    read_bytes = work.inputs[0].dtype.itemsize if work.inputs else 1
+    if work.decoding is not None:
+        shape, cell_bytes = shape[:-1], 2 * cell_bytes * shape[-1]
+        read_bytes = work.decoding.format.block_bytes
+    if lookup is not None:
+        (ids,) = operands([lookup.ids], -1)
+        lookup = Lookup(ids, None, numbers(lookup.steps))
+    ahead = Number(ceil_div(_PREFETCH_BYTES, shape[-1] * read_bytes))
+    arguments = Arguments(
+        work.formula,
+        operands(work.inputs, -1),
+        operands(work.outputs, -1),
+        work.decoding,
+        lookup,
+        ahead,
+    )
+    piece = ceil_div(shape[-1], ceil_div(shape[-1] * cell_bytes, TASK_BYTES) * LANES) * LANES
+    submit(job, gather_rows, shape, piece, cell_bytes, arguments)
+
+
+def read_id(k: Cpu, ids: Cursor) -> Value:
+    return k.read(ids.operands[0], ids.offsets[0], 0, None)[0].astype(INT64)
+
+
+def each_vector(
+    k: Cpu,
+    decoding: Decoding | None,
+    table: Cursor,
+    count: Value,
+    body: Callable[[Callable[[Cursor], Cursor], Sequence[Any], Value | None], None],
+    upcoming: Cursor | None = None,
+) -> None:
+    """Call `body(move, values, mask)` along `count` elements or blocks of `table`.
+
+    `move` takes any other cursor to the same place. `upcoming` is prefetched on the way.
+    """
+    if decoding is None:
+
+        def vectors(starts: list[Value], mask: Value | None) -> None:
+            reads = [table.moved(-1, start).read(k, -1, mask)[0] for start in starts]
+            for start, values in zip(starts, reads, strict=True):
+                if upcoming is not None and is_fixed(upcoming.operands[0].strides[-1], 1):
+                    size = upcoming.operands[0].dtype.itemsize
+                    _prefetch(k, upcoming.moved(-1, start), [LANES * size])
+                body(lambda cursor, start=start: cursor.moved(-1, start), values, mask)  # type: ignore[misc]
+
+        along(k, count, 2, vectors)
+        return
+    with k.loop(0, count) as block:
+        decoder = BlockDecoder(k, decoding, table.moved(-2, block))
+        if upcoming is not None:
+            widths = [
+                sum(decoding.format.fields[name] for name in plane) for plane in decoding.planes
+            ]
+            _prefetch(k, upcoming.moved(-2, block), widths)
+        for start in range(0, decoding.format.values, LANES):
+            values = [decoder.vector(start)]
+            body(lambda cursor, start=start: cursor.moved(-2, block).moved(-1, start), values, None)  # type: ignore[misc]
+
+
+def _prefetch(k: Cpu, cursor: Cursor, widths: Sequence[int]) -> None:
+    for operand, offset, width in zip(cursor.operands, cursor.offsets, widths, strict=True):
+        for line in range(0, width, _LINE):
+            k.prefetch(operand.base, offset * operand.dtype.itemsize + line)
+
+
+def gather_rows(k: Cpu, task: Value, tiling: Tiling, work: Arguments) -> None:
+    decoding, lookup = work.decoding, work.lookup
+    sources = len(decoding.planes) if decoding else 1 if lookup else len(work.inputs)
+    with each_piece(k, task, tiling) as (indices, count):
+        table = Cursor.start(work.inputs[:sources]).at(indices)
+        others = Cursor.start(work.inputs[sources:]).at(indices)
+        outputs = Cursor.start(work.outputs).at(indices)
+        upcoming = None
+        if lookup is not None:
+            ids = Cursor.start([lookup.ids]).at(indices)
+            axis = max(a for a, s in enumerate((1, *lookup.ids.strides)) if not is_fixed(s, 0)) - 1
+            if axis >= 0:
+                ahead = lesser(work.ahead, tiling.sizes[axis] - 1 - indices[axis])
+                upcoming = table.shifted(lookup.steps, read_id(k, ids.moved(axis, ahead)))
+            table = table.shifted(lookup.steps, read_id(k, ids))
+
+        def finish(
+            move: Callable[[Cursor], Cursor], values: Sequence[Any], mask: Value | None
+        ) -> None:
+            (extra,) = move(others).read(k, -1, mask)
+            move(outputs).write(k, -1, [work.formula(*values, *extra)], mask)
+
+        each_vector(k, decoding, table, count, finish, upcoming)
+
+
+def plan_id_check(job: Job, ids: View, rows: int) -> None:
+    if ids.size:
+        (ids,), _ = regroup([ids], range(len(ids.shape)))
+        piece = TASK_BYTES // 8
+        submit(job, find_bad_ids, ids.shape, piece, 8, operands([ids], -1), Number(rows))
+
+
+def find_bad_ids(k: Cpu, task: Value, tiling: Tiling, ids: tuple[Operand], rows: Value) -> Scalar:
+    found = k.variable(k.spread(k.constant(False, BOOL)))
+    with each_piece(k, task, tiling) as (indices, count):
+
+        def check(starts: list[Value], mask: Value | None) -> None:
+            ((values,),) = Cursor.start(ids).at(indices).moved(-1, starts[0]).read(k, -1, mask)
+            bad = values.astype(INT64).view(UINT64) >= rows.view(UINT64)
+            found.set([found.get()[0] | (bad if mask is None else bad & mask)])
+
+        along(k, count, 1, check)
+    return k.any(found.get()[0])

@@ -1,0 +1,158 @@
+"""Loads and stores of vectors. None touches a byte beyond the elements that it is asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+
+from rowfold.cpu.emitter import I32, LANES, Instructions, element_type, is_vector, type_name
+from rowfold.dtypes import BOOL, INT64, UINT8, DType
+from rowfold.formulas.statistics import State
+from rowfold.formulas.values import Scalar, Value
+from rowfold.planning.emitter import Run, is_fixed
+
+# Steps that become whole-vector accesses and shuffles; any other is a gather or scatter.
+FIXED_STEPS = (-1, 1, 2, 3, 4)
+_ORDER = np.arange(LANES)
+
+
+class Cpu(Instructions):
+    def pointer(self, base: Value, dtype: DType, offset: Scalar, kind: ir.Type) -> Any:
+        first = self.builder.inttoptr(base.ref, element_type(dtype).as_pointer())
+        return self.builder.bitcast(
+            self.builder.gep(first, [self.index(offset).ref]), kind.as_pointer()
+        )
+
+    def fetch(self, base: Value, dtype: DType, offset: Scalar, count: int | None = None) -> Value:
+        """One element, or a vector of `count` neighbours."""
+        kind = element_type(dtype) if count is None else ir.VectorType(element_type(dtype), count)
+        return Value(
+            self, dtype, self.builder.load(self.pointer(base, dtype, offset, kind), align=1)
+        )
+
+    def put(self, base: Value, offset: Scalar, value: Value) -> None:
+        self.builder.store(
+            value.ref, self.pointer(base, value.dtype, offset, value.ref.type), align=1
+        )
+
+    def prefetch(self, base: Value, byte: Scalar) -> None:
+        address = self.pointer(base, UINT8, byte, ir.IntType(8))
+        self.intrinsic("llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+
+    def table(self, name: str, entries: np.ndarray) -> Value:
+        """The address of a constant array that is compiled into the kernel."""
+        module = self.builder.module
+        data = module.globals.get(name) or cgutils.global_constant(
+            module, name, cgutils.make_bytearray(entries.tobytes())
+        )
+        data.align = 64
+        return Value(self, INT64, self.builder.ptrtoint(data, ir.IntType(64)))
+
+    def _masked(self, run: Run, offset: Scalar | None, mask: Value, value: Value | None) -> Any:
+        """A masked load or store from `offset` on; without one, a gather or scatter."""
+        kind = ir.VectorType(element_type(run.dtype), LANES)
+        if offset is None:
+            (places,) = self.lanes(run.offset, run.step, INT64)
+            addresses = self.spread(run.base + places * run.dtype.itemsize).ref
+            pointer = self.builder.inttoptr(
+                addresses, ir.VectorType(kind.element.as_pointer(), LANES)
+            )
+        else:
+            pointer = self.pointer(run.base, run.dtype, offset, kind)
+        verb = (("load", "gather"), ("store", "scatter"))[value is not None][offset is None]
+        name = f"llvm.masked.{verb}.{type_name(kind)}.{type_name(pointer.type)}"
+        flags = self.spread(mask).ref
+        if value is None:
+            return Value(
+                self, run.dtype, self.intrinsic(name, kind, pointer, I32(1), flags, kind(None))
+            )
+        return self.intrinsic(name, ir.VoidType(), value.ref, pointer, I32(1), flags)
+
+    def _reversed(self, value: Value) -> Value:
+        return self.shuffle(self.spread(value), self.spread(value), _ORDER[::-1])
+
+    def load(self, run: Run, mask: Value | None) -> list[Value]:
+        if is_fixed(run.step, 0):
+            return [self.fetch(run.base, run.dtype, run.offset)]
+        if is_fixed(run.step, -1):
+            forward = run._replace(offset=run.offset - (LANES - 1), step=1)
+            (value,) = self.load(forward, None if mask is None else self._reversed(mask))
+            return [self._reversed(value)]
+        if is_fixed(run.step, 1) and mask is not None:
+            return [self._masked(run, run.offset, mask, None)]
+        if mask is not None or not is_fixed(run.step, *FIXED_STEPS):
+            return [
+                self._masked(run, None, self.constant(True, BOOL) if mask is None else mask, None)
+            ]
+        result = None
+        for start, within, wanted in _windows(run.step):
+            window = self.fetch(run.base, run.dtype, run.offset + start, LANES)
+            picks = np.where(wanted, LANES + within, _ORDER)
+            result = self.shuffle(window if result is None else result, window, picks)
+        assert result is not None
+        return [result]
+
+    def store(self, run: Run, values: Sequence[Value], mask: Value | None) -> None:
+        value = self.spread(values[0])
+        if is_fixed(run.step, 0):  # an axis of size 1
+            self.put(run.base, run.offset, self.lane(value, 0))
+        elif is_fixed(run.step, -1):
+            forward = run._replace(offset=run.offset - (LANES - 1), step=1)
+            self.store(
+                forward, [self._reversed(value)], None if mask is None else self._reversed(mask)
+            )
+        elif is_fixed(run.step, 1) and mask is None:
+            self.put(run.base, run.offset, value)
+        elif is_fixed(run.step, 1) and mask is not None:
+            self._masked(run, run.offset, mask, value)
+        elif mask is not None or not is_fixed(run.step, *FIXED_STEPS):
+            self._masked(run, None, self.constant(True, BOOL) if mask is None else mask, value)
+        else:
+            for start, within, wanted in _windows(run.step):
+                picks, used = np.zeros(LANES, int), np.zeros(LANES, bool)
+                picks[within[wanted]], used[within[wanted]] = _ORDER[wanted], True
+                window = self.shuffle(value, value, picks)
+                self._masked(run, run.offset + start, self.constant(used, BOOL), window)
+
+
+def _windows(step: int) -> list[tuple[int, np.ndarray, np.ndarray]]:
+    """Whole vectors that cover a run: the start of each, and where and whether it holds a lane."""
+    places = _ORDER * step
+    starts = [min(n * LANES, int(places[-1]) + 1 - LANES) for n in range(step)]
+    return [(start, places - start, places // LANES == n) for n, start in enumerate(starts)]
+
+
+class Stack:
+    """Room on the stack for `length` states of vectors."""
+
+    def __init__(self, k: Cpu, dtypes: Sequence[DType], length: int) -> None:
+        self._k, self._dtypes, self._bases = k, dtypes, []
+        for dtype in dtypes:
+            with k.builder.goto_entry_block():
+                room = k.builder.alloca(ir.IntType(8), length * LANES * dtype.itemsize)
+            room.align = 64
+            self._bases.append(Value(k, INT64, k.builder.ptrtoint(room, ir.IntType(64))))
+
+    def _read(self, offset: Scalar, count: int | None) -> State:
+        return tuple(
+            self._k.fetch(base, UINT8 if dtype == BOOL else dtype, offset, count).astype(dtype)
+            for base, dtype in zip(self._bases, self._dtypes, strict=True)
+        )
+
+    def __getitem__(self, index: Scalar) -> State:
+        return self._read(index * LANES, LANES)
+
+    def lane(self, index: Scalar) -> State:
+        """One lane of the first state, as scalars."""
+        return self._read(index, None)
+
+    def __setitem__(self, index: Scalar, state: Sequence[Value]) -> None:
+        for base, value in zip(self._bases, state, strict=True):
+            vector = value if is_vector(value) else self._k.spread(value)
+            self._k.put(
+                base, index * LANES, vector.astype(UINT8) if value.dtype == BOOL else vector
+            )

@@ -1,0 +1,204 @@
+"""The reduce skeleton: lanes run along each row, or across a panel of columns."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rowfold.cpu.emitter import LANES, lesser
+from rowfold.cpu.memory import Cpu, Stack
+from rowfold.cpu.tasks import (
+    TASK_BYTES,
+    Tiling,
+    along,
+    bytes_per_element,
+    each_piece,
+    each_position,
+    operands,
+    submit,
+)
+from rowfold.formulas.statistics import Element, State, Statistic, tree
+from rowfold.formulas.tracing import Bound
+from rowfold.formulas.values import Scalar, Value
+from rowfold.planning.arguments import Number, Operand, numbers
+from rowfold.planning.backend import Ragged, Reduction
+from rowfold.planning.emitter import Cursor
+from rowfold.planning.job import Job
+from rowfold.planning.views import ceil_div
+
+TILE = 8  # vectors that are summarized together
+_PANEL_STATE_BYTES = 1 << 14  # leaves most of the first-level cache to the input
+_CHUNK = 1 << 15
+
+
+def is_long_run(count: int, by_columns: bool) -> bool:
+    return count > 8 * TILE * (1 if by_columns else LANES)
+
+
+def chunk_length(work: Reduction) -> int:
+    if not work.by_columns:
+        return _CHUNK
+    return 256 if work.steady else max(256, _CHUNK // max(work.shape[work.kept - 1], LANES))
+
+
+class Arguments(NamedTuple):
+    statistic: Statistic
+    finish: Bound
+    inputs: tuple[Operand, ...]
+    operands: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
+    lengths: tuple[Any, ...]
+    ragged: Any
+
+    def lengths_at(self, indices: Sequence[Value]) -> list[Scalar]:
+        if self.ragged is None:
+            return list(self.lengths)
+        (start,) = Cursor.start([self.ragged.start]).at(indices).offsets
+        return [lesser(self.lengths[0], self.ragged.end - start), *self.lengths[1:]]
+
+    def store(self, k: Cpu, indices: Sequence[Value], state: State, mask: Value | None) -> None:
+        axis = len(indices) - 1
+        (extra,) = Cursor.start(self.operands).at(indices).read(k, axis, mask)
+        Cursor.start(self.outputs).at(indices).write(k, axis, [self.finish(state, *extra)], mask)
+
+
+def plan(job: Job, work: Reduction) -> None:
+    kept, across = work.shape[: work.kept], work.kept - 1
+    lengths: tuple[Any, ...] = numbers(work.shape[work.kept :])
+    if work.by_columns and work.shape[-1] < TILE and work.ragged is None:
+        lengths = (*lengths[:-1], work.shape[-1])
+    arguments = Arguments(
+        work.statistic, work.finish, operands(work.inputs, across if work.by_columns else -1),
+        operands(work.operands, across), operands(work.outputs, across), lengths,
+        work.ragged and Ragged(*operands([work.ragged.start], across), Number(work.ragged.end)),  # type: ignore[arg-type]
+    )  # fmt: skip
+    row_bytes = work.count * bytes_per_element(work.inputs) + 4
+    if not work.by_columns:
+        rows = min(max(1, TASK_BYTES // row_bytes), LANES)
+        submit(job, reduce_rows, kept, rows, row_bytes, arguments)
+        return
+    widest = _panel_vectors(work.statistic)
+    vectors = ceil_div(kept[-1], LANES)
+    panels = max(ceil_div(vectors, widest), min(2, vectors // 8))
+    submit(job, reduce_columns, kept, ceil_div(vectors, panels) * LANES, row_bytes, arguments)
+
+
+def _panel_vectors(statistic: Statistic) -> int:
+    return max(1, _PANEL_STATE_BYTES // (LANES * sum(part.itemsize for part in statistic.identity)))
+
+
+def fold(k: Cpu, statistic: Statistic, first: State, second: State) -> State:
+    """Combine neighbouring lanes of two states, into the low and the high half of one."""
+    pairs = [(k.spread(a), k.spread(b)) for a, b in zip(first, second, strict=True)]
+    left, right = (
+        tuple(k.shuffle(a, b, np.arange(side, 2 * LANES, 2)) for a, b in pairs) for side in (0, 1)
+    )
+    return statistic.combine(left, right)
+
+
+def sweep_row(
+    k: Cpu,
+    statistic: Statistic,
+    cursor: Cursor,
+    lengths: Sequence[Scalar],
+    extra: tuple[Any, ...] = (),
+) -> State:
+    """A row's state, still spread over lanes. `extra` is appended to each element."""
+    axis = len(cursor.operands[0].strides) - 1
+    state = k.variable(*k.identity(statistic))
+    with each_position(k, cursor, axis + 1 - len(lengths), lengths[:-1]) as line:
+
+        def absorb(starts: list[Value], mask: Value | None) -> None:
+            reads = (line.moved(axis, start).read(k, axis, mask)[0] for start in starts)
+            tile = [Element((*values, *extra), mask) for values in reads]
+            if statistic.commutative:
+                state.set(statistic.combine(state.get(), statistic.summarize(tile)))
+                return
+            states = [statistic.summarize([element]) for element in tile]
+            summary = tree(lambda a, b: fold(k, statistic, a, b), states)
+            state.set(fold(k, statistic, state.get(), summary))
+
+        along(k, lengths[-1], TILE, absorb)
+    return state.get()
+
+
+class RowStates:
+    """Collects the states of up to `LANES` rows, then merges all their lanes at once."""
+
+    def __init__(self, k: Cpu, statistic: Statistic) -> None:
+        self._k, self._statistic = k, statistic
+        self.rows = Stack(k, [part.dtype for part in statistic.identity], LANES)
+        with k.loop(0, LANES) as row:
+            self.rows[row] = k.identity(statistic)
+
+    def merged(self) -> State:
+        """Lane n holds the state of row n."""
+        k, rows = self._k, self.rows
+        if len(self._statistic.identity) == 1:
+            return tree(
+                lambda a, b: fold(k, self._statistic, a, b), [rows[n] for n in range(LANES)]
+            )
+        # One loop body in place of fifteen keeps compile time down for large states.
+        queue = Stack(k, [part.dtype for part in self._statistic.identity], 2 * LANES)
+        for row in range(LANES):
+            queue[row] = rows[row]
+        with k.loop(0, LANES - 1) as n:
+            queue[LANES + n] = fold(k, self._statistic, queue[2 * n], queue[2 * n + 1])
+        return queue[2 * LANES - 2]
+
+
+def reduce_rows(k: Cpu, task: Value, tiling: Tiling, work: Arguments) -> None:
+    states = RowStates(k, work.statistic)
+    with each_piece(k, task, tiling) as (indices, count):
+        with k.loop(0, count) as row:
+            place = [*indices[:-1], indices[-1] + row]
+            cursor = Cursor.start(work.inputs).at(place)
+            states.rows[row] = sweep_row(k, work.statistic, cursor, work.lengths_at(place))
+        work.store(k, indices, states.merged(), k.first_lanes(count))
+
+
+def reduce_columns(k: Cpu, task: Value, tiling: Tiling, work: Arguments) -> None:
+    statistic, across = work.statistic, len(tiling.sizes) - 1
+    down = across + len(work.lengths)
+    states = Stack(k, [part.dtype for part in statistic.identity], _panel_vectors(statistic))
+
+    def summary(cursor: Cursor, rows: int, mask: Value | None) -> State:
+        # Lanes past the last column are never stored, so they need not be ruled out.
+        reads = (cursor.moved(down, row).read(k, across, mask)[0] for row in range(rows))
+        return statistic.summarize([Element(values) for values in reads])
+
+    with each_piece(k, task, tiling) as (indices, count):
+        panel, lengths = Cursor.start(work.inputs).at(indices), work.lengths_at(indices)
+        whole = lengths[0] if len(lengths) == 1 and isinstance(lengths[0], int) else 0
+
+        def absorb(cursor: Cursor, rows: int) -> None:
+            def vector(starts: list[Value], mask: Value | None) -> None:
+                tile = summary(cursor.moved(across, starts[0]), rows, mask)
+                states[starts[0] // LANES] = statistic.combine(states[starts[0] // LANES], tile)
+
+            along(k, count, 1, vector)
+
+        def finish(starts: list[Value], mask: Value | None) -> None:
+            (start,) = starts
+            state = (
+                summary(panel.moved(across, start), whole, mask)
+                if whole
+                else states[start // LANES]
+            )
+            work.store(k, [*indices[:-1], indices[-1] + start], state, mask)
+
+        if not whole:
+            with k.loop(0, count, LANES) as start:
+                states[start // LANES] = k.identity(statistic)
+            with each_position(k, panel, across + 1, lengths[:-1]) as top:
+                if isinstance(lengths[-1], int):
+                    if lengths[-1]:
+                        absorb(top, lengths[-1])
+                else:
+                    tiled = lengths[-1] - lengths[-1] % TILE
+                    for rows, first, stop in ((TILE, 0, tiled), (1, tiled, lengths[-1])):
+                        with k.loop(first, stop, rows) as row:
+                            absorb(top.moved(down, row), rows)
+        along(k, count, 1, finish)

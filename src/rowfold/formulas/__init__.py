@@ -1,0 +1,1 @@
+"""Scalar mathematics, written once and run on any device."""

@@ -1,0 +1,212 @@
+"""The norms, as formulas for the normalize skeleton.
+
+A row is measured as d = x * scale - shift, by plain sums. The first guess is scale 1 and shift 0;
+only a row whose squares overflow, underflow or cancel is measured again, with a better one.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rowfold.dtypes import FLOAT32, FLOAT64, DType
+from rowfold.formulas.casts import rounded
+from rowfold.formulas.scaled import Moments, WholePowers, unit
+from rowfold.formulas.statistics import Product, State, Statistic, Sums
+from rowfold.formulas.tracing import Formula, bound
+from rowfold.formulas.values import Scalar, Value, fma, primitive, select
+
+MOST_GUESSES = 5
+
+
+class _Ranges(NamedTuple):
+    shrink: float  # the scale for rows whose squares overflow
+    grow: float  # the scale for rows whose squares lose digits to underflow
+    tiny: float  # a root mean square below which they do
+    small: float  # a magnitude that is safe to multiply by `grow`
+
+
+_RANGES = {
+    FLOAT32: _Ranges(2.0**-76, 2.0**90, 2.0**-45, 2.0**-20),
+    FLOAT64: _Ranges(2.0**-600, 2.0**600, 2.0**-460, 2.0**-400),
+}
+
+
+class Guess(NamedTuple):
+    scale: Scalar = None
+    shift: Scalar = None
+
+
+class Factors(NamedTuple):
+    """A normalized value is (x * scale - shift - mean) * gain; its slope in x is `inverse`."""
+
+    scale: Value
+    shift: Value
+    mean: Value
+    gain: Value
+    inverse: Value
+
+
+@dataclass(frozen=True)
+class Norm:
+    centered: bool = False
+    floored: bool = False  # eps is a floor under the length, not a term under the root
+
+    def divisor(self, variance: Scalar, count: Value, eps: Value, scale: Scalar = 1) -> Value:
+        """In units of 1 / scale. `eps` is float64, so that it survives being scaled."""
+        if self.floored:
+            length = primitive("sqrt", variance * count)
+            return primitive("maximum", length, (eps * scale).astype(count.dtype))
+        return primitive("sqrt", variance + (eps * scale * scale).astype(count.dtype))
+
+    def deviation(self, x: Value, scale: Scalar, shift: Scalar) -> Value:
+        if scale is None:
+            return x
+        return fma(x, scale, -shift) if self.centered else x * scale
+
+    def normalized(self, x: Value, factors: Factors) -> Value:
+        deviation = self.deviation(x, factors.scale, factors.shift)
+        return (deviation - factors.mean if self.centered else deviation) * factors.gain
+
+    def factors(
+        self, guess: Guess, mean: Value, variance: Value, count: Value, eps: Value
+    ) -> Factors:
+        eps = eps.astype(FLOAT64)
+        if guess.scale is None:
+            gain = 1 / self.divisor(variance, count, eps)
+            one, zero = (gain.scope.constant(number, gain.dtype) for number in (1, 0))
+            return Factors(one, zero, mean, gain, gain)
+        divisor = self.divisor(variance, count, eps, guess.scale)
+        # Where eps alone decides, scaling it may have overflowed or underflowed.
+        plain = select(guess.scale > 1, divisor == math.inf, variance == 0) & (variance < math.inf)
+        unscaled = 1 / self.divisor(0, count, eps)
+        gain = select(plain, unscaled / primitive("maximum", guess.scale, 1), 1 / divisor)
+        return Factors(*guess, mean, gain, select(plain, unscaled, gain * guess.scale))
+
+    def improve(self, factors: Factors, squares: Value, variance: Value) -> Guess:
+        """The next guess for a row; the same one if it served."""
+        ranges = _RANGES[squares.dtype]
+        scale, shift = factors.scale, factors.shift
+        overflows = (squares == math.inf) & (scale == 1)
+        underflows = (factors.gain > 1 / ranges.tiny) & (scale == 1)
+        underflows &= (squares < (1024 * ranges.tiny) ** 2) & (abs(shift) < ranges.small)
+        change = select(
+            overflows, scale * ranges.shrink, select(underflows, scale * ranges.grow, 1)
+        )
+        if self.centered:
+            cancels = (factors.mean * factors.mean > 4 * variance) & (change == 1)
+            shift = select(cancels, shift + factors.mean, shift * change)
+        return Guess(scale * change, shift)
+
+    def statistic(self, dtype: DType) -> Statistic:
+        """For rows that cannot be measured twice at little cost."""
+        return Moments(dtype) if self.centered else WholePowers(dtype, dtype)
+
+    def factors_of(self, state: State, count: Value, eps: Value) -> Factors:
+        """From a state of `statistic`."""
+        if self.centered:
+            _, exponent, shift, mean, squares = state
+        else:
+            exponent, squares = state
+            shift = mean = count.scope.constant(0, count.dtype)
+        guess = Guess(unit(exponent), shift)
+        return self.factors(guess, mean, squares.astype(count.dtype) / count, count, eps)
+
+
+class Settled(NamedTuple):
+    coefficients: tuple[Value, ...]
+    guess: Guess
+    again: Value
+
+
+@dataclass(frozen=True)
+class Pass:
+    """What the normalize skeleton runs: sums over each row, then a map of the same elements."""
+
+    norm: Norm
+    dtype: DType
+
+    @property
+    def measured(self) -> int:
+        """How many of the inputs the sums read."""
+        raise NotImplementedError
+
+    @property
+    def extra_sums(self) -> int:
+        return 0
+
+    def subject(self, inputs: Sequence[Value]) -> Value:
+        """The number that is normalized."""
+        return inputs[0].astype(self.dtype)
+
+    def extra_terms(self, inputs: Sequence[Value], deviation: Value) -> tuple[Scalar, ...]:
+        return ()
+
+    def extra_coefficients(self, factors: Factors, sums: State, count: Value, eps: Value) -> State:
+        return ()
+
+    def apply(self, coefficients: State, inputs: Sequence[Value]) -> tuple[Value, ...]:
+        """The outputs for one element, then its terms of any column sums."""
+        raise NotImplementedError
+
+    def sums(self, long: bool) -> Statistic:
+        """Over elements made of the measured inputs followed by a guess."""
+        count = 1 + self.norm.centered + self.extra_sums
+        sums = Sums(bound(Pass._terms, self), (self.dtype,) * count)
+        return sums.for_long_runs() if long else sums
+
+    def _terms(self, *values: Value) -> tuple[Scalar, ...]:
+        *inputs, scale, shift = values
+        deviation = self.norm.deviation(self.subject(inputs), scale, shift)
+        own = (Product(deviation, deviation), deviation)[: 1 + self.norm.centered]
+        return *own, *self.extra_terms(inputs, deviation)
+
+    def settle(self, guess: Guess, sums: State, count: Value, eps: Value) -> Settled:
+        count = count.astype(self.dtype)
+        squares, *rest = (total.astype(self.dtype) for total in sums)
+        variance = squares / count
+        mean = rest.pop(0) / count if self.norm.centered else count.scope.constant(0, self.dtype)
+        if self.norm.centered:
+            variance = primitive("maximum", fma(-mean, mean, variance), 0)
+        factors = self.norm.factors(guess, mean, variance, count, eps)
+        better = self.norm.improve(factors, squares, variance)
+        again = (better.scale != factors.scale) | (better.shift != factors.shift)
+        extra = self.extra_coefficients(factors, tuple(rest), count, eps)
+        return Settled((*factors, *extra), better, again)
+
+
+@dataclass(frozen=True)
+class Forward(Pass):
+    """Inputs: x, then whichever exist of residual, weight, weight offset, bias and operands."""
+
+    residual: DType | None  # the type that x + residual is rounded to
+    weighted: bool
+    offset: bool
+    biased: bool
+    post: Formula | None
+
+    @property
+    def measured(self) -> int:
+        return 1 if self.residual is None else 2
+
+    def subject(self, inputs: Sequence[Value]) -> Value:
+        if self.residual is None:
+            return super().subject(inputs)
+        return rounded(inputs[0] + inputs[1], self.residual)
+
+    def apply(self, coefficients: State, inputs: Sequence[Value]) -> tuple[Value, ...]:
+        x, rest = self.subject(inputs), iter(inputs[self.measured :])
+        y = self.norm.normalized(x, Factors(*coefficients))
+        weight = next(rest).astype(self.dtype) if self.weighted else None
+        if self.offset:
+            weight = weight + next(rest).astype(self.dtype)
+        bias = next(rest).astype(self.dtype) if self.biased else None
+        if weight is not None:
+            y = y * weight if bias is None else fma(y, weight, bias)
+        elif bias is not None:
+            y = y + bias
+        if self.post is not None:
+            (y,) = self.post(y, *rest)
+        return (y,) if self.residual is None else (y, x)

@@ -1,0 +1,213 @@
+"""The reductions that are more than an operator, each as a function from a `Request` to a `Fold`.
+
+Their `finish` also gets the number of elements reduced and the call's scalar (correction or eps).
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from rowfold.dtypes import BOOL, FLOAT64, INT32, INT64, UINT8, DType, computed, real_part
+from rowfold.formulas import elementary
+from rowfold.formulas.casts import cast
+from rowfold.formulas.complexes import choose, flatten, hypot, unflatten
+from rowfold.formulas.math import expand, isnan, maximum, pow, sqrt
+from rowfold.formulas.monoids import (
+    ADD,
+    MAXIMUM,
+    MINIMUM,
+    Fold,
+    Monoid,
+    Winner,
+    floating_type,
+    simple,
+)
+from rowfold.formulas.scaled import Moments, Powers, WholePowers, unit
+from rowfold.formulas.statistics import Both, Element, Prepared, State, Statistic
+from rowfold.formulas.tracing import Bound, bound
+from rowfold.formulas.values import Scalar, Value, select
+
+
+class Request(NamedTuple):
+    dtype: DType
+    chosen: DType | None  # the caller's dtype=
+    selective: bool  # a mask or NaN may rule elements out, so they must be counted
+    length: int
+
+    @property
+    def floating(self) -> DType:
+        return floating_type(self.dtype) if self.chosen is None else self.chosen
+
+    @property
+    def index_type(self) -> DType:
+        return INT32 if self.length < 2**30 else INT64
+
+
+def _ignoring_extras(finish: Bound, state: State, *extras: Value) -> tuple[Scalar, ...]:
+    return finish(state)
+
+
+def plain(fold: Fold) -> Fold:
+    return fold._replace(finish=bound(_ignoring_extras, fold.finish))
+
+
+def of_operator(op: Monoid, request: Request) -> Fold:
+    return plain(op.fold((request.dtype,), request.chosen))
+
+
+def _changed(function: Bound, element: Element) -> Element:
+    return Element((function(element.values[0]),), element.valid)
+
+
+def _of(function: Any, statistic: Statistic, *fixed: Any) -> Statistic:
+    """`statistic` of `function(*fixed, x)`."""
+    return Prepared(statistic, bound(_changed, bound(function, *fixed)))
+
+
+def _one(x: Scalar) -> Value:
+    return x.scope.constant(True, BOOL)
+
+
+def _quotient(
+    dtype: DType, total: DType, counted: bool, state: State, count: Value, *_: Value
+) -> Any:
+    (summed,) = unflatten(state, [total])
+    wide = summed if summed.dtype.kind in "fc" else summed.astype(FLOAT64)
+    divisor = (state[-1] if counted else count).astype(real_part(wide.dtype))
+    return (cast(wide / divisor, computed(dtype)),)
+
+
+def mean(request: Request) -> Fold:
+    dtype = request.floating
+    # Narrow integers add up exactly, and faster, as integers.
+    exact = request.chosen is None and request.dtype.kind in "biu" and request.dtype.itemsize < 8
+    fold = ADD.fold((request.dtype,), None if exact else dtype)
+    statistic = fold.statistic
+    if request.selective:
+        statistic = Both(
+            statistic, _of(_one, ADD.fold((request.index_type,), request.index_type).statistic)
+        )
+    finish = bound(_quotient, dtype, computed(fold.results[0]), request.selective)
+    return Fold(statistic, finish, fold.elements, (dtype,))
+
+
+def count_nonzero(request: Request) -> Fold:
+    fold = plain(ADD.fold((BOOL,), request.index_type))
+    return fold._replace(elements=(BOOL,), results=(INT64,))
+
+
+def _part(which: int, x: Scalar) -> Value:
+    return flatten([x])[which]
+
+
+def _spread(root: bool, skips_nan: bool, state: State, _: Value, correction: Value) -> tuple[Value]:
+    parts = []
+    for start in range(0, len(state), 5):
+        count, exponent, _, _, squares = state[start : start + 5]
+        freedom = count - correction.astype(count.dtype)
+        defined = (freedom > 0) & (count > 0) if skips_nan else count > 0
+        scaled = select(defined, squares / maximum(freedom, 0), math.nan)
+        scale = unit(exponent)
+        parts.append(sqrt(scaled) / scale if root else scaled / scale / scale)
+    return (parts[0] if len(parts) == 1 else hypot(*parts) if root else parts[0] + parts[1],)
+
+
+def spread(root: bool, skips_nan: bool, request: Request) -> Fold:
+    """The variance, or with `root` the standard deviation."""
+    dtype = request.floating
+    if dtype.kind in "biu":
+        raise TypeError(f"dtype: got {dtype}, expected a floating-point type")
+    statistic: Statistic = Moments(real_part(computed(dtype)))
+    if dtype.kind == "c":
+        statistic = Both(_of(_part, statistic, 0), _of(_part, statistic, 1))
+    return Fold(statistic, bound(_spread, root, skips_nan), (dtype,), (real_part(dtype),))
+
+
+def _index(nowhere: int, state: State, *_: Value) -> tuple[Value]:
+    return (select(state[-1] == nowhere, -1, state[-1]),)
+
+
+def position(largest: bool, request: Request) -> Fold:
+    dtype = UINT8 if request.dtype == BOOL else computed(request.dtype)
+    winner = Winner(dtype, request.index_type, largest, last=False)
+    return Fold(winner, bound(_index, int(winner.identity[-1])), (request.dtype,), (INT64,), True)
+
+
+def _larger_number(a: Scalar, b: Scalar) -> Scalar:
+    return choose((b > a) | isnan(a), b, a)
+
+
+def _smaller_number(a: Scalar, b: Scalar) -> Scalar:
+    return choose((b < a) | isnan(a), b, a)
+
+
+def extreme_number(largest: bool, request: Request) -> Fold:
+    if request.dtype.kind in "biu":
+        return of_operator(MAXIMUM if largest else MINIMUM, request)
+    fold = simple(_larger_number if largest else _smaller_number, math.nan, request.dtype)
+    return plain(fold)._replace(needs_elements=True)
+
+
+class Lp(NamedTuple):
+    """With S the sum of abs(x) ** p: max(S, eps) or S + eps, then the p-th root if `root`."""
+
+    p: float
+    eps_mode: str | None  # None where eps is 0
+    root: bool
+
+    def with_eps(self, total: Value, eps: Value) -> Value:
+        if self.eps_mode is None:
+            return total
+        return maximum(total, eps) if self.eps_mode == "max" else total + eps
+
+    def rooted(self, total: Value) -> Value:
+        return total if self.p == 1 else sqrt(total) if self.p == 2 else pow(total, 1 / self.p)
+
+
+def _small_power(p: float, x: Scalar) -> Value:
+    if p in (0, 1):
+        return abs(x) if p else (x != 0).astype(real_part(x.dtype))
+    return expand(elementary.exp, p * expand(elementary.log, abs(x)))
+
+
+def _unscaled_norm(lp: Lp, state: State, _: Value, eps: Value) -> tuple[Value]:
+    total = lp.with_eps(state[0], eps)
+    return (lp.rooted(total) if lp.root and 0 < lp.p < 1 else total,)
+
+
+def _scaled_norm(lp: Lp, statistic: Any, state: State, _: Value, eps: Value) -> tuple[Value]:
+    state = (state[0], state[1].astype(statistic.dtype))
+    if lp.root and lp.eps_mode == "add":  # eps is one more element's term
+        extra = lp.rooted(eps.astype(FLOAT64)).astype(statistic.dtype)
+        state = statistic.combine(state, statistic.summarize([Element((extra,))]))
+    whole = isinstance(statistic, WholePowers)
+    if not lp.root:
+        total = (
+            statistic.rescaled(state, state[1], int(lp.p))
+            if whole
+            else state[1] * pow(state[0], lp.p)
+        )
+        return (lp.with_eps(total, eps),)
+    norm = (
+        statistic.rescaled(state, lp.rooted(state[1])) if whole else state[0] * lp.rooted(state[1])
+    )
+    if lp.eps_mode == "max":
+        norm = maximum(norm, lp.rooted(eps.astype(FLOAT64)).astype(norm.dtype))
+    return (norm,)
+
+
+def vector_norm(lp: Lp, request: Request) -> Fold:
+    elements = floating_type(request.dtype)
+    dtype, p = real_part(computed(elements)), lp.p
+    if math.isinf(p):
+        extreme = simple(maximum, 0, dtype) if p > 0 else MINIMUM.fold((dtype,), None)
+        statistic, finish = _of(abs, extreme.statistic), bound(_unscaled_norm, lp)
+    elif p <= 1:  # these sums cannot overflow before the result does
+        sums = ADD.fold((dtype,), None).statistic
+        statistic, finish = _of(_small_power, sums, p), bound(_unscaled_norm, lp)
+    else:
+        scaled = WholePowers(dtype, dtype, int(p)) if p in (2, 3, 4) else Powers(dtype, dtype, p)
+        statistic = scaled if p == 2 else _of(abs, scaled)
+        finish = bound(_scaled_norm, lp, scaled)
+    return Fold(statistic, finish, (elements,), (real_part(elements),), p == -math.inf)

@@ -1,0 +1,188 @@
+"""What a reduction keeps while it runs, and how two such states merge."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from rowfold.dtypes import FLOAT32, FLOAT64, INT32, DType, signed
+from rowfold.formulas import elementary
+from rowfold.formulas.complexes import flatten, integer_power
+from rowfold.formulas.math import expand
+from rowfold.formulas.tracing import Bound
+from rowfold.formulas.values import Scalar, Value, convert, fma, primitive, select
+
+State = tuple[Value, ...]
+T = TypeVar("T")
+
+
+class Element(NamedTuple):
+    """The inputs at one position. Where `valid` is false they count for nothing."""
+
+    values: tuple[Scalar, ...]
+    valid: Value | None = None
+
+    def keep(self, value: Scalar, otherwise: Scalar) -> Scalar:
+        return value if self.valid is None else select(self.valid, value, otherwise)
+
+
+def tree(combine: Callable[[T, T], T], items: Sequence[T]) -> T:
+    """Combine neighbours, then their results, keeping the order."""
+    if len(items) == 1:
+        return items[0]
+    half = (len(items) + 1) // 2
+    return combine(tree(combine, items[:half]), tree(combine, items[half:]))
+
+
+def total_of(terms: Sequence[Value]) -> Value:
+    return tree(lambda a, b: a + b, terms)
+
+
+class Statistic:
+    """A monoid over a tuple of real numbers, and the way from elements into it."""
+
+    @property
+    def commutative(self) -> bool:
+        return True
+
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        """NumPy scalars, which also give the state its types."""
+        raise NotImplementedError
+
+    def lift(self, *values: Scalar) -> State:
+        raise NotImplementedError
+
+    def combine(self, left: State, right: State) -> State:
+        raise NotImplementedError
+
+    def summarize(self, tile: Sequence[Element]) -> State:
+        """The state of a few elements held in registers, for which there may be a cheaper way."""
+        states = [
+            tuple(map(element.keep, self.lift(*element.values), self.identity)) for element in tile
+        ]
+        return tree(self.combine, states)
+
+    def for_long_runs(self) -> Statistic:
+        """The form to use where many rounding errors would pile up in one state."""
+        return self
+
+
+@dataclass(frozen=True)
+class _Wrapper(Statistic):
+    inner: Statistic
+
+    @property
+    def commutative(self) -> bool:
+        return self.inner.commutative
+
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        return self.inner.identity
+
+    def combine(self, left: State, right: State) -> State:
+        return self.inner.combine(left, right)
+
+
+@dataclass(frozen=True)
+class Merged(_Wrapper):
+    """Merges states that an earlier kernel stored."""
+
+    def lift(self, *values: Scalar) -> State:
+        return values
+
+
+@dataclass(frozen=True)
+class Prepared(_Wrapper):
+    """Passes each element through `prepare`, which may cast it or rule it out."""
+
+    prepare: Bound
+
+    def summarize(self, tile: Sequence[Element]) -> State:
+        return self.inner.summarize([self.prepare(element) for element in tile])
+
+    def for_long_runs(self) -> Statistic:
+        return replace(self, inner=self.inner.for_long_runs())
+
+
+@dataclass(frozen=True)
+class Both(Statistic):
+    """Two statistics of the same elements, with their states side by side."""
+
+    first: Statistic
+    second: Statistic
+
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        return self.first.identity + self.second.identity
+
+    def parts(self, state: State) -> tuple[State, State]:
+        return state[: len(self.first.identity)], state[len(self.first.identity) :]
+
+    def summarize(self, tile: Sequence[Element]) -> State:
+        return self.first.summarize(tile) + self.second.summarize(tile)
+
+    def combine(self, left: State, right: State) -> State:
+        firsts, seconds = zip(self.parts(left), self.parts(right), strict=True)
+        return self.first.combine(*firsts) + self.second.combine(*seconds)
+
+    def for_long_runs(self) -> Statistic:
+        return Both(self.first.for_long_runs(), self.second.for_long_runs())
+
+
+class Product(NamedTuple):
+    """A term of a sum that costs one fused multiply-add."""
+
+    left: Value
+    right: Value
+
+
+@dataclass(frozen=True)
+class Sums(Statistic):
+    """Adds up each of the real terms that `terms` makes of an element."""
+
+    terms: Bound
+    dtypes: tuple[DType, ...]
+
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        return tuple(dtype.type(0) for dtype in self.dtypes)
+
+    def combine(self, left: State, right: State) -> State:
+        return tuple(a + b for a, b in zip(left, right, strict=True))
+
+    def summarize(self, tile: Sequence[Element]) -> State:
+        columns = zip(*(self.terms(*element.values) for element in tile), strict=True)
+        return tuple(
+            add_terms(list(zip(tile, terms, strict=True)), dtype)
+            for terms, dtype in zip(columns, self.dtypes, strict=True)
+        )
+
+    def for_long_runs(self) -> Statistic:
+        return replace(self, dtypes=tuple(FLOAT64 if d == FLOAT32 else d for d in self.dtypes))
+
+
+def add_terms(terms: Sequence[tuple[Element, Any]], dtype: DType) -> Value:
+    """The sum of one tile, which is too short to need more than int32 or its own float type."""
+    first = terms[0][1]
+    if isinstance(first, Product):
+        return total_of([_chain(terms[n : n + 4]) for n in range(0, len(terms), 4)]).astype(dtype)
+    working = (
+        first.dtype if first.dtype.kind == "f" else INT32 if first.dtype.itemsize < 4 else dtype
+    )
+    return total_of([element.keep(term.astype(working), 0) for element, term in terms]).astype(
+        dtype
+    )
+
+
+def _chain(terms: Sequence[tuple[Element, Product]]) -> Value:
+    (first, (left, right)), *rest = terms
+    total = first.keep(left * right, 0)
+    for element, product in rest:
+        total = element.keep(fma(*product, total), total)
+    return total

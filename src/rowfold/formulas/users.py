@@ -1,0 +1,108 @@
+"""Users' formulas: traced again whenever anything that they can see may have changed."""
+
+import dis
+import sys
+from collections.abc import Callable, Hashable
+from functools import lru_cache
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
+
+from rowfold.formulas import math
+from rowfold.formulas.tracing import Argument, Formula, Tracer
+
+_PLAIN = frozenset((bool, int, str, type(None)))
+_FIXED = frozenset(id(getattr(math, name)) for name in math.__all__)
+_MODULES = ("rowfold", "rowfold.math")
+_UNSAFE = ("IMPORT", "STORE_GLOBAL", "STORE_DEREF", "MAKE_FUNCTION")
+_MOST_REMEMBERED = 1024
+
+
+class Traced(NamedTuple):
+    formula: Formula
+    constants: tuple[float, ...]
+
+
+_remembered: dict[Hashable, Traced] = {}
+
+
+@lru_cache(_MOST_REMEMBERED)
+def _globals_read(code: CodeType) -> tuple[str, ...] | None:
+    """None if the code can reach state other than through its closure and these names."""
+    instructions = list(dis.get_instructions(code))
+    attributes = {i.argval for i in instructions if i.opname in ("LOAD_ATTR", "LOAD_METHOD")}
+    if attributes - {"math", *math.__all__}:
+        return None
+    if any(i.opname.startswith(_UNSAFE) for i in instructions):
+        return None
+    return tuple({i.argval: None for i in instructions if i.opname == "LOAD_GLOBAL"})
+
+
+def fingerprint(function: Any) -> Hashable | None:
+    """All that decides what `function` does, or None unless that is numbers and `rf.math`."""
+    if id(function) in _FIXED:
+        return function
+    if type(function) is not FunctionType or function.__kwdefaults__:
+        return None
+    names = _globals_read(function.__code__)
+    if names is None:
+        return None
+    seen = [function.__globals__.get(name, function) for name in names]
+    seen += [cell.cell_contents for cell in function.__closure__ or ()]
+    parts: list[Hashable] = [function.__code__]
+    for value in (*seen, *(function.__defaults__ or ())):
+        if type(value) is float:
+            parts.append((value.hex(),))
+        elif type(value) in _PLAIN:
+            parts.append((type(value), value))
+        elif id(value) in _FIXED or any(value is sys.modules[name] for name in _MODULES):
+            parts.append(value)
+        else:
+            return None
+    return tuple(parts)
+
+
+def trace_post(post: Callable[..., Any], arguments: tuple[Any, ...]) -> Traced:
+    """Each of `arguments` is an `Argument`, or a tuple of them."""
+    known = fingerprint(post)
+    traced = _remembered.get((known, arguments))
+    if traced is not None:
+        return traced
+    if not callable(post):
+        raise TypeError(f"post: got {type(post).__name__}, expected a function")
+    tracer = Tracer(hoist=True)
+    result = post(*_proxies(tracer, arguments))
+    if result is None or isinstance(result, tuple | list):
+        raise TypeError(f"post: returned {type(result).__name__}, expected one scalar")
+    traced = Traced(tracer.finish([result]), tuple(tracer.constants))
+    return _remember(known, arguments, traced)
+
+
+def trace_combine(combine: Callable[..., Any], state: Any) -> Formula:
+    """`state` is an `Argument`, or a tuple of them."""
+    known, combine_key = fingerprint(combine), ("combine", state)
+    traced = _remembered.get((known, combine_key))
+    if traced is None:
+        tracer = Tracer()
+        result = combine(*_proxies(tracer, (state, state)))
+        wanted = None if isinstance(state, Argument) else len(state)
+        got = len(result) if isinstance(result, tuple | list) else None
+        if result is None or got != wanted:
+            expected = "one scalar" if wanted is None else f"a tuple of {wanted}"
+            raise TypeError(f"op: combine returned {type(result).__name__}, expected {expected}")
+        formula = tracer.finish([result] if wanted is None else result)
+        traced = _remember(known, combine_key, Traced(formula, ()))
+    return traced.formula
+
+
+def _proxies(tracer: Tracer, arguments: Any) -> Any:
+    if isinstance(arguments, Argument):
+        return tracer.input(*arguments)
+    return tuple(_proxies(tracer, argument) for argument in arguments)
+
+
+def _remember(known: Hashable | None, arguments: Hashable, traced: Traced) -> Traced:
+    if known is not None:
+        if len(_remembered) >= _MOST_REMEMBERED:
+            _remembered.clear()
+        _remembered[known, arguments] = traced
+    return traced

@@ -1,0 +1,1 @@
+"""The GPU back end: skeletons emit Triton, written from the view of a single thread."""

@@ -1,0 +1,77 @@
+"""A GPU as the planner sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from rowfold.gpu import compiler, gather, normalize, reduce, tuning
+from rowfold.gpu.blocks import Step
+from rowfold.gpu.driver import Driver, Launcher
+from rowfold.planning.arguments import Number, Slot
+from rowfold.planning.job import Job
+from rowfold.planning.views import View
+
+
+class GpuBackend:
+    longest_fused_row = 1 << 17
+    longest_lane_row = 1
+    narrow_columns = 0
+
+    is_long_run = staticmethod(tuning.is_long_run)
+    chunk_length = staticmethod(tuning.chunk_length)
+    reduce = staticmethod(reduce.plan)
+    normalize = staticmethod(normalize.plan)
+    gather = staticmethod(gather.plan)
+
+    def __init__(self, driver: Driver) -> None:
+        self.driver = driver
+        self._kernels: dict[Any, Launcher] = {}
+
+    def check_ids(self, job: Job, ids: View, rows: int) -> None:
+        """Kernels check each id as they use it."""
+        job.indexed = True
+
+    def synchronize(self) -> None:
+        self.driver.synchronize()
+        self._heed_alarm()
+
+    def _heed_alarm(self) -> None:
+        if self.driver.alarm.value:
+            self.driver.alarm.value = 0
+            raise IndexError(
+                f"an earlier lookup on {self.driver.device} got ids or offsets that were out of "
+                "range; their rows were filled with NaN or 0, or skipped"
+            )
+
+    def _kernel(self, step: Step) -> Launcher:
+        key = (step.launch.skeleton, step.launch.pattern, step.threads, step.wide)
+        if key not in self._kernels:
+            self._kernels.setdefault(key, self.driver.load(compiler.write(*key)))
+        return self._kernels[key]
+
+    def link(self, job: Job) -> Callable[[list[int]], int]:
+        steps = [
+            (
+                self._kernel(step),
+                step.blocks,
+                [value.index for value in step.launch.values if isinstance(value, Slot)],
+                [value.value for value in step.launch.values if isinstance(value, Number)],
+            )
+            for step in job.steps
+        ]
+        driver, alarm = self.driver, self.driver.alarm if job.indexed else None
+        number, current_device, current_stream = driver.number, driver.current_device, driver.stream
+
+        def run(slots: list[int]) -> int:
+            if current_device() != number:
+                with driver.selected():
+                    return run(slots)
+            if alarm is not None and alarm.value:
+                self._heed_alarm()
+            stream = current_stream(number)
+            for launch, blocks, wanted, numbers in steps:
+                launch(blocks, stream, [slots[slot] for slot in wanted] + numbers)
+            return 0
+
+        return run

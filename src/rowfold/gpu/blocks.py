@@ -1,0 +1,114 @@
+"""What all GPU skeletons share: how a launch is described, and indices without division."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from rowfold.dtypes import INT32, INT64, UINT32
+from rowfold.formulas.values import Value, primitive
+from rowfold.gpu.memory import WIDEST_ACCESS, Gpu
+from rowfold.planning.arguments import Launch, Number, Operand, launch, operand
+from rowfold.planning.job import Job
+from rowfold.planning.views import Shape, View
+
+WARP = 32
+_NARROW_LIMIT = 2**31 - 2**22  # masked threads count a little past the end
+
+
+class Step(NamedTuple):
+    launch: Launch
+    blocks: int
+    threads: int
+    wide: bool  # counts in 64 bits
+
+
+def submit(
+    job: Job,
+    skeleton: Callable[..., None],
+    blocks: int,
+    threads: int,
+    views: Iterable[View],
+    *arguments: Any,
+    extra_reach: int = 0,
+) -> None:
+    def extent(view: View) -> int:
+        reach = max(map(abs, view.reach)) + extra_reach
+        return max(view.size, reach * (2 if view.dtype.kind == "c" else 1))
+
+    wide = max(map(extent, views)) > _NARROW_LIMIT
+    job.steps.append(Step(launch(skeleton, *arguments), blocks, threads, wide))
+
+
+def operands(views: Iterable[View], lane_axis: int, run: int) -> tuple[Operand, ...]:
+    return tuple(
+        operand(view, lane_axis, (1,), min(WIDEST_ACCESS, run * view.dtype.itemsize))
+        for view in views
+    )
+
+
+def run_length(lead: View, lane_axis: int, *lengths: int) -> int:
+    """How many neighbours a thread takes: one wide access of `lead`, if they divide the lengths.
+
+    Addresses play no part, so they cannot change the order in which a row is combined.
+    """
+    if lead.strides[lane_axis] != 1:
+        return 1
+    return math.gcd(WIDEST_ACCESS // lead.dtype.itemsize, lead.shape[lane_axis], *lengths)
+
+
+class Divisor(NamedTuple):
+    size: Any
+    magic: Any
+    shift: Any
+
+
+def divisor(size: int) -> Divisor:
+    size = max(size, 1)
+    shift = (size - 1).bit_length()
+    magic = (2**32 * (2**shift - size) // size + 1) % 2**32
+    return Divisor(Number(size), Number(magic - (magic >> 31 << 32)), Number(shift))
+
+
+class Space(NamedTuple):
+    """A grid of runs, numbered in C order."""
+
+    total: Any
+    inner: tuple[Divisor, ...]  # every size but the first
+    run: int
+
+    def indices(self, k: Gpu, flat: Value) -> list[Value]:
+        """Of the first element of run number `flat`."""
+        indices = []
+        for size, magic, shift in reversed(self.inner):
+            if k.index_type == INT64:
+                outer = primitive("quot", flat, size)
+            else:
+                high = k.pure(
+                    UINT32, f"tl.umulhi({flat.view(UINT32).ref}, {magic.view(UINT32).ref})"
+                )
+                outer = k.apply("shr", UINT32, high + flat.view(UINT32), shift.view(UINT32)).view(
+                    INT32
+                )
+            indices.append(flat - outer * size)
+            flat = outer
+        *outer_indices, last = flat, *reversed(indices)
+        return [*outer_indices, last * self.run if self.run > 1 else last]
+
+    def clamped(self, flat: Value) -> Value:
+        """Surplus threads repeat the last run, so that their loads need no mask."""
+        return primitive("minimum", flat, self.total - 1)
+
+
+def space(shape: Shape, run: int = 1) -> Space:
+    sizes = (*shape[:-1], shape[-1] // run)
+    return Space(Number(math.prod(sizes)), tuple(map(divisor, sizes[1:])), run)
+
+
+def flattened(states: Sequence[Sequence[Value]]) -> tuple[Value, ...]:
+    return tuple(value for state in states for value in state)
+
+
+def in_groups(values: Sequence[Value], size: int) -> list[tuple[Value, ...]]:
+    return [tuple(values[start : start + size]) for start in range(0, len(values), size)]

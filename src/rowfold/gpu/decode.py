@@ -1,0 +1,136 @@
+"""Evaluates a format's formula on one thread's run of neighbouring values.
+
+What the formula computes from `i` alone is tabulated first. The tables show which words the values
+of a run share, so each is loaded once, as wide as the table's alignment allows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from rowfold.dtypes import BFLOAT16, FLOAT32, INT32, UINT32, unsigned
+from rowfold.formulas.blocks import Bits, Codebook, index_tables
+from rowfold.formulas.tracing import replay
+from rowfold.formulas.values import Scalar, Value
+from rowfold.gpu.memory import Gpu
+from rowfold.planning.backend import Decoding
+from rowfold.planning.emitter import Cursor, Run
+
+_SMALL_INTEGERS = 1.5 * 2**23  # adding an integer to its bits adds it to its value
+
+
+def codebook_entries(codebook: Codebook) -> np.ndarray:
+    """As the kernels read them: bfloat16 holds these integers exactly and widens by a shift."""
+    return codebook.entries.astype(FLOAT32 if codebook.entries.ndim == 1 else BFLOAT16)
+
+
+def _same_in_every_run(table: np.ndarray) -> bool:
+    return bool((table == table[0]).all())
+
+
+class RunDecoder:
+    def __init__(
+        self,
+        k: Gpu,
+        decoding: Decoding,
+        planes: Cursor,
+        first: Value,
+        books: Mapping[Codebook, Value],
+    ) -> None:
+        """`planes` point at the block, and `first` is the index in it of the run's first value."""
+        self._k, self._decoding, self._planes, self._books = k, decoding, planes, books
+        self._first, self._run, self._formula = first.astype(INT32), k.run, decoding.format.formula
+        self._tables = {n: t.reshape(-1, k.run) for n, t in index_tables(decoding.format).items()}
+        self._values: dict[tuple[int, int], Value] = {}
+        self._loads: dict[tuple[str, ...], list[Value]] = {}
+
+    def values(self) -> list[Value]:
+        return [self._value(self._formula.outputs[0], lane) for lane in range(self._run)]
+
+    def _value(self, number: int, lane: int) -> Value:
+        if (number, lane) not in self._values:
+            self._values[number, lane] = self._evaluate(number, lane)
+        return self._values[number, lane]
+
+    def _evaluate(self, number: int, lane: int) -> Value:
+        node, table = self._formula.nodes[number], self._tables.get(number)
+        if table is not None and _same_in_every_run(table[:, lane]):
+            return self._k.constant(table[0, lane], node.dtype)
+        if table is not None and lane and (table[:, lane] == table[:, lane - 1]).all():
+            return self._value(number, lane - 1)
+        if node.op == "input":
+            return self._first + lane
+        if node.op == "bits":
+            return self._bits(node.detail, node.args[0], lane)
+        args = [self._value(arg, lane) for arg in node.args]
+        if node.op == "lookup":
+            return self._lookup(node.detail, args[0], lane)
+        if node.op == "cast" and (args[0].dtype, node.dtype) == (INT32, FLOAT32):
+            # The conversion instruction runs at a fraction of the rate of these two.
+            return (args[0] + np.float32(_SMALL_INTEGERS).view(INT32)).view(
+                FLOAT32
+            ) - _SMALL_INTEGERS
+        return replay(self._k, node, args)
+
+    def _load(self, run: Run, count: int) -> list[Value]:
+        key = (run.base.ref, run.dtype.name, getattr(run.offset, "ref", str(run.offset)))
+        if key not in self._loads:
+            self._k.run = count
+            self._loads[key] = self._k.load(run, None)
+            self._k.run = self._run
+        return self._loads[key]
+
+    def _bits(self, read: Bits, position: int, lane: int) -> Value:
+        k, (plane, start) = self._k, self._decoding.locate(read.field)
+        operand, block = self._planes.operands[plane], self._planes.offsets[plane]
+        places = self._tables[position] + 8 * start
+        size, words, shifts = _words(places, read.width, min(operand.alignment, 4))
+        anchor: Scalar = self._value(position, 0) + 8 * start
+        if _same_in_every_run(places[:, 0]):
+            anchor = int(places[0, 0])
+        address = operand.base + k.index(block).astype(operand.base.dtype)
+
+        def word(n: int) -> Value:
+            run = Run(address, unsigned(size), anchor // (8 * size) + n, 1)
+            return self._load(run, 1)[0].astype(UINT32)
+
+        shift, count = (
+            int(shifts[:, lane].min()),
+            (shifts[0, lane] + read.width - 1) // (8 * size) + 1,
+        )
+        value = word(int(words[lane]))
+        for n in range(1, count):
+            value |= word(int(words[lane]) + n) << int(8 * size * n)
+        if not _same_in_every_run(shifts[:, 0]):
+            varying = anchor % (8 * size) - int(shifts[:, 0].min())
+            value = k.apply("shr", UINT32, value, varying.view(UINT32))
+        spare = 32 - read.width
+        if read.signed:
+            return (value << spare - shift).view(INT32) >> spare
+        return (value >> shift & 0xFFFFFFFF >> spare).view(INT32)
+
+    def _lookup(self, codebook: Codebook, index: Value, lane: int) -> Value:
+        entries = codebook_entries(codebook)
+        if entries.ndim == 1:
+            return self._load(Run(self._books[codebook], entries.dtype, index, 1), 1)[0]
+        columns = entries.shape[1]
+        count = min(columns, self._run)
+        offset = index * columns + (self._first % columns if count < columns else 0)
+        run = Run(self._books[codebook], entries.dtype, offset, 1, count * entries.itemsize)
+        return self._load(run, count)[lane % count].astype(FLOAT32)
+
+
+def _words(places: np.ndarray, width: int, size: int) -> tuple[int, np.ndarray, np.ndarray]:
+    """The widest word, up to `size` bytes, that every run uses in the same way.
+
+    Also each lane's word counted from the run's first, and every value's shift within its word.
+    """
+    first, last = places // (8 * size), (places + width - 1) // (8 * size)
+    shifts = places % (8 * size)
+    alike = (first - first[:, :1], last - first, shifts - shifts[:, :1])
+    if all(map(_same_in_every_run, alike)) and (shifts + width <= 32).all():
+        return size, alike[0][0], shifts
+    assert size > 1, "the values of a run must lie at the same distances in every run"
+    return _words(places, width, size // 2)

@@ -1,0 +1,77 @@
+"""One GPU, reached through Triton's active driver: its stream, its kernels and its constants."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+import triton
+
+from rowfold.formulas.blocks import Codebook
+from rowfold.gpu import compiler
+from rowfold.gpu.decode import codebook_entries
+
+Launcher = Callable[..., None]  # (blocks, stream, arguments)
+
+
+class Driver:
+    def __init__(self, kind: str, number: int) -> None:
+        active = triton.runtime.driver.active
+        if kind != active.get_active_torch_device().type:
+            raise ValueError(f"got an array on {kind}, which Triton does not drive")
+        self.number, self.device = number, torch.device(kind, number)
+        self.current_device, self.stream = active.get_current_device, active.get_current_stream
+        self._active, self._runtime = active, torch.get_device_module(kind)
+        self.processors: int = self._runtime.get_device_properties(number).multi_processor_count
+        self._codebooks: dict[Codebook, torch.Tensor] = {}
+
+    def selected(self) -> Any:
+        return self._runtime.device(self.number)
+
+    def synchronize(self) -> None:
+        self._runtime.synchronize(self.number)
+
+    def load(self, program: compiler.Program) -> Launcher:
+        with self.selected():
+            kernel = compiler.build(program, self._active.get_current_target())
+            run = kernel.run
+
+        def launch(blocks: int, stream: int, arguments: list[int]) -> None:
+            # The three are Triton's profiling hooks.
+            run(
+                blocks,
+                1,
+                1,
+                stream,
+                kernel.function,
+                kernel.packed_metadata,
+                None,
+                None,
+                None,
+                *arguments,
+            )
+
+        return launch
+
+    def codebook(self, book: Codebook) -> int:
+        if book not in self._codebooks:
+            entries = torch.from_numpy(codebook_entries(book).view(np.uint8))
+            self._codebooks.setdefault(book, entries.to(self.device))
+        return self._codebooks[book].data_ptr()
+
+    @cached_property
+    def _alarm_memory(self) -> torch.Tensor:
+        return torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=True)
+
+    @property
+    def alarm_address(self) -> int:
+        """Of a flag in host memory that kernels can set, and that is read without waiting."""
+        return self._alarm_memory.data_ptr()
+
+    @cached_property
+    def alarm(self) -> ctypes.c_int32:
+        return ctypes.c_int32.from_address(self.alarm_address)

@@ -1,0 +1,151 @@
+"""The gather skeleton: an element-wise pass whose first inputs may be looked up and decoded."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rowfold.dtypes import INT32, INT64, UINT64, computed
+from rowfold.formulas.complexes import to_type
+from rowfold.formulas.tracing import Function
+from rowfold.formulas.values import Scalar, Value, select
+from rowfold.gpu import tuning
+from rowfold.gpu.blocks import Space, operands, run_length, space, submit
+from rowfold.gpu.decode import RunDecoder
+from rowfold.gpu.memory import WIDEST_ACCESS, Gpu
+from rowfold.planning.arguments import Number, Operand, numbers
+from rowfold.planning.backend import Decoding, Gathering, Lookup
+from rowfold.planning.emitter import Cursor, Run
+from rowfold.planning.job import Job
+from rowfold.planning.views import View, ceil_div
+
+
+class Table(NamedTuple):
+    """The inputs that an id moves and a format decodes."""
+
+    planes: tuple[Operand, ...]
+    decoding: Decoding | None
+    books: tuple[Any, ...]  # the address of each codebook
+    lookup: Lookup | None
+    alarm: Any  # the address of the flag that a bad id raises
+
+    def row(
+        self, k: Gpu, cursor: Cursor, ids: Cursor, mask: Value | None = None
+    ) -> tuple[Cursor, Value]:
+        """`cursor` moved by its id, or left on row 0; and whether the id is good."""
+        assert self.lookup is not None
+        run, k.run = k.run, 1
+        number = k.read(ids.operands[0], ids.offsets[0], 0, mask)[0].astype(INT64)
+        k.run = run
+        good = number.view(UINT64) < self.lookup.rows.view(UINT64)
+        good = good if mask is None else good & mask
+        return cursor.shifted(self.lookup.steps, select(good, k.index(number), 0)), good
+
+    def read(self, k: Gpu, cursor: Cursor, first: Value) -> list[tuple[Any, ...]]:
+        if self.decoding is None:
+            return cursor.read(k, -1)
+        books = dict(zip(self.decoding.format.codebooks, self.books, strict=True))
+        return [(value,) for value in RunDecoder(k, self.decoding, cursor, first, books).values()]
+
+    def raise_alarm(self, k: Gpu, where: Value) -> None:
+        run, k.run = k.run, 1
+        k.store(Run(self.alarm, INT32, 0, 0), [k.constant(1, INT32)], where)
+        k.run = run
+
+
+def table_of(
+    job: Job, views: Sequence[View], decoding: Decoding | None, lookup: Lookup | None, run: int
+) -> Table:
+    driver = job.backend.driver  # type: ignore[attr-defined]
+    planes = operands(views, -1, WIDEST_ACCESS if decoding else run)
+    books = decoding.format.codebooks if decoding else ()
+    addresses = tuple(Number(driver.codebook(book), wide=True) for book in books)
+    if lookup is None:
+        return Table(planes, decoding, addresses, None, None)
+    planes = tuple(
+        plane._replace(alignment=math.gcd(plane.alignment, step * plane.dtype.itemsize))
+        for plane, step in zip(planes, lookup.steps, strict=True)
+    )
+    (ids,) = operands([lookup.ids], -1, 1)
+    lookup = Lookup(ids, Number(lookup.rows, wide=True), numbers(lookup.steps), lookup.raw_floats)
+    return Table(planes, decoding, addresses, lookup, Number(driver.alarm_address, wide=True))
+
+
+def run_for(table: View, output: View, decoding: Decoding | None) -> int:
+    if decoding is not None:
+        return min(max(WIDEST_ACCESS // output.dtype.itemsize, 4), 8)
+    return min(run_length(output, -1), 2 * WIDEST_ACCESS // table.dtype.itemsize)
+
+
+def lookup_reach(lookup: Lookup | None) -> int:
+    return 0 if lookup is None else lookup.rows * max(map(abs, lookup.steps))
+
+
+class Arguments(NamedTuple):
+    formula: Function
+    table: Table
+    others: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
+    runs: Space
+    loads: int
+
+
+def plan(job: Job, work: Gathering) -> None:
+    sources = len(work.decoding.planes) if work.decoding else 1
+    run = run_for(work.inputs[0], work.outputs[0], work.decoding)
+    runs = space(work.outputs[0].shape, run)
+    threads, loads = tuning.gather_block(runs.total.value, run, work.decoding is not None)
+    arguments = Arguments(
+        work.formula, table_of(job, work.inputs[:sources], work.decoding, work.lookup, run),
+        operands(work.inputs[sources:], -1, run), operands(work.outputs, -1, run), runs, loads,
+    )  # fmt: skip
+    views = [*work.inputs, *work.outputs, *([work.lookup.ids] if work.lookup else [])]
+    blocks = ceil_div(runs.total.value, threads * loads)
+    submit(job, gather, blocks, threads, views, arguments, extra_reach=lookup_reach(work.lookup))
+
+
+def filler(k: Gpu, output: Operand, raw_floats: bool = False) -> Scalar:
+    """What stands in the row of a bad id."""
+    dtype = computed(output.dtype)
+    if raw_floats:
+        return k.constant(np.iinfo(dtype).max, dtype)  # all ones is NaN in every float type
+    return to_type(k, math.nan if dtype.kind in "fc" else 0, dtype)
+
+
+def place_of(k: Gpu, runs: Space, flat: Value, decoding: Decoding | None) -> list[Value]:
+    """The indices of a run. Surplus threads repeat the last run, or the last block."""
+    if decoding is None:
+        return runs.indices(k, runs.clamped(flat))
+    per_block = decoding.format.values // runs.run
+    blocks = Space(runs.total // per_block, runs.inner[:-1], 1)
+    # A block of threads covers whole blocks of values, so this part is the same in all its loads.
+    within = k.index(k.thread % per_block * runs.run)
+    return [*blocks.indices(k, blocks.clamped(flat // per_block)), within]
+
+
+def gather(k: Gpu, work: Arguments) -> None:
+    table, k.run = work.table, work.runs.run
+    pending = []
+    for load in range(work.loads):
+        flat = (k.block * work.loads + load) * k.threads + k.thread
+        place = place_of(k, work.runs, flat, table.decoding)
+        cursor, good = Cursor.start(table.planes).at(place), None
+        if table.lookup is not None:
+            cursor, good = table.row(k, cursor, Cursor.start([table.lookup.ids]).at(place))
+        others = Cursor.start(work.others).at(place).read(k, -1)
+        pairs = zip(table.read(k, cursor, place[-1]), others, strict=True)
+        results = [work.formula(*first, *rest) for first, rest in pairs]
+        pending.append(
+            (Cursor.start(work.outputs).at(place), results, flat < work.runs.total, good)
+        )
+    # Stores come last, since no load can move above one.
+    for outputs, results, exists, good in pending:
+        outputs.write(k, -1, results, exists if good is None else exists & good)
+    if table.lookup is not None:
+        fill = [filler(k, output, table.lookup.raw_floats) for output in work.outputs]
+        for outputs, _, exists, good in pending:
+            outputs.write(k, -1, [fill] * k.run, exists & ~good)  # type: ignore[operator]
+            table.raise_alarm(k, ~good)  # type: ignore[operator]

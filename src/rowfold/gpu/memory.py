@@ -1,0 +1,127 @@
+"""A thread's loads and stores, each as wide as alignment allows, and what threads exchange."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from rowfold.dtypes import BOOL, INT32, INT64, DType
+from rowfold.formulas.statistics import State
+from rowfold.formulas.values import Scalar, Value, convert
+from rowfold.gpu.emitter import Statements, names, type_name
+from rowfold.planning.emitter import Run, is_fixed
+
+WIDEST_ACCESS = 16
+Combine = Callable[[State, State], State]
+
+
+class Teams(NamedTuple):
+    """The block's threads as a grid, of which each row or each column works together."""
+
+    rows: int
+    columns: int
+    axis: int  # along which the members of a team lie
+
+
+class Gpu(Statements):
+    run = 1  # how many neighbouring elements a thread reads or writes together
+    eviction = ""  # a cache hint for loads
+
+    @property
+    def thread(self) -> Value:
+        return self.pure(INT32, f"tl.arange(0, {self.threads})")
+
+    @property
+    def block(self) -> Value:
+        return self.index(self.pure(INT32, "tl.program_id(0)"))
+
+    def lanes(self, offset: Scalar, step: Scalar, dtype: DType) -> list[Value]:
+        if is_fixed(step, 0):
+            return [convert(self, offset, dtype)] * self.run
+        return [convert(self, offset + n * step, dtype) for n in range(self.run)]
+
+    def pointer(self, base: Value, dtype: DType, offset: Scalar) -> Value:
+        start = self.pure(INT64, f"{base.ref}.to(tl.pointer_type({type_name(dtype)}))")
+        return start if is_fixed(offset, 0) else self.pure(INT64, f"{start.ref} + {_text(offset)}")
+
+    def _accesses(self, run: Run, mask: Value | None) -> tuple[int, list[str], str]:
+        """How many elements one access moves, the pointers of each access, and their mask."""
+        first = self.spread(self.pointer(run.base, run.dtype, run.offset)).ref
+        flags = "None" if mask is None else self.spread(mask).ref
+        width = min(self.run, max(run.alignment // run.dtype.itemsize, 1))
+        if width == 1 or not is_fixed(run.step, 1):
+            count = 1 if is_fixed(run.step, 0) else self.run
+            return 1, [first, *(f"{first} + {_text(n * run.step)}" for n in range(1, count))], flags
+        pointers = [
+            f"tl.multiple_of({first}[:, None] + tl.arange({n}, {n + width})[None, :], "
+            f"(1, {width * run.dtype.itemsize}))"
+            for n in range(0, self.run, width)
+        ]
+        return width, pointers, flags if mask is None else f"{flags}[:, None]"
+
+    def load(self, run: Run, mask: Value | None) -> list[Value]:
+        width, pointers, flags = self._accesses(run, mask)
+        hint = f", eviction_policy='{self.eviction}'" if self.eviction else ""
+        tiles = [self.let(run.dtype, f"tl.load({pointer}, {flags}{hint})") for pointer in pointers]
+        values = [value for tile in tiles for value in self._columns(tile, width)]
+        return values * (self.run // len(values))
+
+    def store(self, run: Run, values: Sequence[Value], mask: Value | None) -> None:
+        width, pointers, flags = self._accesses(run, mask)
+        for n, pointer in enumerate(pointers):
+            tile = self._joined(values[n * width : (n + 1) * width])
+            shape = (self.threads, width) if width > 1 else (self.threads,)
+            self.line(f"tl.store({pointer}, tl.reshape({tile.ref}, {shape}), {flags})")
+
+    def _columns(self, tile: Value, width: int) -> list[Value]:
+        if width == 1:
+            return [tile]
+        shape = (self.threads, width // 2, 2) if width > 2 else (self.threads, 2)
+        halves = self.let_many([tile.dtype] * 2, f"tl.split(tl.reshape({tile.ref}, {shape}))")
+        even, odd = (self._columns(half, width // 2) for half in halves)
+        return [value for pair in zip(even, odd, strict=True) for value in pair]
+
+    def _joined(self, values: Sequence[Value]) -> Value:
+        if len(values) == 1:
+            return self.spread(values[0])
+        even, odd = self._joined(values[::2]), self._joined(values[1::2])
+        return self.let(even.dtype, f"tl.join({even.ref}, {odd.ref})")
+
+    def _collective(self, how: str, teams: Teams, state: State, combine: Combine) -> State:
+        dtypes, count = [value.dtype for value in state], len(state)
+        function = self.function(
+            f"combine_{self.name()}", dtypes * 2, lambda *both: combine(both[:count], both[count:])
+        )
+        tiles = [self.let(v.dtype, f"tl.reshape({self.spread(v).ref}, {teams[:2]})") for v in state]
+        return self.let_many(dtypes, f"tl.{how}(({names(tiles)}), {teams.axis}, {function})")
+
+    def team_totals(self, teams: Teams, state: State, combine: Combine) -> State:
+        """One state for each team, for a commutative `combine`. `to_members` hands them back."""
+        return self._collective("reduce", teams, state, combine)
+
+    def to_members(self, teams: Teams, totals: Sequence[Value]) -> State:
+        def each(value: Value) -> Value:
+            every = f"tl.broadcast_to({value.ref}, ({teams[1 - teams.axis]},))"
+            grid = f"tl.broadcast_to(tl.expand_dims({every}, {teams.axis}), {teams[:2]})"
+            return self.pure(value.dtype, f"tl.reshape({grid}, ({self.threads},))")
+
+        return tuple(map(each, totals))
+
+    def team_scan(self, teams: Teams, state: State, combine: Combine) -> State:
+        """Each member gets its own state combined with those of all before it, in order."""
+        if teams[teams.axis] == 1:
+            return state
+        scanned = self._collective("associative_scan", teams, state, combine)
+        return tuple(self.let(v.dtype, f"tl.reshape({v.ref}, ({self.threads},))") for v in scanned)
+
+    def place_in(self, teams: Teams) -> tuple[Value, Value]:
+        """This thread's team, and its rank among the members."""
+        row, column = self.thread // teams.columns, self.thread % teams.columns
+        return (row, column) if teams.axis else (column, row)
+
+    def any(self, flags: Value) -> Value:
+        return self.let(BOOL, f"tl.max({flags.astype(INT32).ref}) != 0")
+
+
+def _text(number: Scalar) -> str:
+    return number.ref if isinstance(number, Value) else str(number)

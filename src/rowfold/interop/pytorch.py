@@ -1,0 +1,110 @@
+"""PyTorch tensors, read through `data_ptr()`: `.numpy()` would make their storage unresizable."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+from collections.abc import Hashable
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch.autograd import forward_ad
+
+from rowfold.dtypes import BFLOAT16, as_dtype
+from rowfold.interop.libraries import HOST, NUMPY, Allocator, Array, Device, Library, NeedsGradient
+from rowfold.planning.job import NeedsCopy
+from rowfold.planning.views import View
+
+_HUGE_FROM = 1 << 22
+_grad_enabled = torch.is_grad_enabled
+
+
+@cache
+def _madvise() -> Any:
+    prototype = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+    return prototype(("madvise", ctypes.CDLL(None)))
+
+
+def torch_device(device: Device) -> torch.device:
+    return torch.device(str(device))
+
+
+class PyTorch(Library):
+    def read(self, array: Array) -> tuple[Hashable, int]:
+        if array.requires_grad and _grad_enabled():
+            raise NeedsGradient("a tensor requires grad, but this call has no derivative")
+        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None:
+            raise NotImplementedError("forward-mode derivatives are not provided")
+        address, dtype = array.data_ptr(), array.dtype
+        pending = array.is_neg() or (dtype.is_complex and array.is_conj())
+        return (array.shape, array.stride(), dtype, array.device, address & 15, pending), address
+
+    def view(self, array: Array, slot: int, argument: str) -> View:
+        dtype, address = as_dtype(array.dtype, argument), array.data_ptr()
+        if array.is_neg() or array.is_conj():
+            raise NeedsCopy(slot)
+        if not address and array.numel():
+            raise ValueError(f"{argument}: got a tensor without storage, on {array.device}")
+        alignment = (address | 16) & -(address | 16)
+        return View(slot, dtype, tuple(array.shape), array.stride(), alignment=alignment)
+
+    def device(self, array: Array) -> Device | None:
+        return HOST if array.is_cpu else Device(array.device.type, array.device.index or 0)
+
+    def allocator(self, view: View, device: Device) -> Allocator:
+        shape, strides, size = view.shape, view.strides, view.size * view.dtype.itemsize
+        dtype, place = getattr(torch, view.dtype.name), torch_device(device)
+        empty = torch.empty_strided
+
+        def allocate() -> tuple[Array, int]:
+            tensor = empty(shape, strides, dtype=dtype, device=place)
+            return tensor, tensor.data_ptr()
+
+        # Faulting in small pages takes several times as long as the kernel that fills them.
+        def with_huge_pages() -> tuple[Array, int]:
+            tensor, address = allocate()
+            skip = -address % mmap.PAGESIZE
+            _madvise()(address + skip, size - skip, mmap.MADV_HUGEPAGE)
+            return tensor, address
+
+        huge = device == HOST and size >= _HUGE_FROM and hasattr(mmap, "MADV_HUGEPAGE")
+        return with_huge_pages if huge else allocate
+
+    def upload(self, host: np.ndarray, device: Device) -> Array:
+        """A copy that does not wait for the device."""
+        tensor = as_tensor(NUMPY.clone(host), "cpu")
+        if device == HOST:
+            return tensor
+        return tensor.pin_memory().to(torch_device(device), non_blocking=True)
+
+    def clone(self, array: Array) -> Array:
+        return array.resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
+
+    def before_writing(self, array: Array) -> None:
+        if array.is_inference() and not torch.is_inference_mode_enabled():
+            raise ValueError("out: got an inference tensor outside inference mode")
+        torch.autograd.graph.increment_version(array)
+
+
+PYTORCH = PyTorch()
+
+
+def library_for(kind: type) -> Library:
+    plain = torch.Tensor.__torch_dispatch__
+    if not issubclass(kind, torch.Tensor) or kind.__torch_dispatch__ is not plain:
+        raise TypeError(f"got a {kind.__name__}, expected a plain tensor")
+    return PYTORCH
+
+
+def as_tensor(array: Array, device: Any, non_blocking: bool = False) -> torch.Tensor:
+    """Shares memory where it safely can: PyTorch has no read-only tensors and no negative strides."""
+    if isinstance(array, np.ndarray):
+        shareable = array.flags.writeable and min(array.strides, default=0) >= 0
+        array = array if shareable else NUMPY.clone(array)
+        if array.dtype == BFLOAT16:
+            array = torch.from_numpy(array.view(np.uint16)).view(torch.bfloat16)
+    return torch.as_tensor(array, device=getattr(array, "device", None)).to(
+        device, non_blocking=non_blocking
+    )

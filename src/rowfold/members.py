@@ -1,0 +1,34 @@
+"""The arrays of a call with a user's monoid, whose state may be a tuple."""
+
+from typing import Any
+
+import numpy as np
+
+from rowfold.dtypes import as_dtype
+from rowfold.formulas.monoids import Fold, Monoid
+from rowfold.interop.libraries import Array
+
+
+def members_of(
+    x: Any, op: Monoid, dtype: Any, out: Any, single_result: bool = False
+) -> tuple[Fold, list[Array], list[Array]]:
+    """The fold for these arrays, the arrays, and an `out` or None for each."""
+    if not isinstance(op, Monoid):
+        raise TypeError(f"op: got {type(op).__name__}, expected a Monoid or one of rowfold.ops")
+    xs, outs = [x], [out]
+    if isinstance(op.identity, tuple):
+        if not isinstance(x, tuple | list):
+            raise TypeError(f"x: got {type(x).__name__}, expected a tuple as op's identity is one")
+        xs, outs = list(x), [out] + [None] * (len(x) - 1)
+        if out is not None and not single_result:
+            if not isinstance(out, tuple | list) or len(out) != len(x):
+                raise TypeError(
+                    f"out: got {type(out).__name__}, expected a tuple of {len(x)} arrays"
+                )
+            outs = list(out)
+    typed = [member if hasattr(member, "dtype") else np.asarray(member) for member in xs]
+    shapes = [tuple(member.shape) for member in typed]
+    if len(set(shapes)) > 1:
+        raise ValueError(f"x: got members of shapes {shapes}, expected one shape")
+    dtypes = tuple(as_dtype(member.dtype, "x") for member in typed)
+    return op.fold(dtypes, None if dtype is None else as_dtype(dtype, "dtype")), xs, outs

@@ -1,0 +1,1 @@
+"""Turns a call into kernel launches, knowing only shapes, strides and types."""

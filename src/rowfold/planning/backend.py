@@ -1,0 +1,105 @@
+"""What a device offers the planner, and the descriptions of work that it is handed.
+
+All views in one description have the same shape, with axes already ordered and merged.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from rowfold.formulas.blocks import Format
+from rowfold.formulas.norms import Pass
+from rowfold.formulas.statistics import Statistic
+from rowfold.formulas.tracing import Bound, Function
+from rowfold.planning.job import Job
+from rowfold.planning.views import Shape, View
+
+
+class Ragged(NamedTuple):
+    """The first reduced axis is a chunk of a longer one: it starts at `start` and stops at `end`."""
+
+    start: View
+    end: int
+
+
+class Reduction(NamedTuple):
+    """outputs = finish(state, *operands). The first `kept` axes are kept."""
+
+    statistic: Statistic
+    finish: Bound
+    inputs: Sequence[View]
+    operands: Sequence[View]
+    outputs: Sequence[View]
+    kept: int
+    by_columns: bool  # lanes run along the last kept axis, not the last reduced one
+    steady: bool  # the order of combining must not depend on the kept axes
+    ragged: Ragged | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return self.inputs[0].shape
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return math.prod(self.shape[self.kept :])
+
+
+class Normalization(NamedTuple):
+    """Each row is measured and then mapped. `totals` get the column sums of each group of rows."""
+
+    formulas: Pass
+    eps: View
+    inputs: Sequence[View]
+    outputs: Sequence[View]
+    kept: int
+
+
+class Decoding(NamedTuple):
+    """The first inputs are the byte planes of a quantized table, each holding the fields named."""
+
+    format: Format
+    planes: tuple[tuple[str, ...], ...]
+
+    def locate(self, field: str) -> tuple[int, int]:
+        """The plane that holds a field, and the field's first byte in a block of that plane."""
+        plane = next(n for n, names in enumerate(self.planes) if field in names)
+        return plane, self.format.starts(self.planes[plane])[field]
+
+
+class Lookup(NamedTuple):
+    """An id moves each of the first inputs by its step."""
+
+    ids: Any
+    rows: Any
+    steps: tuple[Any, ...]
+    raw_floats: bool = False  # floats are being copied as integers
+
+
+class Gathering(NamedTuple):
+    """outputs = formula(*inputs) along the last axis, or the last two: blocks and their values."""
+
+    formula: Function
+    inputs: Sequence[View]
+    outputs: Sequence[View]
+    decoding: Decoding | None = None
+    lookup: Lookup | None = None
+
+
+class Backend(Protocol):
+    longest_fused_row: int  # elements; longer rows are reduced, then mapped
+    longest_lane_row: int  # rows up to this long are reduced with one row to a lane
+    narrow_columns: int  # fewer columns than this are widened by folding rows side by side
+
+    def is_long_run(self, count: int, by_columns: bool) -> bool: ...
+    def chunk_length(self, reduction: Reduction) -> int:
+        """How many of the reduced elements one task should take."""
+
+    def reduce(self, job: Job, work: Reduction) -> None: ...
+    def normalize(self, job: Job, work: Normalization) -> None: ...
+    def gather(self, job: Job, work: Gathering) -> None: ...
+    def check_ids(self, job: Job, ids: View, rows: int) -> None: ...
+    def synchronize(self) -> None: ...
+    def link(self, job: Job) -> Callable[[list[int]], int]:
+        """A function that runs the job on a call's slots, and returns non-zero for bad indices."""

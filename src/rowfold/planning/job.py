@@ -1,0 +1,118 @@
+"""The plan for one call as it is drawn up: its results, its scratch memory and its launches."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from rowfold.dtypes import FLOAT64, DType, as_dtype, computed
+from rowfold.formulas.casts import check_cast
+from rowfold.formulas.tracing import Argument, Formula
+from rowfold.formulas.users import Traced, trace_post
+from rowfold.planning.views import Shape, View, ceil_div, dense_strides
+
+if TYPE_CHECKING:
+    from rowfold.planning.backend import Backend
+
+_SCRATCH_ALIGNMENT = 256
+
+
+class NeedsCopy(Exception):
+    """An argument's layout is too irregular to plan for."""
+
+    def __init__(self, slot: int) -> None:
+        self.slot = slot
+
+
+class Job:
+    """Slots are the call's arguments, then the constants of `post`, then new buffers.
+
+    Buffers are numbered from the end, as they may be asked for before `post` is traced.
+    """
+
+    def __init__(
+        self, backend: Backend, arguments: int, post: Any = None, operands: Sequence[View] = ()
+    ) -> None:
+        self.backend = backend
+        self.steps: list[Any] = []
+        self.buffers: list[View] = []
+        self.scratch_slot: int | None = None
+        self.scratch_bytes = 0
+        self.outs: list[View] = []
+        self.in_place: set[int] = set()  # slots that `out` may coincide with exactly
+        self.indexed = False  # its kernels report bad ids after the fact
+        self.post_arguments: tuple[Any, ...] = ()
+        self.traced: Traced | None = None
+        self._arguments, self._post, self._operands = arguments, post, operands
+
+    @property
+    def slots(self) -> int:
+        constants = len(self.traced.constants) if self.traced else 0
+        return self._arguments + constants + len(self.buffers)
+
+    def new(self, shape: Shape, dtype: DType, like: View | None = None) -> View:
+        """An array for the caller, in the memory order of `like`."""
+        self.buffers.append(View(-1 - len(self.buffers), dtype, shape, dense_strides(shape, like)))
+        return self.buffers[-1]
+
+    def scratch(self, shape: Shape, dtype: DType, like: View | None = None) -> View:
+        """An array that lasts as long as the call. All share one allocation."""
+        if self.scratch_slot is None:
+            self.scratch_slot = self.new((), dtype).slot
+        offset = self.scratch_bytes // dtype.itemsize
+        view = View(self.scratch_slot, dtype, shape, dense_strides(shape, like), offset)
+        pieces = ceil_div(view.size * dtype.itemsize, _SCRATCH_ALIGNMENT)
+        self.scratch_bytes += pieces * _SCRATCH_ALIGNMENT
+        return view
+
+    def result(
+        self, shape: Shape, dtype: DType, out: View | None, out_dtype: Any, like: View | None = None
+    ) -> View:
+        """Where the main result goes; `dtype` is its type unless the caller chose another."""
+        chosen = None if out_dtype is None else as_dtype(out_dtype, "out_dtype")
+        produced = self.traced.formula.dtypes[0] if self.traced else dtype
+        if out is None:
+            final = self._natural_type(dtype) if chosen is None else chosen
+            check_cast(produced, final, "out_dtype")
+            return self.new(shape, final, like)
+        if out.kind != "memory":
+            raise TypeError("out: got a scalar, expected an array")
+        if out.shape != shape:
+            raise ValueError(f"out: got shape {out.shape}, expected {shape}")
+        if chosen is not None and chosen != out.dtype:
+            raise TypeError(f"out: got dtype {out.dtype}, but out_dtype is {chosen}")
+        if out.overlaps_itself():
+            raise ValueError(f"out: its elements overlap each other (strides {out.strides})")
+        check_cast(produced, out.dtype, "out")
+        self.outs.append(out)
+        return out
+
+    def _natural_type(self, dtype: DType) -> DType:
+        """`post` keeps the result's type unless it returns another kind of number."""
+        if self.traced is None:
+            return dtype
+        produced = self.traced.formula.dtypes[0]
+        return dtype if produced.kind == computed(dtype).kind else produced
+
+    def post(
+        self, dtype: DType | tuple[DType, ...], shape: Shape
+    ) -> tuple[Formula | None, list[View]]:
+        """The traced `post` for results of `dtype`, and what it takes after the result."""
+        if self._post is None:
+            if self._operands:
+                raise ValueError("operands: given without post")
+            return None, []
+        operands = [view.broadcast(shape) for view in self._operands]
+        self.in_place.update(view.slot for view in operands)
+        self.post_arguments = (
+            tuple(Argument(computed(d)) for d in dtype)
+            if isinstance(dtype, tuple)
+            else Argument(computed(dtype)),
+            *(Argument(computed(view.dtype), view.weak) for view in operands),
+        )
+        self.traced = trace_post(self._post, self.post_arguments)
+        constants = [
+            View(self._arguments + n, FLOAT64, (), (), kind="scalar").broadcast(shape)
+            for n in range(len(self.traced.constants))
+        ]
+        return self.traced.formula, operands + constants

@@ -1,0 +1,189 @@
+"""Plans a reduction: which way the lanes run, and in how many stages states are merged."""
+
+import math
+from collections.abc import Sequence
+
+from rowfold.formulas.statistics import Merged, State, Statistic
+from rowfold.formulas.tracing import Bound, bound
+from rowfold.planning.backend import Ragged, Reduction
+from rowfold.planning.job import Job
+from rowfold.planning.views import Shape, View, ceil_div, outermost_first, positions, regroup
+
+LONGEST_LANE_STEP = 4
+_SHORT_RUN = 128  # elements; a shorter stretch of memory wastes part of each vector or sector
+_FOLDED_WIDTH = 64
+_SCRATCH_SHARE = 100  # partial states take at most one part in this many of the input
+_SMALL_BYTES = 1 << 22
+
+
+def reduce(
+    job: Job,
+    statistic: Statistic,
+    inputs: Sequence[View],
+    axes: Shape,
+    finish: Bound,
+    operands: Sequence[View],
+    outputs: Sequence[View],
+    steady: bool = False,
+    by_columns: bool | None = None,
+) -> None:
+    """Operands and outputs broadcast to the inputs, with size 1 on `axes`.
+
+    With `steady`, the order of combining does not depend on how many results there are.
+    """
+    shape = inputs[0].shape
+    if outputs[0].size == 0:
+        return
+    views, kept = arrange(
+        [*inputs, *(view.broadcast(shape) for view in (*operands, *outputs))],
+        axes,
+        statistic.commutative,
+    )
+    first_output = len(inputs) + len(operands)
+    if by_columns is None:
+        by_columns = _by_columns(job, views[0], kept, steady)
+    work = Reduction(
+        statistic, finish, views[: len(inputs)], views[len(inputs) : first_output],
+        views[first_output:], kept, by_columns, steady,
+    )  # fmt: skip
+    if job.backend.is_long_run(work.count, work.by_columns or has_short_runs(views[0], kept)):
+        work = work._replace(statistic=statistic.for_long_runs())
+    if _defers_last_axis(work):
+        _in_two_stages(job, work, work.inputs, tuple(range(kept, len(work.shape) - 1)))
+    elif _folds_rows(job, work):
+        _with_rows_folded(job, work)
+    elif work.count >= 2 * (chunk := max(job.backend.chunk_length(work), _least_run(work))):
+        _in_chunks(job, work, chunk)
+    else:
+        job.backend.reduce(job, work)
+
+
+def arrange(views: list[View], axes: Shape, reorder: bool = True) -> tuple[list[View], int]:
+    """Kept axes first, then reduced ones, each outermost first. Also how many are kept."""
+    kept = [axis for axis in range(len(views[0].shape)) if axis not in axes]
+    for axis in axes if reorder else ():
+        if views[0].strides[axis] < 0:
+            views = [view.flipped(axis) for view in views]
+    reduced = outermost_first(views[0], axes) if reorder else axes
+    views, (count, _) = regroup(views, outermost_first(views[0], kept), reduced)
+    return views, count
+
+
+def has_short_runs(lead: View, kept: int) -> bool:
+    """Whether kept elements lie between short stretches of reduced ones."""
+    stretch = lead.shape[-1] * lead.strides[-1]
+    several = len(lead.shape) > kept + 1
+    return several and lead.shape[-1] < _SHORT_RUN and lead.strides[kept - 1] == stretch != 0
+
+
+def _by_columns(job: Job, lead: View, kept: int, steady: bool) -> bool:
+    across, along = abs(lead.strides[kept - 1]), abs(lead.strides[-1])
+    if steady:
+        return along > LONGEST_LANE_STEP
+    if math.prod(lead.shape[kept:]) <= job.backend.longest_lane_row:
+        return across <= LONGEST_LANE_STEP or across < along
+    return across != 0 and (across < along or along == 0)
+
+
+def _least_run(work: Reduction) -> int:
+    state_bytes = sum(part.itemsize for part in work.statistic.identity)
+    return _SCRATCH_SHARE * state_bytes // work.inputs[0].dtype.itemsize
+
+
+def _defers_last_axis(work: Reduction) -> bool:
+    lead = work.inputs[0]
+    if not (work.statistic.commutative and has_short_runs(lead, work.kept)):
+        return False
+    small = work.steady or lead.size * lead.dtype.itemsize <= _SMALL_BYTES
+    return work.count // work.shape[-1] >= (16 if small else _least_run(work))
+
+
+def _folds_rows(job: Job, work: Reduction) -> bool:
+    lead, width = work.inputs[0], work.shape[work.kept - 1]
+    return (
+        work.by_columns
+        and work.statistic.commutative
+        and not work.steady
+        and width < job.backend.narrow_columns
+        and width % 16 != 0
+        and work.shape[-1] >= 4 * _FOLDED_WIDTH
+        and all(v.strides[-1] == width * v.strides[work.kept - 1] for v in work.inputs)
+        and lead.strides[-1] != 0
+    )
+
+
+def _unfinished(state: State) -> State:
+    return state
+
+
+def _partial_states(
+    job: Job, work: Reduction, like: View, axes: Sequence[int], ordered: bool = True
+) -> list[View]:
+    shape = tuple(1 if axis in axes else size for axis, size in enumerate(like.shape))
+    return [
+        job.scratch(shape, part.dtype, like if ordered else None)
+        for part in work.statistic.identity
+    ]
+
+
+def _merge(
+    job: Job, work: Reduction, states: Sequence[View], by_columns: bool | None = None
+) -> None:
+    """Finish `work` from states whose first axes are its kept ones."""
+    kept, rank = work.kept, len(states[0].shape)
+    ones = (1,) * (rank - kept)
+    operands, outputs = (
+        [view.with_axes(kept, len(view.shape), ones, ones) for view in views]
+        for views in (work.operands, work.outputs)
+    )
+    statistic = work.statistic if isinstance(work.statistic, Merged) else Merged(work.statistic)
+    axes = tuple(range(kept, rank))
+    reduce(job, statistic, states, axes, work.finish, operands, outputs, work.steady, by_columns)
+
+
+def _in_two_stages(job: Job, work: Reduction, inputs: Sequence[View], first: Shape) -> None:
+    states = _partial_states(job, work, inputs[0], first)
+    reduce(job, work.statistic, inputs, first, bound(_unfinished), (), states, work.steady)
+    _merge(job, work, states)
+
+
+def _with_rows_folded(job: Job, work: Reduction) -> None:
+    """Treat many narrow rows as one wide one. The rows left over give one more state."""
+    last, length = len(work.shape) - 1, work.shape[-1]
+    fold = 16 * max(1, _FOLDED_WIDTH // work.shape[work.kept - 1] // 4)
+    whole = length - length % fold
+    body = [view.sliced(last, 0, whole).split(last, fold) for view in work.inputs]
+    rest = [view.sliced(last, whole, length).inserted(last + 1) for view in work.inputs]
+    axes = tuple(range(work.kept, last + 1))
+    states = _partial_states(job, work, body[0].sliced(last + 1, 0, fold + 1), axes)
+    for inputs, start, stop in ((body, 0, fold), (rest, fold, fold + 1)):
+        targets = [view.sliced(last + 1, start, stop) for view in states]
+        reduce(job, work.statistic, inputs, axes, bound(_unfinished), (), targets)
+    _merge(job, work, states)
+
+
+def _in_chunks(job: Job, work: Reduction, length: int) -> None:
+    """Cut one reduced axis. It and those outside it are kept until the merge."""
+    axis, inner = len(work.shape) - 1, 1
+    while inner * work.shape[axis] <= length:
+        axis, inner = axis - 1, inner * work.shape[axis]
+    pieces = max(1, work.shape[axis] * inner // length)
+    # Equal chunks, of whole vectors where they run along memory.
+    grain = 256 if inner == 1 and not work.by_columns else 8 if work.by_columns else 1
+    chunk = ceil_div(work.shape[axis], pieces * grain) * grain
+    start = positions(work.shape, (axis,)).split(axis, chunk)
+    inputs = [view.split(axis, chunk) for view in work.inputs]
+    reduced = range(axis + 1, len(start.shape))
+    states = _partial_states(job, work, inputs[0], reduced, work.by_columns)
+
+    kept = list(range(axis + 1))
+    if work.by_columns:
+        kept.append(kept.pop(work.kept - 1))
+    views = [*inputs, *(view.broadcast(start.shape) for view in states), start]
+    views, (count, *_) = regroup(views, kept, reduced[:1], *([reduced[1:]] if inner > 1 else []))
+    stage = work._replace(
+        finish=bound(_unfinished), inputs=views[: len(inputs)], operands=(),
+        outputs=views[len(inputs) : -1], kept=count, ragged=Ragged(views[-1], work.shape[axis]),
+    )  # fmt: skip
+    job.backend.reduce(job, stage)
+    _merge(job, work, states, work.by_columns if work.steady else None)

@@ -1,0 +1,195 @@
+"""Arrays as the planner sees them, and the merging of their axes."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from rowfold.dtypes import INT32, INT64, DType, unsigned
+
+Shape = tuple[int, ...]
+Kind = Literal["memory", "scalar", "position"]
+
+
+class View(NamedTuple):
+    """Strides and offset count elements, from the address that a call puts in `slot`.
+
+    A scalar's slot holds its bits instead. A position has no slot: its value is its offset.
+    """
+
+    slot: int
+    dtype: DType
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+    alignment: int = 16  # of the slot's address, in bytes
+    kind: Kind = "memory"
+    weak: bool = False
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        """The lowest offset, and one past the highest."""
+        spans = [(size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)]
+        low, high = sum(min(span, 0) for span in spans), sum(max(span, 0) for span in spans)
+        return (self.offset + low, self.offset + high + 1) if self.size else (0, 0)
+
+    def with_axes(self, start: int, stop: int, shape: Shape, strides: Shape) -> View:
+        return self._replace(
+            shape=(*self.shape[:start], *shape, *self.shape[stop:]),
+            strides=(*self.strides[:start], *strides, *self.strides[stop:]),
+        )
+
+    def inserted(self, axis: int, size: int = 1) -> View:
+        return self.with_axes(axis, axis, (size,), (0,))
+
+    def removed(self, axis: int) -> View:
+        return self.with_axes(axis, axis + 1, (), ())
+
+    def sliced(self, axis: int, start: int, stop: int) -> View:
+        stride = self.strides[axis]
+        shorter = self.with_axes(axis, axis + 1, (stop - start,), (stride,))
+        return shorter._replace(offset=self.offset + start * stride)
+
+    def flipped(self, axis: int) -> View:
+        size, stride = self.shape[axis], self.strides[axis]
+        turned = self.with_axes(axis, axis + 1, (size,), (-stride,))
+        return turned._replace(offset=self.offset + max(size - 1, 0) * stride)
+
+    def split(self, axis: int, inner: int) -> View:
+        """One axis as two. Where `inner` does not divide it, the last piece reaches past its end."""
+        stride = self.strides[axis]
+        shape = (ceil_div(self.shape[axis], inner), inner)
+        return self.with_axes(axis, axis + 1, shape, (stride * inner, stride))
+
+    def broadcast(self, shape: Shape, argument: str = "operands") -> View:
+        extra = len(shape) - len(self.shape)
+        if extra < 0 or any(
+            a not in (1, b) for a, b in zip(self.shape, shape[extra:], strict=True)
+        ):
+            raise ValueError(
+                f"{argument}: got shape {self.shape}, expected one that broadcasts to {shape}"
+            )
+        own = (0 if size == 1 else s for size, s in zip(self.shape, self.strides, strict=True))
+        return self._replace(shape=shape, strides=(*(0,) * extra, *own))
+
+    def as_words(self, size: int) -> View:
+        """The same bytes as unsigned integers of `size` bytes, in a new last axis if narrower."""
+        pieces = self.dtype.itemsize // size
+        words = self._replace(dtype=unsigned(size))
+        if pieces:
+            strides = (*(stride * pieces for stride in self.strides), 1)
+            return words._replace(
+                shape=(*self.shape, pieces), strides=strides, offset=self.offset * pieces
+            )
+        joined = size // self.dtype.itemsize
+        return words._replace(
+            shape=(*self.shape[:-1], self.shape[-1] // joined),
+            strides=(*(stride // joined for stride in self.strides[:-1]), 1),
+            offset=self.offset // joined,
+        )
+
+    def widest_word(self) -> int:
+        """The most bytes that `as_words` can join along the last axis."""
+        counts = (
+            (self.shape[-1], self.offset, *self.strides[:-1]) if self.strides[-1] == 1 else (1,)
+        )
+        joined = math.gcd(*(count * self.dtype.itemsize for count in counts), self.alignment)
+        return math.gcd(joined, 8)
+
+    def overlaps_itself(self) -> bool:
+        span = 1
+        for stride, size in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if size > 1 and stride < span:
+                return self.size > 0
+            span += (size - 1) * stride
+        return False
+
+
+def ceil_div(a: Any, b: Any) -> Any:
+    return -(-a // b)
+
+
+def power_of_two_above(number: int) -> int:
+    return 1 << max(number - 1, 0).bit_length()
+
+
+def dense_strides(shape: Shape, like: View | None = None) -> Shape:
+    """Strides without gaps, in the memory order of `like` or else in C order."""
+    order = list(range(len(shape)))
+    if like is not None:
+        # Axes that say nothing about the order stay where they are.
+        telling = [axis for axis in order if like.shape[axis] > 1 and like.strides[axis]]
+        ranked = sorted(telling, key=lambda axis: -abs(like.strides[axis]))
+        for place, axis in zip(telling, ranked, strict=True):
+            order[place] = axis
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis], step = step, step * max(shape[axis], 1)
+    return tuple(strides)
+
+
+def positions(shape: Shape, axes: Sequence[int]) -> View:
+    """Each element's index within `axes`, flattened in C order."""
+    sizes = tuple(shape[axis] for axis in axes)
+    steps = dict(zip(axes, dense_strides(sizes), strict=True))
+    dtype = INT32 if math.prod(sizes) < 2**30 else INT64
+    return View(0, dtype, shape, tuple(steps.get(a, 0) for a in range(len(shape))), kind="position")
+
+
+def number(value: int) -> View:
+    """An integer that a kernel gets when it runs, so that a new one compiles nothing."""
+    return View(0, INT64, (), (), offset=value, kind="position")
+
+
+def checked_axes(axis: Any, rank: int) -> Shape:
+    """Sorted and not negative."""
+    if axis is None:
+        return tuple(range(rank))
+    try:
+        given = [operator.index(a) for a in (axis if isinstance(axis, tuple | list) else (axis,))]
+    except TypeError:
+        raise TypeError(f"axis: got {axis!r}, expected an int or a tuple of ints") from None
+    for one in given:
+        if not -rank <= one < rank:
+            raise np.exceptions.AxisError(one, rank, "axis")
+    axes = sorted({one % rank for one in given})
+    if len(axes) < len(given):
+        raise ValueError(f"axis: got {axis}, expected each axis at most once")
+    return tuple(axes)
+
+
+def outermost_first(lead: View, axes: Iterable[int]) -> list[int]:
+    return sorted(axes, key=lambda axis: -(abs(lead.strides[axis]) or math.inf))
+
+
+def regroup(views: Sequence[View], *groups: Sequence[int]) -> tuple[list[View], Shape]:
+    """Views of one shape with their axes in the order given, merged within each group.
+
+    Also returns how many axes each group keeps, which is at least one.
+    """
+    axes: list[tuple[int, Shape]] = []
+    counts = []
+    for group in groups:
+        start = len(axes)
+        for axis in group:
+            size, strides = views[0].shape[axis], tuple(view.strides[axis] for view in views)
+            if size == 1:
+                continue
+            if len(axes) > start and axes[-1][1] == tuple(size * stride for stride in strides):
+                size *= axes.pop()[0]
+            axes.append((size, strides))
+        if len(axes) == start:
+            axes.append((1, (0,) * len(views)))
+        counts.append(len(axes) - start)
+    shape = tuple(size for size, _ in axes)
+    columns = zip(*(strides for _, strides in axes), strict=True)
+    merged = [v._replace(shape=shape, strides=s) for v, s in zip(views, columns, strict=True)]
+    return merged, tuple(counts)

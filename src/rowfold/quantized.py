@@ -1,0 +1,109 @@
+"""Tensors in ggml's block formats."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from rowfold.dtypes import UINT8, as_dtype
+from rowfold.formulas.formats import FORMATS
+from rowfold.interop.calls import call
+from rowfold.interop.libraries import LIBRARIES, SEQUENCES, Array
+from rowfold.planning.tables import LAYOUTS, plan_repacking
+
+
+class QuantizedTensor:
+    """Rows of quantized blocks. `data` is uint8 of shape (..., bytes per row), and is not copied.
+
+    `format` is a name such as "Q4_K", or a member of `gguf.GGMLQuantizationType`.
+    """
+
+    __slots__ = ("_data", "_format", "_layout", "_shape")
+
+    def __init__(self, data: Array, format: Any, *, layout: str = "blocks") -> None:
+        name = getattr(format, "name", format)
+        if not isinstance(name, str) or name.upper() not in FORMATS:
+            raise ValueError(f"format: got {name!r}, expected one of {', '.join(FORMATS)}")
+        if layout not in LAYOUTS:
+            raise ValueError(f"layout: got {layout!r}, expected 'blocks' or 'planar'")
+        if LIBRARIES[type(data)] is SEQUENCES or not getattr(data, "shape", ()):
+            raise TypeError(f"data: got {type(data).__name__}, expected a uint8 array of rows")
+        if as_dtype(data.dtype, "data") != UINT8:
+            raise TypeError(f"data: got dtype {data.dtype}, expected uint8")
+        known = FORMATS[name.upper()]
+        blocks, spare = divmod(data.shape[-1], known.block_bytes)
+        if spare:
+            raise ValueError(
+                f"data: got rows of {data.shape[-1]} bytes, expected a whole number of "
+                f"{known.name} blocks of {known.block_bytes} bytes"
+            )
+        self._data, self._format, self._layout = data, known.name, layout
+        self._shape = (*data.shape[:-1], blocks * known.values)
+
+    @property
+    def data(self) -> Array:
+        return self._data
+
+    @property
+    def format(self) -> str:
+        return self._format
+
+    @property
+    def layout(self) -> str:
+        return self._layout
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """In values."""
+        return self._shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self._shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self._data.nbytes
+
+    @property
+    def device(self) -> Any:
+        return self._data.device
+
+    def __len__(self) -> int:
+        return self._shape[0]
+
+    def __repr__(self) -> str:
+        details = f"shape={self._shape}, layout={self._layout!r}, device={str(self.device)!r}"
+        return f"QuantizedTensor({self._format}, {details})"
+
+    def __getitem__(self, rows: int | slice) -> QuantizedTensor:
+        """Part of the first axis: a view, except for rows of a planar matrix, which are repacked."""
+        if self.ndim < 2 or not isinstance(rows, slice | int | np.integer):
+            raise TypeError(
+                f"got {type(rows).__name__} as index of a quantized tensor of rank {self.ndim}, "
+                "expected a slice or int and rank 2 or more; get_rows takes lists of rows"
+            )
+        if self._layout == "blocks" or self.ndim > 2:
+            return QuantizedTensor(self._data[rows], self._format, layout=self._layout)
+        picked = range(len(self))[rows]
+        if isinstance(picked, int):
+            return QuantizedTensor(self[picked : picked + 1].data[0], self._format, layout="planar")
+        return self._repacked("planar", picked)
+
+    def with_layout(self, layout: str) -> QuantizedTensor:
+        """The same values in a new tensor whose bytes lie as "blocks" or as "planar"."""
+        if layout not in LAYOUTS:
+            raise ValueError(f"layout: got {layout!r}, expected 'blocks' or 'planar'")
+        return self._repacked(layout, None)
+
+    def _repacked(self, layout: str, rows: range | None) -> QuantizedTensor:
+        data = call(plan_repacking, [self._data], (self._format, self._layout, layout, rows))
+        return QuantizedTensor(data, self._format, layout=layout)
+
+    def to(self, device: Any, non_blocking: bool = False) -> QuantizedTensor:
+        """The same bytes on `device`, in a PyTorch tensor."""
+        from rowfold.interop.pytorch import as_tensor
+
+        data = as_tensor(self._data, device, non_blocking)
+        return QuantizedTensor(data, self._format, layout=self._layout)

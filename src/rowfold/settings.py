@@ -1,0 +1,29 @@
+"""How many threads the CPU kernels use."""
+
+import operator
+import os
+
+MOST_THREADS = 1024
+
+
+def _default_threads() -> int:
+    requested = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if requested.isdecimal() and int(requested) > 0:
+        return int(requested)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+threads = min(_default_threads(), MOST_THREADS)
+
+
+def get_num_threads() -> int:
+    """The most threads that one call uses, the caller's included."""
+    return threads
+
+
+def set_num_threads(n: int) -> None:
+    """Use at most `n` threads in each call from now on. Results do not depend on it."""
+    global threads
+    if not 1 <= operator.index(n) <= MOST_THREADS:
+        raise ValueError(f"n: got {n}, expected 1 to {MOST_THREADS} threads")
+    threads = operator.index(n)

@@ -1,0 +1,49 @@
+import zlib
+from functools import cache
+
+import numpy as np
+import pytest
+from devices import GPU, Device
+
+from rowfold.interop import calls, devices
+from rowfold.interop.libraries import HOST
+
+if GPU == "interpreter":
+    try:
+        import interpreter
+    except ModuleNotFoundError:  # Triton has wheels for Linux only
+        interpreter = None
+
+
+@cache
+def _interpreted_backend():
+    from rowfold.gpu.backend import GpuBackend
+
+    return GpuBackend(interpreter.HostDriver())
+
+
+@pytest.fixture(params=["cpu", GPU])
+def device(request, monkeypatch):
+    if request.param != "interpreter":
+        yield Device(request.param)
+        return
+    if interpreter is None:
+        pytest.skip("needs Triton")
+    monkeypatch.setitem(devices.BACKENDS, HOST, _interpreted_backend())
+    calls.forget_plans()
+    yield Device("interpreter")
+    calls.forget_plans()
+
+
+@pytest.fixture
+def cuda():
+    if GPU != "cuda":
+        pytest.skip("needs a GPU")
+    return Device("cuda")
+
+
+@pytest.fixture
+def random(request):
+    """Seeded by the test's name, and the same on every device."""
+    name = request.node.name.replace(GPU, "cpu")
+    return np.random.default_rng(zlib.crc32(name.encode()))

@@ -1,0 +1,91 @@
+"""Compiles GPU kernels for a target without running them: `cross_compile.py cuda 90 32`.
+
+It needs a process of its own, since Triton cannot compile once its interpreter is on.
+"""
+
+import ctypes
+import sys
+
+import numpy as np
+from devices import BF16
+from triton.backends.compiler import GPUTarget
+
+import rowfold as rf
+from rowfold.gpu import compiler
+from rowfold.gpu.backend import GpuBackend
+from rowfold.interop import devices
+from rowfold.interop.libraries import HOST
+
+
+class CompilingDriver:
+    number, processors, alarm_address, alarm = 0, 132, 0, ctypes.c_int32()
+
+    def __init__(self, target):
+        self.target, self.kernels = target, []
+
+    def current_device(self):
+        return 0
+
+    def stream(self, number):
+        return 0
+
+    def codebook(self, book):
+        return 0
+
+    def load(self, program):
+        self.kernels.append(compiler.build(program, self.target))
+        return lambda *arguments: None
+
+
+def empty(*shape, dtype=np.float32):
+    return np.empty(shape, dtype)
+
+
+def lookup(name, block_bytes, dtype):
+    table = rf.QuantizedTensor(empty(100, 16 * block_bytes, dtype=np.uint8), name)
+    return rf.get_rows(table, empty(64, dtype=np.int64), out_dtype=dtype)
+
+
+AFFINE = rf.Monoid(lambda a, b: (a[0] * b[0], a[1] * b[0] + b[1]), (1, 0))
+# Those whose main kernel must move 16 bytes at a time.
+WIDE = {
+    "rms_norm": lambda: rf.rms_norm(empty(64, 4096, dtype=BF16), empty(4096)),
+    "layer_norm": lambda: rf.layer_norm(empty(64, 768), empty(768), empty(768)),
+    "streamed norm": lambda: rf.l2_norm(empty(2, 100_000, dtype=np.float16)),
+    "norm of columns": lambda: rf.layer_norm(empty(4000, 256), axis=0),
+    "dense lookup": lambda: rf.get_rows(empty(9, 64, dtype=BF16), empty(5, dtype=np.int32)),
+    "Q4_K": lambda: lookup("Q4_K", 144, BF16),
+    "Q6_K": lambda: lookup("Q6_K", 210, np.float32),
+    "IQ2_XXS": lambda: lookup("IQ2_XXS", 66, np.float16),
+    "MXFP4": lambda: lookup("MXFP4", 17, np.float32),
+    "sum": lambda: rf.sum(empty(1 << 20)),
+    "logsumexp": lambda: rf.logsumexp(empty(8, 32000, dtype=BF16), 1),
+    "bytes": lambda: rf.sum(empty(512, 512, dtype=np.uint8), 0),
+    "ordered": lambda: rf.reduce((empty(8, 4096),) * 2, AFFINE, 1),
+}
+OTHERS = {
+    "odd norm": lambda: rf.rms_norm(empty(9, 1001, dtype=np.float64), post=rf.math.gelu),
+    "argmax": lambda: rf.argmax(empty(9, 33, dtype=np.complex64), 1),
+    "any": lambda: rf.any(empty(9, 33), 0, where=empty(9, 1, dtype=bool)),
+    "fractional norm": lambda: rf.vector_norm(empty(9, 33), 1, ord=1.5, out_dtype=np.int8),
+    "64-bit offsets": lambda: rf.sum(np.broadcast_to(empty(8), (2**29, 8)), 0),
+}
+
+
+def main(backend, architecture, warp):
+    architecture = int(architecture) if architecture.isdecimal() else architecture
+    driver = CompilingDriver(GPUTarget(backend, architecture, int(warp)))
+    devices.BACKENDS[HOST] = GpuBackend(driver)
+    for name, call in (WIDE | OTHERS).items():
+        driver.kernels.clear()
+        call()
+        assert driver.kernels, name
+        if backend == "cuda":
+            ptx = "".join(kernel.asm["ptx"] for kernel in driver.kernels)
+            assert name in OTHERS or ".v4.b32" in ptx, f"{name} has no 16-byte access"
+            flushing = [line for line in ptx.splitlines() if ".ftz" in line and "ex2" not in line]
+            assert not flushing, f"{name} flushes subnormals: {flushing[0]}"
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
