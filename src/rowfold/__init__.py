@@ -1,11 +1,18 @@
 """Norms, reductions, scans and row lookups at memory speed, on the CPU and the GPU."""
 
 from rowfold import math, ops
+from rowfold.bags import embedding_bag, get_rows_backward
 from rowfold.formulas.monoids import Monoid
 from rowfold.gguf_file import GGUFFile, open_gguf
 from rowfold.gguf_header import GGUFError
 from rowfold.interop.devices import synchronize
-from rowfold.norms import l2_norm, layer_norm, rms_norm
+from rowfold.norm_gradients import (
+    group_norm_backward,
+    l2_norm_backward,
+    layer_norm_backward,
+    rms_norm_backward,
+)
+from rowfold.norms import group_norm, l2_norm, l2_norm_many, layer_norm, rms_norm
 from rowfold.quantized import QuantizedTensor
 from rowfold.reductions import (
     all,
@@ -31,6 +38,15 @@ from rowfold.reductions import (
     vector_norm,
 )
 from rowfold.rows import dequantize, get_rows
+from rowfold.scans import (
+    cumulative_logsumexp,
+    cumulative_max,
+    cumulative_min,
+    cumulative_prod,
+    cumulative_sum,
+    linear_recurrence,
+    scan,
+)
 from rowfold.settings import get_num_threads, set_num_threads
 
 __version__ = "0.1.0"

@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from rowfold.dtypes import FLOATS, computed
 from rowfold.formulas.norms import Forward, Norm
-from rowfold.interop.calls import call
+from rowfold.interop.calls import call, frozen, takes_list
+from rowfold.interop.dispatch import public
 from rowfold.interop.libraries import Array
 from rowfold.planning.job import Job
-from rowfold.planning.normalize import normalize
+from rowfold.planning.norm_shapes import Cut, group_cuts, per_channel, repeat_cut
+from rowfold.planning.normalize import normalize, normalize_stack
 from rowfold.planning.views import View, checked_axes
 
 Post = Callable[..., Any] | None
 Axis = int | tuple[int, ...]
 
-_NORMS = {"rms": Norm(), "layer": Norm(centered=True), "l2": Norm(floored=True)}
+NORMS = {
+    "rms": Norm(),
+    "layer": Norm(centered=True),
+    "group": Norm(centered=True),
+    "l2": Norm(floored=True),
+}
 
 
+@public
 def rms_norm(
     x: Array,
     weight: Array = None,
@@ -38,10 +46,11 @@ def rms_norm(
 
     With `residual`, the norm of s = x + residual, and the result is (y, s).
     """
-    arrays = [x, residual, weight, weight_offset or None, bias, _checked(eps), out]
-    return call(_plan_norm, arrays, ("rms", axis, repeat, out_dtype), post, operands)
+    arrays = [x, residual, weight, weight_offset or None, bias, checked_eps(eps), out]
+    return call(_plan_norm, arrays, ("rms", frozen(axis), None, repeat, out_dtype), post, operands)
 
 
+@public
 def layer_norm(
     x: Array,
     weight: Array = None,
@@ -61,10 +70,13 @@ def layer_norm(
 
     With `residual`, the norm of s = x + residual, and the result is (y, s).
     """
-    arrays = [x, residual, weight, weight_offset or None, bias, _checked(eps), out]
-    return call(_plan_norm, arrays, ("layer", axis, repeat, out_dtype), post, operands)
+    arrays = [x, residual, weight, weight_offset or None, bias, checked_eps(eps), out]
+    return call(
+        _plan_norm, arrays, ("layer", frozen(axis), None, repeat, out_dtype), post, operands
+    )
 
 
+@public
 def l2_norm(
     x: Array,
     *,
@@ -76,41 +88,118 @@ def l2_norm(
     operands: Sequence[Any] = (),
 ) -> Array:
     """x / max(‖x‖, eps)."""
-    arrays = [x, None, None, None, None, _checked(eps), out]
-    return call(_plan_norm, arrays, ("l2", axis, False, out_dtype), post, operands)
+    arrays = [x, None, None, None, None, checked_eps(eps), out]
+    return call(_plan_norm, arrays, ("l2", frozen(axis), None, False, out_dtype), post, operands)
 
 
-def _checked(eps: float) -> float:
+@public
+def l2_norm_many(xs: Iterable[Array], *, eps: float = 1e-12) -> list[Array]:
+    """`l2_norm` of each array over its last axis, with the same bits.
+
+    Arrays of one shape and layout share a launch, and their results share one allocation.
+    """
+    arrays = list(xs)
+    results: list[Array] = [None] * len(arrays)
+    for stack, members in call(_plan_many, [*arrays, checked_eps(eps)], ()):
+        for member, result in zip(members, stack, strict=True):
+            results[member] = result
+    return results
+
+
+@public
+def group_norm(
+    x: Array,
+    groups: int,
+    weight: Array = None,
+    bias: Array = None,
+    *,
+    eps: float = 1e-5,
+    out: Array = None,
+    out_dtype: Any = None,
+    post: Post = None,
+    operands: Sequence[Any] = (),
+) -> Array:
+    """`layer_norm` over each of `groups` groups of channels of an (N, C, ...) array.
+
+    Groups hold ceil(C / groups) channels, and the last may be shorter. Weight and bias are (C,).
+    """
+    arrays = [x, None, weight, None, bias, checked_eps(eps), out]
+    return call(_plan_norm, arrays, ("group", None, groups, False, out_dtype), post, operands)
+
+
+def checked_eps(eps: float) -> float:
     if not eps >= 0:
         raise ValueError(f"eps: got {eps}, expected a number that is not negative")
     return float(eps)
 
 
+def checked_floats(**views: View | None) -> dict[str, View]:
+    """Those given. Scalars and weights may also be integers."""
+    given = {name: view for name, view in views.items() if view is not None}
+    for name, view in given.items():
+        if view.dtype.kind == "c" or (
+            view.dtype not in FLOATS and name in ("x", "grad", "residual")
+        ):
+            raise TypeError(f"{name}: got dtype {view.dtype}, expected a real floating-point type")
+    if "weight_offset" in given and "weight" not in given:
+        raise ValueError("weight_offset: given without weight")
+    return given
+
+
+def cuts_of(x: View, kind: str, axis: Any, groups: Any) -> list[Cut]:
+    if kind == "group":
+        return group_cuts(x, groups)
+    return [(lambda view: view, checked_axes(axis, len(x.shape)))]
+
+
+def fitted(view: View, x: View, kind: str, argument: str) -> View:
+    by_channel = kind == "group" and argument in ("weight", "bias")
+    return per_channel(view, x, argument) if by_channel else view.broadcast(x.shape, argument)
+
+
 def _plan_norm(
-    job: Job,
-    x: View,
-    residual: View | None,
-    weight: View | None,
-    weight_offset: View | None,
-    bias: View | None,
-    eps: View,
-    out: View | None,
-    kind: str,
-    axis: Any,
-    repeat: bool,
-    out_dtype: Any,
-) -> Any:
-    if x.dtype not in FLOATS:
-        raise TypeError(f"x: got dtype {x.dtype}, expected a real floating-point type")
-    axes, dtype = checked_axes(axis, len(x.shape)), computed(x.dtype)
-    named = {"residual": residual, "weight": weight, "weight_offset": weight_offset, "bias": bias}
-    inputs = [
-        x,
-        *(view.broadcast(x.shape, name) for name, view in named.items() if view is not None),
-    ]
+    job: Job, x: View, residual: View | None, weight: View | None, weight_offset: View | None,
+    bias: View | None, eps: View, out: View | None,
+    kind: str, axis: Any, groups: Any, repeat: bool, out_dtype: Any,
+) -> Any:  # fmt: skip
+    given = checked_floats(
+        x=x, residual=residual, weight=weight, weight_offset=weight_offset, bias=bias
+    )
+    cuts, dtype = cuts_of(x, kind, axis, groups), computed(x.dtype)
+    ready: dict[str, View] = {}
+    if repeat:
+        parameters = {name: given[name] for name in ("weight", "bias") if name in given}
+        cuts[0], ready = repeat_cut(job, x, cuts[0][1], parameters)
+    inputs = {
+        name: fitted(view, x, kind, name) for name, view in given.items() if name not in ready
+    }
     post, operands = job.post(dtype, x.shape)
     outputs = [job.result(x.shape, x.dtype, out, out_dtype, like=x)]
-    job.in_place.update(view.slot for view in inputs)
-    formulas = Forward(_NORMS[kind], dtype, None, weight is not None, False, bias is not None, post)
-    normalize(job, formulas, eps, inputs + operands, outputs, axes)
-    return outputs[0]
+    outputs += [] if residual is None else [job.new(x.shape, x.dtype, like=x)]
+    job.in_place.update(view.slot for view in inputs.values())
+    formulas = Forward(
+        NORMS[kind], dtype, None if residual is None else x.dtype,
+        (weight is not None) + (weight_offset is not None), bias is not None, post,
+    )  # fmt: skip
+    for cut, axes in cuts:
+        views = [ready[name] if name in ready else cut(inputs[name]) for name in given]
+        normalize(job, formulas, eps, [*views, *map(cut, operands)], [*map(cut, outputs)], axes)
+    return outputs[0] if residual is None else tuple(outputs)
+
+
+@takes_list(lambda count: ["x"] * (count - 1) + ["eps"])
+def _plan_many(job: Job, views: list[View]) -> list[Any]:
+    *xs, eps = views
+    layouts: dict[View, list[int]] = {}
+    for n, x in enumerate(xs):
+        checked_floats(x=x)
+        checked_axes(-1, len(x.shape))
+        layouts.setdefault(x._replace(slot=0), []).append(n)
+    stacks = []
+    for x, members in layouts.items():
+        like = x.with_axes(0, 0, (len(members),), (max(map(abs, x.strides)) + 1,))
+        stack = job.new(like.shape, x.dtype, like)
+        formulas = Forward(NORMS["l2"], computed(x.dtype), None, 0, False, None)
+        normalize_stack(job, formulas, eps, [xs[n] for n in members], stack)
+        stacks.append((stack, members))
+    return stacks

@@ -16,7 +16,8 @@ from rowfold.formulas.monoids import Fold, Monoid, Operator, Winner
 from rowfold.formulas.statistics import Element, Prepared, State
 from rowfold.formulas.tracing import Formula, bound
 from rowfold.formulas.values import Scalar
-from rowfold.interop.calls import call, takes_list
+from rowfold.interop.calls import call, frozen, takes_list
+from rowfold.interop.dispatch import public
 from rowfold.interop.libraries import Array
 from rowfold.members import members_of
 from rowfold.planning.job import Job
@@ -89,9 +90,8 @@ def _with_correction(name: str, root: bool, doc: str) -> Callable[..., Array]:
 
 
 def _publish(function: Callable[..., Array], name: str, recipe: Recipe, doc: str) -> Any:
-    function.__name__ = function.__qualname__ = name
-    function.__doc__, _RECIPES[name] = doc, recipe
-    return function
+    _RECIPES[name] = recipe
+    return public(function, name, doc)
 
 
 def _operator(op: Operator) -> Recipe:
@@ -119,6 +119,7 @@ nanvar = _with_correction("nanvar", False, "The variance of what is not NaN.")
 nanstd = _with_correction("nanstd", True, "The square root of `nanvar`.")
 
 
+@public
 def vector_norm(
     x: Array,
     axis: Axes = None,
@@ -148,6 +149,7 @@ def vector_norm(
     return _reduce(lp, x, axis, keepdims, where, float(eps), None, out, out_dtype, post, operands)
 
 
+@public
 def reduce(
     x: Array | tuple[Array, ...],
     op: Monoid,
@@ -168,19 +170,15 @@ def reduce(
     if isinstance(op, Operator):
         return _reduce(op, x, axis, keepdims, where, None, dtype, out, out_dtype, post, operands)
     fold, xs, outs = members_of(x, op, dtype, out, single_result=post is not None)
-    options = (fold, isinstance(op.identity, tuple), _frozen(axis), keepdims, out_dtype)
+    options = (fold, isinstance(op.identity, tuple), frozen(axis), keepdims, out_dtype)
     return call(_plan_monoid, [*xs, *outs, where], options, post, operands)
-
-
-def _frozen(axis: Axes) -> Any:
-    return tuple(axis) if type(axis) is list else axis
 
 
 def _reduce(
     what: Any, x: Array, axis: Axes, keepdims: bool, where: Array, scalar: float | None,
     dtype: Any, out: Array, out_dtype: Any, post: Post, operands: Sequence[Any],
 ) -> Array:  # fmt: skip
-    options = (what, _frozen(axis), keepdims, dtype, out_dtype)
+    options = (what, frozen(axis), keepdims, dtype, out_dtype)
     return call(_plan_builtin, [x, where, scalar, out], options, post, operands)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from rowfold.dtypes import computed
 from rowfold.formulas.tracing import bound
 from rowfold.interop.calls import BadIndices, call
+from rowfold.interop.dispatch import public
 from rowfold.interop.libraries import HOST, LIBRARIES, Array, device_of
 from rowfold.planning.gather import gather, unchanged
 from rowfold.planning.job import Job
@@ -20,6 +21,7 @@ from rowfold.quantized import QuantizedTensor
 Post = Callable[..., Any] | None
 
 
+@public
 def get_rows(
     table: Array | QuantizedTensor,
     ids: Array,
@@ -33,14 +35,15 @@ def get_rows(
 
     A table (..., rows, width) with ids (..., n) looks each batch up in its own slice.
     """
-    data, format, layout = _parts(table)
-    ids = _beside(data, ids, -2)
+    data, format, layout = table_parts(table)
+    ids = ids_beside(data, ids)
     try:
         return call(_plan_rows, [data, ids, out], (format, layout, out_dtype), post, operands)
     except BadIndices:
-        raise _bad_id(ids, np.shape(data)[-2]) from None
+        raise bad_id(ids, np.shape(data)[-2]) from None
 
 
+@public
 def dequantize(
     table: Array | QuantizedTensor,
     *,
@@ -50,17 +53,17 @@ def dequantize(
     operands: Sequence[Any] = (),
 ) -> Array:
     """All the values of `table`; float32 if it is quantized."""
-    data, format, layout = _parts(table)
+    data, format, layout = table_parts(table)
     return call(_plan_rows, [data, None, out], (format, layout, out_dtype), post, operands)
 
 
-def _parts(table: Any) -> tuple[Array, str | None, str | None]:
+def table_parts(table: Any) -> tuple[Array, str | None, str | None]:
     if isinstance(table, QuantizedTensor):
         return table._data, table._format, table._layout
     return table, None, None
 
 
-def _beside(data: Array, ids: Array, axis: int) -> Array:
+def ids_beside(data: Array, ids: Array, rows: int | None = None) -> Array:
     """`ids` as an array on the device of `data`. Those that must travel are checked first."""
     if type(ids) is np.ndarray is type(data):
         return ids
@@ -71,18 +74,23 @@ def _beside(data: Array, ids: Array, axis: int) -> Array:
     if place != HOST or device in (HOST, None):
         return ids
     ids = np.asarray(ids)
-    if ids.dtype.kind in "iu" and data.ndim > 1 and ids.size:
-        if ids.min() < 0 or ids.max() >= data.shape[axis]:
-            raise _bad_id(ids, data.shape[axis])
+    rows = data.shape[-2] if rows is None and data.ndim > 1 else rows
+    if (
+        ids.dtype.kind in "iu"
+        and rows is not None
+        and ids.size
+        and not 0 <= ids.min() <= ids.max() < rows
+    ):
+        raise bad_id(ids, rows)
     return LIBRARIES[type(data)].upload(ids, device)
 
 
-def _bad_id(ids: Array, rows: int) -> IndexError:
+def bad_id(ids: Array, rows: int) -> IndexError:
     low, high = np.asarray(ids).min(), np.asarray(ids).max()
     return IndexError(f"ids: got {low if low < 0 else high}, expected 0 <= id < {rows}")
 
 
-def _check_ids(job: Job, table: Shape, ids: View) -> None:
+def check_ids(job: Job, table: Shape, ids: View) -> None:
     if ids.dtype.kind not in "iu":
         raise TypeError(f"ids: got dtype {ids.dtype}, expected integers")
     if len(table) < 2:
@@ -109,7 +117,7 @@ def _plan_rows(
 ) -> View:
     source = Table.of(table, format, layout)
     if ids is not None:
-        _check_ids(job, source.shape, ids)
+        check_ids(job, source.shape, ids)
     shape = source.shape if ids is None else (*ids.shape, source.shape[-1])
     post, operands = job.post(computed(source.dtype), shape)
     result = target = job.result(shape, source.dtype, out, out_dtype)

@@ -6,7 +6,7 @@ import struct
 from collections.abc import Callable
 
 from rowfold import settings
-from rowfold.cpu import gather, normalize, reduce
+from rowfold.cpu import bags, gather, normalize, reduce, scan
 from rowfold.cpu.compiler import kernel_address
 from rowfold.cpu.threads import Pool
 from rowfold.planning.arguments import Slot
@@ -16,13 +16,17 @@ _BYTES_HEADER = bytes.__basicsize__ - 1  # where the contents of a bytes object 
 
 
 class CpuBackend:
-    longest_fused_row = 1 << 18
+    longest_fused_row = longest_summed_row = 1 << 18
     longest_lane_row = 4
     narrow_columns = 64
 
     is_long_run = staticmethod(reduce.is_long_run)
     chunk_length = staticmethod(reduce.chunk_length)
     check_ids = staticmethod(gather.plan_id_check)
+    check_offsets = staticmethod(bags.plan_offset_check)
+    group_ids = staticmethod(bags.plan_grouping)
+    combine_bags = staticmethod(bags.plan)
+    scan = staticmethod(scan.plan)
     reduce = staticmethod(reduce.plan)
     normalize = staticmethod(normalize.plan)
     gather = staticmethod(gather.plan)

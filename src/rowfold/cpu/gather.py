@@ -63,7 +63,7 @@ def plan(job: Job, work: Gathering) -> None:
 
 
 def read_id(k: Cpu, ids: Cursor) -> Value:
-    return k.read(ids.operands[0], ids.offsets[0], 0, None)[0].astype(INT64)
+    return k.read_one(*ids.operands, *ids.offsets).astype(INT64)
 
 
 def each_vector(
@@ -71,10 +71,10 @@ def each_vector(
     decoding: Decoding | None,
     table: Cursor,
     count: Value,
-    body: Callable[[Callable[[Cursor], Cursor], Sequence[Any], Value | None], None],
+    body: Callable[[Callable[[Cursor], Cursor], Value, Sequence[Any], Value | None], None],
     upcoming: Cursor | None = None,
 ) -> None:
-    """Call `body(move, values, mask)` along `count` elements or blocks of `table`.
+    """Call `body(move, start, values, mask)` along `count` elements or blocks of `table`.
 
     `move` takes any other cursor to the same place. `upcoming` is prefetched on the way.
     """
@@ -86,7 +86,7 @@ def each_vector(
                 if upcoming is not None and is_fixed(upcoming.operands[0].strides[-1], 1):
                     size = upcoming.operands[0].dtype.itemsize
                     _prefetch(k, upcoming.moved(-1, start), [LANES * size])
-                body(lambda cursor, start=start: cursor.moved(-1, start), values, mask)  # type: ignore[misc]
+                body(lambda cursor, start=start: cursor.moved(-1, start), start, values, mask)  # type: ignore[misc]
 
         along(k, count, 2, vectors)
         return
@@ -99,7 +99,12 @@ def each_vector(
             _prefetch(k, upcoming.moved(-2, block), widths)
         for start in range(0, decoding.format.values, LANES):
             values = [decoder.vector(start)]
-            body(lambda cursor, start=start: cursor.moved(-2, block).moved(-1, start), values, None)  # type: ignore[misc]
+            body(
+                lambda cursor, start=start: cursor.moved(-2, block).moved(-1, start),
+                block * decoding.format.values + start,
+                values,
+                None,
+            )  # type: ignore[misc]
 
 
 def _prefetch(k: Cpu, cursor: Cursor, widths: Sequence[int]) -> None:
@@ -125,7 +130,10 @@ def gather_rows(k: Cpu, task: Value, tiling: Tiling, work: Arguments) -> None:
             table = table.shifted(lookup.steps, read_id(k, ids))
 
         def finish(
-            move: Callable[[Cursor], Cursor], values: Sequence[Any], mask: Value | None
+            move: Callable[[Cursor], Cursor],
+            start: Value,
+            values: Sequence[Any],
+            mask: Value | None,
         ) -> None:
             (extra,) = move(others).read(k, -1, mask)
             move(outputs).write(k, -1, [work.formula(*values, *extra)], mask)

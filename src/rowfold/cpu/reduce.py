@@ -79,13 +79,13 @@ def plan(job: Job, work: Reduction) -> None:
         rows = min(max(1, TASK_BYTES // row_bytes), LANES)
         submit(job, reduce_rows, kept, rows, row_bytes, arguments)
         return
-    widest = _panel_vectors(work.statistic)
+    widest = panel_vectors(work.statistic)
     vectors = ceil_div(kept[-1], LANES)
     panels = max(ceil_div(vectors, widest), min(2, vectors // 8))
     submit(job, reduce_columns, kept, ceil_div(vectors, panels) * LANES, row_bytes, arguments)
 
 
-def _panel_vectors(statistic: Statistic) -> int:
+def panel_vectors(statistic: Statistic) -> int:
     return max(1, _PANEL_STATE_BYTES // (LANES * sum(part.itemsize for part in statistic.identity)))
 
 
@@ -162,7 +162,7 @@ def reduce_rows(k: Cpu, task: Value, tiling: Tiling, work: Arguments) -> None:
 def reduce_columns(k: Cpu, task: Value, tiling: Tiling, work: Arguments) -> None:
     statistic, across = work.statistic, len(tiling.sizes) - 1
     down = across + len(work.lengths)
-    states = Stack(k, [part.dtype for part in statistic.identity], _panel_vectors(statistic))
+    states = Stack(k, [part.dtype for part in statistic.identity], panel_vectors(statistic))
 
     def summary(cursor: Cursor, rows: int, mask: Value | None) -> State:
         # Lanes past the last column are never stored, so they need not be ruled out.

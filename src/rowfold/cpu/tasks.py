@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from rowfold.cpu.emitter import LANES, lesser
 from rowfold.cpu.memory import FIXED_STEPS, Cpu
-from rowfold.dtypes import INT64
+from rowfold.dtypes import INT64, UINT64
 from rowfold.formulas.values import Scalar, Value, primitive, select
 from rowfold.planning.arguments import Launch, Number, Operand, launch, numbers, operand
 from rowfold.planning.emitter import Cursor
@@ -59,6 +59,7 @@ def submit(
     cell_bytes: float,
     *arguments: Any,
     in_order: bool = False,
+    tasks: int | None = None,
 ) -> None:
     """Run `skeleton(k, task, tiling, *arguments)` over a grid; a cell costs `cell_bytes`."""
     pieces = ceil_div(shape[-1], piece)
@@ -67,6 +68,7 @@ def submit(
     # Longer jobs take longer tasks, since claiming one stalls the pipeline.
     task_bytes = min(max(TASK_BYTES, work / 256), 16 * TASK_BYTES)
     per_task = 1 if in_order else max(1, int(task_bytes * total / max(work, 1)))
+    per_task = per_task if tasks is None else ceil_div(total, tasks)
     tasks = ceil_div(total, per_task)
     tiling = Tiling(numbers(shape), *map(Number, (piece, pieces, per_task, total)))
     threads = max(1, min(tasks, int(work // _THREAD_BYTES)))
@@ -112,14 +114,24 @@ def each_position(
 
 
 def along(
-    k: Cpu, count: Value, unroll: int, body: Callable[[list[Value], Value | None], None]
+    k: Cpu,
+    count: Value,
+    unroll: int,
+    body: Callable[[list[Value], Value | None], None],
+    used: int = LANES,
 ) -> None:
-    """Cover `count` elements by `body(starts, mask)`: `unroll` vectors, single ones, a last part."""
+    """Cover `count` elements by `body(starts, mask)`: `unroll` vectors, single ones, a last part.
+
+    Each vector takes `used` elements.
+    """
     done: Scalar = 0
     for vectors in dict.fromkeys((unroll, 1)):
-        stop = count - count % (vectors * LANES)
-        with k.loop(done, stop, vectors * LANES) as start:
-            body([start + n * LANES for n in range(vectors)], None)
+        stop = count - primitive("rem", count.view(UINT64), vectors * used).view(INT64)
+        with k.loop(done, stop, vectors * used) as start:
+            body(
+                [start + n * used for n in range(vectors)],
+                None if used == LANES else k.first_lanes(used),
+            )
         done = stop
     with k.when(done < count):
         body([done], k.first_lanes(count - done))

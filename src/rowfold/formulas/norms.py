@@ -7,14 +7,15 @@ only a row whose squares overflow, underflow or cancel is measured again, with a
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import NamedTuple
 
 from rowfold.dtypes import FLOAT32, FLOAT64, DType
 from rowfold.formulas.casts import rounded
 from rowfold.formulas.scaled import Moments, WholePowers, unit
-from rowfold.formulas.statistics import Product, State, Statistic, Sums
+from rowfold.formulas.statistics import Product, State, Statistic, Sums, total_of
 from rowfold.formulas.tracing import Formula, bound
 from rowfold.formulas.values import Scalar, Value, fma, primitive, select
 
@@ -137,6 +138,10 @@ class Pass:
     def extra_sums(self) -> int:
         return 0
 
+    @property
+    def column_sums(self) -> int:
+        return 0
+
     def subject(self, inputs: Sequence[Value]) -> Value:
         """The number that is normalized."""
         return inputs[0].astype(self.dtype)
@@ -177,13 +182,17 @@ class Pass:
         return Settled((*factors, *extra), better, again)
 
 
+def _weight(inputs: Iterator[Value], count: int, dtype: DType) -> Value | None:
+    parts = [next(inputs).astype(dtype) for _ in range(count)]
+    return total_of(parts) if parts else None
+
+
 @dataclass(frozen=True)
 class Forward(Pass):
     """Inputs: x, then whichever exist of residual, weight, weight offset, bias and operands."""
 
     residual: DType | None  # the type that x + residual is rounded to
-    weighted: bool
-    offset: bool
+    weights: int  # how many inputs add up to the weight: it, and its offset
     biased: bool
     post: Formula | None
 
@@ -199,9 +208,7 @@ class Forward(Pass):
     def apply(self, coefficients: State, inputs: Sequence[Value]) -> tuple[Value, ...]:
         x, rest = self.subject(inputs), iter(inputs[self.measured :])
         y = self.norm.normalized(x, Factors(*coefficients))
-        weight = next(rest).astype(self.dtype) if self.weighted else None
-        if self.offset:
-            weight = weight + next(rest).astype(self.dtype)
+        weight = _weight(rest, self.weights, self.dtype)
         bias = next(rest).astype(self.dtype) if self.biased else None
         if weight is not None:
             y = y * weight if bias is None else fma(y, weight, bias)
@@ -210,3 +217,61 @@ class Forward(Pass):
         if self.post is not None:
             (y,) = self.post(y, *rest)
         return (y,) if self.residual is None else (y, x)
+
+
+@dataclass(frozen=True)
+class Backward(Pass):
+    """Inputs: x, grad, then whichever exist of weight, weight offset and a gradient to add to dx.
+
+    With h = grad * weight and y the normalized x: dx = inverse * (h - mean(h) - y * mean(h * y)).
+    """
+
+    weights: int
+    adds: bool
+    columns: tuple[bool, bool] = (False, False)  # whether to sum dweight, dbias on the way
+
+    @property
+    def measured(self) -> int:
+        return 2 + self.weights
+
+    @property
+    def extra_sums(self) -> int:
+        return 1 + self.norm.centered
+
+    @property
+    def column_sums(self) -> int:
+        return sum(self.columns)
+
+    def weighted(self, grad: Value, weights: Sequence[Value]) -> Value:
+        weight = _weight(iter(weights), self.weights, self.dtype)
+        return grad.astype(self.dtype) if weight is None else grad.astype(self.dtype) * weight
+
+    def parameter_terms(self, factors: Factors, x: Value, grad: Value) -> tuple[Value, Value]:
+        """Of dweight and dbias."""
+        grad = grad.astype(self.dtype)
+        return grad * self.norm.normalized(x.astype(self.dtype), factors), grad
+
+    def extra_terms(self, inputs: Sequence[Value], deviation: Value) -> tuple[Scalar, ...]:
+        h = self.weighted(inputs[1], inputs[2:])
+        return (Product(h, deviation), h)[: self.extra_sums]
+
+    def extra_coefficients(self, factors: Factors, sums: State, count: Value, eps: Value) -> State:
+        along = fma(-factors.mean, sums[1], sums[0]) if self.norm.centered else sums[0]
+        return self.corrections(factors, along * factors.gain, sums[-1], count, eps)
+
+    def corrections(
+        self, factors: Factors, along: Value, total: Value, count: Value, eps: Value
+    ) -> State:
+        """From the sums of h * y and of h."""
+        along, total, count = (value.astype(self.dtype) for value in (along, total, count))
+        if self.norm.floored:  # under the floor, the divisor does not depend on x
+            return (select(factors.inverse < 1 / eps.astype(self.dtype), along, 0),)
+        return (along / count, total / count)[: self.extra_sums]
+
+    def apply(self, coefficients: State, inputs: Sequence[Value]) -> tuple[Value, ...]:
+        factors, (along, *mean) = Factors(*coefficients[:5]), coefficients[5:]
+        h = self.weighted(inputs[1], inputs[2:])
+        y = self.norm.normalized(self.subject(inputs), factors)
+        dx = fma(-along, y, h - mean[0] if mean else h) * factors.inverse
+        dx = dx + inputs[-1].astype(self.dtype) if self.adds else dx
+        return dx, *compress(self.parameter_terms(factors, *inputs[:2]), self.columns)

@@ -69,6 +69,10 @@ def _one(x: Scalar) -> Value:
     return x.scope.constant(True, BOOL)
 
 
+def counting(dtype: DType) -> Statistic:
+    return _of(_one, ADD.fold((dtype,), dtype).statistic)
+
+
 def _quotient(
     dtype: DType, total: DType, counted: bool, state: State, count: Value, *_: Value
 ) -> Any:
@@ -85,9 +89,7 @@ def mean(request: Request) -> Fold:
     fold = ADD.fold((request.dtype,), None if exact else dtype)
     statistic = fold.statistic
     if request.selective:
-        statistic = Both(
-            statistic, _of(_one, ADD.fold((request.index_type,), request.index_type).statistic)
-        )
+        statistic = Both(statistic, counting(request.index_type))
     finish = bound(_quotient, dtype, computed(fold.results[0]), request.selective)
     return Fold(statistic, finish, fold.elements, (dtype,))
 

@@ -98,6 +98,17 @@ class Merged(_Wrapper):
 
 
 @dataclass(frozen=True)
+class Swapped(_Wrapper):
+    """For a walk from the high indices to the low ones."""
+
+    def summarize(self, tile: Sequence[Element]) -> State:
+        return self.inner.summarize(tile[::-1])
+
+    def combine(self, left: State, right: State) -> State:
+        return self.inner.combine(right, left)
+
+
+@dataclass(frozen=True)
 class Prepared(_Wrapper):
     """Passes each element through `prepare`, which may cast it or rule it out."""
 

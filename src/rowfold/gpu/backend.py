@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from rowfold.gpu import compiler, gather, normalize, reduce, tuning
+from rowfold.gpu import bags, compiler, gather, normalize, reduce, scan, tuning
 from rowfold.gpu.blocks import Step
 from rowfold.gpu.driver import Driver, Launcher
 from rowfold.planning.arguments import Number, Slot
@@ -16,10 +16,14 @@ from rowfold.planning.views import View
 class GpuBackend:
     longest_fused_row = 1 << 17
     longest_lane_row = 1
+    longest_summed_row = 1 << 13
     narrow_columns = 0
+    group_ids = None
 
     is_long_run = staticmethod(tuning.is_long_run)
     chunk_length = staticmethod(tuning.chunk_length)
+    combine_bags = staticmethod(bags.plan)
+    scan = staticmethod(scan.plan)
     reduce = staticmethod(reduce.plan)
     normalize = staticmethod(normalize.plan)
     gather = staticmethod(gather.plan)
@@ -30,6 +34,9 @@ class GpuBackend:
 
     def check_ids(self, job: Job, ids: View, rows: int) -> None:
         """Kernels check each id as they use it."""
+        job.indexed = True
+
+    def check_offsets(self, job: Job, bags: Any, count: int) -> None:
         job.indexed = True
 
     def synchronize(self) -> None:

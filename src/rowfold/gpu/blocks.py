@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from rowfold.dtypes import INT32, INT64, UINT32
+from rowfold.formulas.statistics import Element, State, Statistic
 from rowfold.formulas.values import Value, primitive
-from rowfold.gpu.memory import WIDEST_ACCESS, Gpu
+from rowfold.gpu.memory import WIDEST_ACCESS, Gpu, Teams
 from rowfold.planning.arguments import Launch, Number, Operand, launch, operand
 from rowfold.planning.job import Job
 from rowfold.planning.views import Shape, View
 
-WARP = 32
 _NARROW_LIMIT = 2**31 - 2**22  # masked threads count a little past the end
 
 
@@ -43,7 +43,7 @@ def submit(
 
 def operands(views: Iterable[View], lane_axis: int, run: int) -> tuple[Operand, ...]:
     return tuple(
-        operand(view, lane_axis, (1,), min(WIDEST_ACCESS, run * view.dtype.itemsize))
+        operand(view, lane_axis, (1, -1), min(WIDEST_ACCESS, run * view.dtype.itemsize))
         for view in views
     )
 
@@ -53,7 +53,7 @@ def run_length(lead: View, lane_axis: int, *lengths: int) -> int:
 
     Addresses play no part, so they cannot change the order in which a row is combined.
     """
-    if lead.strides[lane_axis] != 1:
+    if abs(lead.strides[lane_axis]) != 1:
         return 1
     return math.gcd(WIDEST_ACCESS // lead.dtype.itemsize, lead.shape[lane_axis], *lengths)
 
@@ -110,5 +110,27 @@ def flattened(states: Sequence[Sequence[Value]]) -> tuple[Value, ...]:
     return tuple(value for state in states for value in state)
 
 
-def in_groups(values: Sequence[Value], size: int) -> list[tuple[Value, ...]]:
-    return [tuple(values[start : start + size]) for start in range(0, len(values), size)]
+class Several(NamedTuple):
+    """The states that one thread holds for the places of a run, laid end to end."""
+
+    statistic: Statistic
+    copies: int
+
+    def identity(self, k: Gpu) -> State:
+        return k.identity(self.statistic) * self.copies
+
+    def split(self, state: State) -> list[State]:
+        size = len(state) // self.copies
+        return [state[start : start + size] for start in range(0, len(state), size)]
+
+    def summarize(self, runs: Sequence[Sequence[Element]]) -> State:
+        return flattened([self.statistic.summarize(tile) for tile in zip(*runs, strict=True)])
+
+    def combine(self, left: State, right: State) -> State:
+        return flattened(list(map(self.statistic.combine, self.split(left), self.split(right))))
+
+    def team_total(self, k: Gpu, teams: Teams, state: State) -> State:
+        """For every member."""
+        if self.statistic.commutative and teams.size > 1:
+            return k.to_members(teams, k.team_totals(teams, state, self.combine))
+        return k.from_last(teams, k.team_scan(teams, state, self.combine))

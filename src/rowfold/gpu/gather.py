@@ -32,17 +32,12 @@ class Table(NamedTuple):
     lookup: Lookup | None
     alarm: Any  # the address of the flag that a bad id raises
 
-    def row(
-        self, k: Gpu, cursor: Cursor, ids: Cursor, mask: Value | None = None
-    ) -> tuple[Cursor, Value]:
-        """`cursor` moved by its id, or left on row 0; and whether the id is good."""
+    def row(self, k: Gpu, cursor: Cursor, ids: Cursor) -> tuple[Cursor, Value, Value]:
+        """`cursor` moved by its id, or left on row 0; the id; and whether it is good."""
         assert self.lookup is not None
-        run, k.run = k.run, 1
-        number = k.read(ids.operands[0], ids.offsets[0], 0, mask)[0].astype(INT64)
-        k.run = run
+        number = k.read_one(*ids.operands, *ids.offsets).astype(INT64)
         good = number.view(UINT64) < self.lookup.rows.view(UINT64)
-        good = good if mask is None else good & mask
-        return cursor.shifted(self.lookup.steps, select(good, k.index(number), 0)), good
+        return cursor.shifted(self.lookup.steps, select(good, k.index(number), 0)), number, good
 
     def read(self, k: Gpu, cursor: Cursor, first: Value) -> list[tuple[Any, ...]]:
         if self.decoding is None:
@@ -51,9 +46,7 @@ class Table(NamedTuple):
         return [(value,) for value in RunDecoder(k, self.decoding, cursor, first, books).values()]
 
     def raise_alarm(self, k: Gpu, where: Value) -> None:
-        run, k.run = k.run, 1
         k.store(Run(self.alarm, INT32, 0, 0), [k.constant(1, INT32)], where)
-        k.run = run
 
 
 def table_of(
@@ -134,7 +127,7 @@ def gather(k: Gpu, work: Arguments) -> None:
         place = place_of(k, work.runs, flat, table.decoding)
         cursor, good = Cursor.start(table.planes).at(place), None
         if table.lookup is not None:
-            cursor, good = table.row(k, cursor, Cursor.start([table.lookup.ids]).at(place))
+            cursor, _, good = table.row(k, cursor, Cursor.start([table.lookup.ids]).at(place))
         others = Cursor.start(work.others).at(place).read(k, -1)
         pairs = zip(table.read(k, cursor, place[-1]), others, strict=True)
         results = [work.formula(*first, *rest) for first, rest in pairs]

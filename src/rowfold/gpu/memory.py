@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from rowfold.dtypes import BOOL, INT32, INT64, DType
+from rowfold.dtypes import INT32, INT64, DType
 from rowfold.formulas.statistics import State
 from rowfold.formulas.values import Scalar, Value, convert
 from rowfold.gpu.emitter import Statements, names, type_name
 from rowfold.planning.emitter import Run, is_fixed
 
 WIDEST_ACCESS = 16
+TRANSPOSE = True
 Combine = Callable[[State, State], State]
 
 
@@ -21,6 +22,21 @@ class Teams(NamedTuple):
     rows: int
     columns: int
     axis: int  # along which the members of a team lie
+
+    @property
+    def size(self) -> int:
+        return self[self.axis]
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return self[1 - self.axis]
+
+
+class Upto(NamedTuple):
+    """A mask for the first `count` elements of a run. `count` is a multiple of `grain`."""
+
+    count: Value  # type: ignore[assignment]
+    grain: int
 
 
 class Gpu(Statements):
@@ -44,34 +60,61 @@ class Gpu(Statements):
         start = self.pure(INT64, f"{base.ref}.to(tl.pointer_type({type_name(dtype)}))")
         return start if is_fixed(offset, 0) else self.pure(INT64, f"{start.ref} + {_text(offset)}")
 
-    def _accesses(self, run: Run, mask: Value | None) -> tuple[int, list[str], str]:
-        """How many elements one access moves, the pointers of each access, and their mask."""
-        first = self.spread(self.pointer(run.base, run.dtype, run.offset)).ref
-        flags = "None" if mask is None else self.spread(mask).ref
-        width = min(self.run, max(run.alignment // run.dtype.itemsize, 1))
-        if width == 1 or not is_fixed(run.step, 1):
-            count = 1 if is_fixed(run.step, 0) else self.run
-            return 1, [first, *(f"{first} + {_text(n * run.step)}" for n in range(1, count))], flags
-        pointers = [
-            f"tl.multiple_of({first}[:, None] + tl.arange({n}, {n + width})[None, :], "
-            f"(1, {width * run.dtype.itemsize}))"
-            for n in range(0, self.run, width)
-        ]
-        return width, pointers, flags if mask is None else f"{flags}[:, None]"
+    def _accesses(self, run: Run, mask: Value | Upto | None) -> tuple[int, list[tuple[str, str]]]:
+        """How many elements one access moves, and the pointers and mask of each, in memory order."""
+        backward = is_fixed(run.step, -1)
+        start = run.offset - (self.run - 1) if backward else run.offset
+        first = self.spread(self.pointer(run.base, run.dtype, start)).ref
+        step = _text(1 if backward else run.step)
+        if step == "0":
+            mask = mask.count > 0 if isinstance(mask, Upto) else mask
+            return 1, [(first, "None" if mask is None else self.spread(mask).ref)]
+        vector = min(self.run, max(run.alignment // run.dtype.itemsize, 1)) if step == "1" else 1
+        width = vector
+        if isinstance(mask, Upto) and (TRANSPOSE or vector == 1):
+            width = self.run  # Triton reads a wide tile in memory order and then deals it out
 
-    def load(self, run: Run, mask: Value | None) -> list[Value]:
-        width, pointers, flags = self._accesses(run, mask)
+        def flags(n: int) -> str:
+            if not isinstance(mask, Upto):
+                return "None" if mask is None else self.spread(mask).ref + "[:, None]" * (width > 1)
+            place = (
+                f"tl.arange({n}, {n + width})[None, :] // {mask.grain}"
+                if width > 1
+                else n // mask.grain
+            )
+            place = f"{self.run // mask.grain - 1} - {place}" if backward else place
+            return f"{place} < {self.spread(mask.count // mask.grain).ref}" + "[:, None]" * (
+                width > 1
+            )
+
+        def pointers(n: int) -> str:
+            if width == 1:
+                return f"{first} + {n} * {step}" if n else first
+            tile = f"{first}[:, None] + tl.arange({n}, {n + width})[None, :] * {step}"
+            return (
+                f"tl.multiple_of({tile}, (1, {vector * run.dtype.itemsize}))"
+                if vector > 1
+                else tile
+            )
+
+        return width, [(pointers(n), flags(n)) for n in range(0, self.run, width)]
+
+    def load(self, run: Run, mask: Any) -> list[Value]:
+        width, accesses = self._accesses(run, mask)
         hint = f", eviction_policy='{self.eviction}'" if self.eviction else ""
-        tiles = [self.let(run.dtype, f"tl.load({pointer}, {flags}{hint})") for pointer in pointers]
+        tiles = [
+            self.let(run.dtype, f"tl.load({where}, {flags}{hint})") for where, flags in accesses
+        ]
         values = [value for tile in tiles for value in self._columns(tile, width)]
-        return values * (self.run // len(values))
+        return (values[::-1] if is_fixed(run.step, -1) else values) * (self.run // len(values))
 
-    def store(self, run: Run, values: Sequence[Value], mask: Value | None) -> None:
-        width, pointers, flags = self._accesses(run, mask)
-        for n, pointer in enumerate(pointers):
+    def store(self, run: Run, values: Sequence[Value], mask: Any) -> None:
+        width, accesses = self._accesses(run, mask)
+        values = values[::-1] if is_fixed(run.step, -1) else values
+        for n, (where, flags) in enumerate(accesses):
             tile = self._joined(values[n * width : (n + 1) * width])
             shape = (self.threads, width) if width > 1 else (self.threads,)
-            self.line(f"tl.store({pointer}, tl.reshape({tile.ref}, {shape}), {flags})")
+            self.line(f"tl.store({where}, tl.reshape({tile.ref}, {shape}), {flags})")
 
     def _columns(self, tile: Value, width: int) -> list[Value]:
         if width == 1:
@@ -101,7 +144,7 @@ class Gpu(Statements):
 
     def to_members(self, teams: Teams, totals: Sequence[Value]) -> State:
         def each(value: Value) -> Value:
-            every = f"tl.broadcast_to({value.ref}, ({teams[1 - teams.axis]},))"
+            every = f"tl.broadcast_to({value.ref}, ({teams.count},))"
             grid = f"tl.broadcast_to(tl.expand_dims({every}, {teams.axis}), {teams[:2]})"
             return self.pure(value.dtype, f"tl.reshape({grid}, ({self.threads},))")
 
@@ -109,18 +152,48 @@ class Gpu(Statements):
 
     def team_scan(self, teams: Teams, state: State, combine: Combine) -> State:
         """Each member gets its own state combined with those of all before it, in order."""
-        if teams[teams.axis] == 1:
+        if teams.size == 1:
             return state
         scanned = self._collective("associative_scan", teams, state, combine)
         return tuple(self.let(v.dtype, f"tl.reshape({v.ref}, ({self.threads},))") for v in scanned)
+
+    def team_prefixes(
+        self, teams: Teams, state: State, combine: Combine, nothing: State
+    ) -> tuple[State, State]:
+        """What lies before each member, without and with its own state."""
+        size = len(state)
+
+        def both(left: State, right: State) -> State:
+            return combine(left[size:], right[:size]) + combine(left[size:], right[size:])
+
+        scanned = self.team_scan(teams, nothing + state, both)
+        return scanned[:size], scanned[size:]
+
+    def from_last(self, teams: Teams, state: State) -> State:
+        """The last member's state, for every member."""
+        if teams.size == 1:
+            return state
+        last = f"tl.full({teams[:2]}, {teams.size - 1}, tl.int32)"
+        grids = (
+            f"tl.gather(tl.reshape({self.spread(v).ref}, {teams[:2]}), {last}, {teams.axis})"
+            for v in state
+        )
+        return tuple(
+            self.let(v.dtype, f"tl.reshape({g}, ({self.threads},))")
+            for v, g in zip(state, grids, strict=True)
+        )
 
     def place_in(self, teams: Teams) -> tuple[Value, Value]:
         """This thread's team, and its rank among the members."""
         row, column = self.thread // teams.columns, self.thread % teams.columns
         return (row, column) if teams.axis else (column, row)
 
+    def largest(self, values: Value) -> Value:
+        """Over the whole block."""
+        return self.let(values.dtype, f"tl.max({values.ref})")
+
     def any(self, flags: Value) -> Value:
-        return self.let(BOOL, f"tl.max({flags.astype(INT32).ref}) != 0")
+        return self.largest(flags.astype(INT32)) != 0
 
 
 def _text(number: Scalar) -> str:

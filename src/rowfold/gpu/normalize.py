@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from rowfold.dtypes import FLOAT64
 from rowfold.formulas.norms import MOST_GUESSES, Guess, Pass
 from rowfold.formulas.statistics import Element, State
-from rowfold.formulas.values import Scalar, Value
+from rowfold.formulas.values import Scalar, Value, select
 from rowfold.gpu import tuning
 from rowfold.gpu.blocks import Space, operands, run_length, space, submit
 from rowfold.gpu.memory import Gpu, Teams
-from rowfold.planning.arguments import Operand
+from rowfold.planning.arguments import Number, Operand, Slot
 from rowfold.planning.backend import Normalization
-from rowfold.planning.emitter import Cursor
+from rowfold.planning.emitter import Cursor, Variable, stacked
 from rowfold.planning.job import Job
-from rowfold.planning.views import ceil_div
+from rowfold.planning.views import View, ceil_div
 
 
 class Arguments(NamedTuple):
@@ -24,25 +25,36 @@ class Arguments(NamedTuple):
     eps: Operand
     inputs: tuple[Operand, ...]
     outputs: tuple[Operand, ...]
+    factors: tuple[Operand, ...]
+    parts: tuple[Operand, ...]  # of the column sums, one row for each team
+    stack: tuple[Any, ...]
     rows: Space
     row: Space
     teams: Teams
     loads: int
     whole_loads: int | None  # how many need no mask; None if the row does not fit in registers
+    team_count: Any
 
 
-def plan(job: Job, work: Normalization) -> None:
-    shape, run = work.inputs[0].shape, run_length(work.inputs[0], -1)
+def plan(job: Job, work: Normalization) -> list[View]:
+    shape, run, formulas = work.inputs[0].shape, run_length(work.inputs[0], -1), work.formulas
     rows, runs = math.prod(shape[: work.kept]), math.prod(shape[work.kept :]) // run
-    teams, loads = tuning.norm_teams(runs, run, work.formulas.measured)
-    fits = runs <= teams.columns * loads
-    arguments = Arguments(
-        work.formulas, operands([work.eps], 0, 1)[0], operands(work.inputs, -1, run),
-        operands(work.outputs, -1, run), space(shape[: work.kept]), space(shape[work.kept :], run),
-        teams, loads, runs // teams.columns if fits else None,
-    )  # fmt: skip
+    teams, loads = tuning.norm_teams(runs, run, formulas.column_sums > 0)
     blocks, threads = ceil_div(rows, teams.rows), teams.rows * teams.columns
+    if formulas.column_sums:
+        processors = job.backend.driver.processors  # type: ignore[attr-defined]
+        blocks = min(ceil_div(blocks, 4), tuning.summing_blocks(threads, processors))
+    part_shape = (blocks * teams.rows, *shape[work.kept :])
+    parts = [job.scratch(part_shape, formulas.dtype) for _ in range(formulas.column_sums)]
+    arguments = Arguments(
+        formulas, operands([work.eps], 0, 1)[0], operands(work.inputs, -1, run),
+        operands(work.outputs, -1, run), operands(work.factors, -1, 1), operands(parts, -1, run),
+        tuple(map(Slot, work.stack)), space(shape[: work.kept]), space(shape[work.kept :], run),
+        teams, loads, runs // teams.columns if runs <= teams.columns * loads else None,
+        Number(part_shape[0]) if parts else None,
+    )  # fmt: skip
     submit(job, normalize, blocks, threads, [*work.inputs, *work.outputs], arguments)
+    return parts
 
 
 class _Piece(NamedTuple):
@@ -53,22 +65,45 @@ class _Piece(NamedTuple):
     measured: list[tuple[Any, ...]]
 
 
+def _shares(
+    k: Gpu, work: Arguments, base: Scalar = 0
+) -> Iterator[tuple[list[Value], Value | None]]:
+    """The indices within a row of each of this thread's runs, and whether it exists."""
+    _, rank = k.place_in(work.teams)
+    for load in range(work.loads):
+        flat = k.index(rank) + (base + load * work.teams.columns)
+        yield (
+            work.row.indices(k, flat),
+            None if load < (work.whole_loads or 0) else flat < work.row.total,
+        )
+
+
 def normalize(k: Gpu, work: Arguments) -> None:
-    formulas, teams, k.run = work.formulas, work.teams, work.row.run
-    sums = formulas.sums(long=False)
-    team, rank = k.place_in(teams)
-    own = k.block * teams.rows + team
-    place = work.rows.indices(k, work.rows.clamped(own))
-    row = Cursor.start([*work.inputs, *work.outputs]).at(place)
+    k.run = work.row.run
+    own = k.block * work.teams.rows + k.place_in(work.teams)[0]
+    if not work.parts:
+        _normalize_row(k, work, own, None)
+        return
+    count = work.loads * k.run * len(work.parts)
+    totals = k.variable(*[k.spread(k.constant(0, FLOAT64))] * count)
+    with k.loop(0, work.rows.total - k.block * work.teams.rows, work.team_count) as first:
+        _normalize_row(k, work, first + own, totals)
+    sums = iter(totals.get())
+    for indices, mask in _shares(k, work):
+        results = [[next(sums) for _ in work.parts] for _ in range(k.run)]
+        Cursor.start(work.parts).at([own, *indices]).write(k, -1, results, mask)
+
+
+def _normalize_row(k: Gpu, work: Arguments, own: Value, totals: Variable | None) -> None:
+    formulas, teams, exists = work.formulas, work.teams, own < work.rows.total
+    sums, place = formulas.sums(long=False), work.rows.indices(k, work.rows.clamped(own))
+    row = Cursor.start([*stacked(work.inputs, work.stack, place[0]), *work.outputs]).at(place)
 
     def read(base: Scalar) -> list[_Piece]:
-        pieces = []
-        for load in range(work.loads):
-            flat = k.index(rank) + (base + load * teams.columns)
-            mask = None if load < (work.whole_loads or 0) else flat < work.row.total
-            cursor = row.at(work.row.indices(k, flat), len(place))
-            pieces.append(_Piece(cursor, mask, cursor.part(0, formulas.measured).read(k, -1, mask)))
-        return pieces
+        cursors = [(row.at(indices, len(place)), mask) for indices, mask in _shares(k, work, base)]
+        return [
+            _Piece(c, mask, c.part(0, formulas.measured).read(k, -1, mask)) for c, mask in cursors
+        ]
 
     held = None if work.whole_loads is None else read(0)
 
@@ -90,8 +125,8 @@ def normalize(k: Gpu, work: Arguments) -> None:
             state.set(sums.combine(state.get(), sums.summarize(tile)))
 
         sweep(absorb, "evict_last")
-        totals = k.team_totals(teams, state.get(), sums.combine)
-        settled = formulas.settle(guess, totals, work.row.total * k.run, k.scalar(work.eps))
+        measures = k.team_totals(teams, state.get(), sums.combine)
+        settled = formulas.settle(guess, measures, work.row.total * k.run, k.scalar(work.eps))
         values = (*settled.guess, *settled.coefficients)
         each = (k.pure(v.dtype, f"tl.broadcast_to({v.ref}, ({teams.rows},))") for v in values)
         return tuple(each), k.any(settled.again)
@@ -104,14 +139,20 @@ def normalize(k: Gpu, work: Arguments) -> None:
         tries.set([tries.get()[0] + 1])
         again.set([unsettled & (tries.get()[0] < MOST_GUESSES)])
     coefficients = k.to_members(teams, latest.get()[2:])
+    if work.factors:
+        leads = exists & (k.place_in(teams)[1] == 0)
+        Cursor.start(work.factors).at(place).write(k, -1, [coefficients], leads)
 
     def apply(pieces: list[_Piece]) -> None:
-        inputs = len(work.inputs)
+        inputs, terms = len(work.inputs), []
         others = [p.cursor.part(formulas.measured, inputs).read(k, -1, p.mask) for p in pieces]
         for (cursor, mask, measured), rest in zip(pieces, others, strict=True):
             pairs = zip(measured, rest, strict=True)
             results = [formulas.apply(coefficients, (*first, *second)) for first, second in pairs]
-            exists = own < work.rows.total
             cursor.part(inputs).write(k, -1, results, exists if mask is None else exists & mask)
+            terms += [term for result in results for term in result[len(work.outputs) :]]
+        if totals is not None:
+            pairs = zip(totals.get(), terms, strict=True)
+            totals.set([total + select(exists, term, 0) for total, term in pairs])
 
     sweep(apply, "evict_first")

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from rowfold.formulas.statistics import Element, State, Statistic
+from rowfold.formulas.statistics import Element, Statistic
 from rowfold.formulas.tracing import Bound
-from rowfold.formulas.values import Value, primitive
+from rowfold.formulas.values import primitive
 from rowfold.gpu import tuning
-from rowfold.gpu.blocks import Space, flattened, in_groups, operands, run_length, space, submit
+from rowfold.gpu.blocks import Several, Space, operands, run_length, space, submit
 from rowfold.gpu.memory import Gpu, Teams
 from rowfold.planning.arguments import Number, Operand
 from rowfold.planning.backend import Ragged, Reduction
@@ -49,16 +49,15 @@ def plan(job: Job, work: Reduction) -> None:
         work.ragged and Ragged(*operands([work.ragged.start], across, 1), Number(work.ragged.end)),  # type: ignore[arg-type]
         Number(math.prod(reduced[1:])),
     )  # fmt: skip
-    blocks = ceil_div(spaces[0].total.value, teams[1 - teams.axis])
-    views = [*work.inputs, *(view.sliced(-1 % len(view.shape), 0, 1) for view in work.outputs)]
-    submit(job, reduce, blocks, teams.rows * teams.columns, [*views, *work.operands], arguments)
+    blocks = ceil_div(spaces[0].total.value, teams.count)
+    views = [*work.inputs, *work.operands, *work.outputs]
+    submit(job, reduce, blocks, teams.rows * teams.columns, views, arguments)
 
 
 def reduce(k: Gpu, work: Arguments) -> None:
-    statistic, teams, by_columns = work.statistic, work.teams, work.teams.axis == 0
-    members, size = teams[teams.axis], len(statistic.identity)
-    team, rank = k.place_in(teams)
-    own = k.block * teams[1 - teams.axis] + team
+    teams, by_columns, in_order = work.teams, work.teams.axis == 0, not work.statistic.commutative
+    several, (team, rank) = Several(work.statistic, work.kept.run), k.place_in(teams)
+    own = k.block * teams.count + team
     place = work.kept.indices(k, work.kept.clamped(own))
     across, start = len(place) - 1, Cursor.start(work.inputs).at(place)
     length = work.reduced.total
@@ -67,34 +66,25 @@ def reduce(k: Gpu, work: Arguments) -> None:
         left = primitive("minimum", work.ragged.end - first, length * work.reduced.run)
         length = primitive("minimum", length, left * work.inner // work.reduced.run)
 
-    def combine(left: State, right: State) -> State:
-        pairs = zip(in_groups(left, size), in_groups(right, size), strict=True)
-        return flattened([statistic.combine(*pair) for pair in pairs])
-
     k.run = work.kept.run * work.reduced.run
-    state = k.variable(*k.identity(statistic) * work.kept.run)
-    with k.loop(0, work.reduced.total, members * work.loads) as base:
+    state = k.variable(*several.identity(k))
+    with k.loop(0, work.reduced.total, teams.size * work.loads) as base:
         runs: list[list[Element]] = []
         for load in range(work.loads):
-            # In order, a thread must hold neighbours; otherwise neighbours go to neighbouring threads.
-            flat = base + (
-                rank + load * members if statistic.commutative else rank * work.loads + load
-            )
+            # Loads coalesce best where neighbours go to neighbouring threads, but that reorders.
+            flat = base + (rank * work.loads + load if in_order else rank + load * teams.size)
             cursor = start.at(work.reduced.indices(k, flat), across + 1)
-            runs.append(cursor.elements(k, across if by_columns else -1, flat < length))
-        tiles = list(zip(*runs, strict=True)) if by_columns else [flattened(runs)]  # type: ignore[arg-type]
-        summary = flattened([statistic.summarize(tile) for tile in tiles])  # type: ignore[arg-type]
-        if not statistic.commutative:
-            summary = k.team_scan(teams, summary, combine)
-        state.set(combine(state.get(), summary))
+            elements = cursor.elements(k, across if by_columns else -1, flat < length)
+            runs += [elements] if by_columns else [[element] for element in elements]
+        summary = several.summarize(runs)
+        summary = k.team_scan(teams, summary, several.combine) if in_order else summary
+        state.set(several.combine(state.get(), summary))
 
-    totals, writer = state.get(), members - 1
-    if statistic.commutative and members > 1:
-        totals, writer = k.to_members(teams, k.team_totals(teams, totals, combine)), 0
+    totals = state.get() if in_order else several.team_total(k, teams, state.get())
     k.run = work.kept.run
     extras = Cursor.start(work.operands).at(place).read(k, across)
     results = [
-        work.finish(s, *extra) for s, extra in zip(in_groups(totals, size), extras, strict=True)
+        work.finish(s, *extra) for s, extra in zip(several.split(totals), extras, strict=True)
     ]
-    mask: Value = (rank == writer) & (own < work.kept.total)
+    mask = (rank == teams.size - 1) & (own < work.kept.total)
     Cursor.start(work.outputs).at(place).write(k, across, results, mask)

@@ -88,8 +88,8 @@ def _hazards(job: Job, out: View, views: Sequence[View | None]) -> Iterator[tupl
 
 
 def _picker(returned: Any, library: Library) -> Callable[[list[Array]], Any]:
-    if returned is None:
-        return lambda arrays: None
+    if returned is None or isinstance(returned, int):
+        return lambda arrays: returned
     if not isinstance(returned, View):
         pickers, kind = [_picker(item, library) for item in returned], type(returned)
         return lambda arrays: kind([pick(arrays) for pick in pickers])
@@ -101,6 +101,11 @@ def _picker(returned: Any, library: Library) -> Callable[[list[Array]], Any]:
 _plans: dict[Hashable, Plan] = {}
 _post_arguments: dict[Hashable, tuple[Any, ...]] = {}
 _list_names: dict[Planner, Callable[[int], list[str]]] = {}
+
+
+def frozen(axis: Any) -> Any:
+    """Options are part of a plan's key, so they must hash."""
+    return tuple(axis) if type(axis) is list else axis
 
 
 def forget_plans() -> None:

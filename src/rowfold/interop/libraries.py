@@ -29,8 +29,11 @@ class Device(NamedTuple):
 HOST = Device()
 
 
-class NeedsGradient(NotImplementedError):
-    """An argument is part of an autograd graph."""
+class Redirect(Exception):
+    """An argument needs more than a kernel: `module.handle` is to serve the whole call."""
+
+    def __init__(self, module: str) -> None:
+        self.module = module
 
 
 class Library:
@@ -53,6 +56,10 @@ class Library:
 
     def clone(self, array: Array) -> Array:
         """A copy in C order that `view` accepts."""
+        raise NotImplementedError
+
+    def grouped(self, ids: Array, rows: int) -> tuple[Array, Array]:
+        """The positions of `ids` on a GPU in a stable order by id, and where each id's start."""
         raise NotImplementedError
 
     def before_writing(self, array: Array) -> None:

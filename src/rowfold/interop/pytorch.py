@@ -13,7 +13,7 @@ import torch
 from torch.autograd import forward_ad
 
 from rowfold.dtypes import BFLOAT16, as_dtype
-from rowfold.interop.libraries import HOST, NUMPY, Allocator, Array, Device, Library, NeedsGradient
+from rowfold.interop.libraries import HOST, NUMPY, Allocator, Array, Device, Library, Redirect
 from rowfold.planning.job import NeedsCopy
 from rowfold.planning.views import View
 
@@ -34,7 +34,7 @@ def torch_device(device: Device) -> torch.device:
 class PyTorch(Library):
     def read(self, array: Array) -> tuple[Hashable, int]:
         if array.requires_grad and _grad_enabled():
-            raise NeedsGradient("a tensor requires grad, but this call has no derivative")
+            raise Redirect("rowfold.autograd")
         if forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None:
             raise NotImplementedError("forward-mode derivatives are not provided")
         address, dtype = array.data_ptr(), array.dtype
@@ -81,6 +81,14 @@ class PyTorch(Library):
 
     def clone(self, array: Array) -> Array:
         return array.resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
+
+    def grouped(self, ids: Array, rows: int) -> tuple[Array, Array]:
+        # Narrow keys sort in fewer passes. Bad ids stay bad, just outside the range.
+        key_type = torch.int32 if rows < 2**31 - 1 else torch.int64
+        keys, order = ids.reshape(-1).long().clamp(-1, rows).to(key_type).sort(stable=True)
+        return order, torch.searchsorted(
+            keys, torch.arange(rows + 1, dtype=key_type, device=ids.device)
+        )
 
     def before_writing(self, array: Array) -> None:
         if array.is_inference() and not torch.is_inference_mode_enabled():

@@ -51,7 +51,10 @@ def operand(
         stride if stride == 0 or (axis == lane_axis and stride in fixed_steps) else Number(stride)
         for axis, stride in enumerate(view.strides)
     ]
-    starts = (view.offset, *view.strides[:lane_axis], *view.strides[lane_axis + 1 :])
+    backward = view.strides[lane_axis : lane_axis + 1] == (
+        -1,
+    )  # such a run ends where it is aligned
+    starts = (view.offset + backward, *view.strides[:lane_axis], *view.strides[lane_axis + 1 :])
     alignment = math.gcd(aligned_to, view.alignment, *(s * view.dtype.itemsize for s in starts))
     if view.kind == "position":
         offset = Number(view.offset, wide=view.offset >= 2**31)

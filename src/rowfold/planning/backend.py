@@ -47,13 +47,26 @@ class Reduction(NamedTuple):
 
 
 class Normalization(NamedTuple):
-    """Each row is measured and then mapped. `totals` get the column sums of each group of rows."""
+    """Each row is measured and then mapped."""
 
     formulas: Pass
     eps: View
     inputs: Sequence[View]
     outputs: Sequence[View]
+    factors: Sequence[View]  # where to keep each row's, if anywhere
     kept: int
+    stack: Shape = ()  # slots that the first input takes in turn, along the first axis
+
+
+class Scanning(NamedTuple):
+    """outputs = finish(state so far), along the last axis."""
+
+    statistic: Statistic
+    finish: Bound
+    inputs: Sequence[View]
+    outputs: Sequence[View]
+    exclusive: bool
+    by_columns: bool
 
 
 class Decoding(NamedTuple):
@@ -87,17 +100,40 @@ class Gathering(NamedTuple):
     lookup: Lookup | None = None
 
 
+class Bagging(NamedTuple):
+    """outputs[n] = finish(state of bag n's rows, its length, *operands)."""
+
+    statistic: Statistic
+    finish: Bound
+    table: Sequence[View]
+    decoding: Decoding | None
+    lookup: Lookup
+    bags: Any
+    pieces: Sequence[View]
+    operands: Sequence[View]
+    outputs: Sequence[View]
+
+
 class Backend(Protocol):
     longest_fused_row: int  # elements; longer rows are reduced, then mapped
+    longest_summed_row: int  # elements; longer rows get their column sums from a second pass
     longest_lane_row: int  # rows up to this long are reduced with one row to a lane
     narrow_columns: int  # fewer columns than this are widened by folding rows side by side
+
+    # Orders ids for a gradient, or None where the array library does it.
+    group_ids: Callable[[Job, View, int], tuple[View, View]] | None
 
     def is_long_run(self, count: int, by_columns: bool) -> bool: ...
     def chunk_length(self, reduction: Reduction) -> int:
         """How many of the reduced elements one task should take."""
 
     def reduce(self, job: Job, work: Reduction) -> None: ...
-    def normalize(self, job: Job, work: Normalization) -> None: ...
+    def normalize(self, job: Job, work: Normalization) -> list[View]:
+        """Returns each column sum in parts: a first axis still to be summed, then a row's axes."""
+
+    def scan(self, job: Job, work: Scanning) -> None: ...
+    def combine_bags(self, job: Job, work: Bagging) -> None: ...
+    def check_offsets(self, job: Job, bags: Any, count: int) -> None: ...
     def gather(self, job: Job, work: Gathering) -> None: ...
     def check_ids(self, job: Job, ids: View, rows: int) -> None: ...
     def synchronize(self) -> None: ...

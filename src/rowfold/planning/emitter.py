@@ -13,7 +13,7 @@ from rowfold.dtypes import BOOL, FLOAT64, INT64, UINT8, DType, computed, real_pa
 from rowfold.formulas.casts import stored
 from rowfold.formulas.complexes import Complex, flatten
 from rowfold.formulas.statistics import Element, State, Statistic
-from rowfold.formulas.values import Scalar, Scope, Value, convert
+from rowfold.formulas.values import Scalar, Scope, Value, convert, select
 from rowfold.planning.arguments import Operand
 
 
@@ -83,6 +83,9 @@ class Emitter(Scope):
             return [Complex(*pair) for pair in zip(*parts, strict=True)]
         return [value.astype(computed(operand.dtype)) for value in parts[0]]
 
+    def read_one(self, operand: Operand, offset: Scalar) -> Any:
+        return self.read(operand, offset, 0, None)[0]
+
     def write(
         self,
         operand: Operand,
@@ -108,6 +111,14 @@ def _runs(operand: Operand, offset: Scalar, step: Scalar) -> list[Run]:
 def is_fixed(number: Scalar, *choices: int) -> bool:
     """Whether a stride or size is known at compile time to be one of `choices`."""
     return isinstance(number, int) and number in choices
+
+
+def stacked(operands: Sequence[Operand], bases: Sequence[Value], index: Value) -> list[Operand]:
+    """With the first operand's address taken from `bases`, if there are any."""
+    base = operands[0].base
+    for number, other in enumerate(bases):
+        base = select(index == number, other, base)
+    return [operands[0]._replace(base=base), *operands[1:]]
 
 
 class Cursor(NamedTuple):

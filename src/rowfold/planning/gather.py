@@ -6,7 +6,7 @@ from typing import Any
 from rowfold.formulas.tracing import Function, bound
 from rowfold.planning.backend import Decoding, Gathering, Lookup
 from rowfold.planning.job import Job
-from rowfold.planning.views import View, outermost_first, regroup
+from rowfold.planning.views import View, number, outermost_first, regroup
 
 
 def gather(
@@ -44,3 +44,7 @@ def unchanged(*values: Any) -> tuple[Any, ...]:
 
 def copy(job: Job, source: View, target: View) -> None:
     gather(job, bound(unchanged), [source], [target])
+
+
+def clear(job: Job, target: View) -> None:
+    copy(job, number(0), target)

@@ -13,14 +13,19 @@ from rowfold.planning.job import Job
 from rowfold.planning.reduce import LONGEST_LANE_STEP, arrange, has_short_runs, reduce
 from rowfold.planning.views import Shape, View, number
 
+STACK_SIZE = 16
+
 
 def fuses(job: Job, x: View, axes: Shape) -> bool:
     """Decided by the layout of a row and never by the number of rows, so that bits repeat."""
     (lead,), kept = arrange([x], axes)
     scattered = has_short_runs(lead, kept) and math.prod(lead.shape[kept:-1]) >= 16
-    count = math.prod(lead.shape[kept:])
     along_memory = abs(lead.strides[-1]) <= LONGEST_LANE_STEP
-    return along_memory and not scattered and count <= job.backend.longest_fused_row
+    return along_memory and not scattered and row_size(x, axes) <= job.backend.longest_fused_row
+
+
+def row_size(x: View, axes: Shape) -> int:
+    return math.prod(x.shape[axis] for axis in axes)
 
 
 def normalize(
@@ -31,36 +36,69 @@ def normalize(
     outputs: Sequence[View],
     axes: Shape,
 ) -> None:
-    x = inputs[0]
-    if x.size == 0:
+    if inputs[0].size == 0:
         return
-    if fuses(job, x, axes):
+    if fuses(job, inputs[0], axes):
         views, kept = arrange([*inputs, *outputs], axes)
-        work = Normalization(formulas, eps, views[: len(inputs)], views[len(inputs) :], kept)
-        job.backend.normalize(job, work)
+        count = len(inputs)
+        job.backend.normalize(
+            job, Normalization(formulas, eps, views[:count], views[count:], (), kept)
+        )
+    else:
+        apply(job, formulas, measure(job, formulas, eps, inputs, axes), inputs, outputs)
+
+
+def normalize_stack(job: Job, formulas: Pass, eps: View, xs: Sequence[View], output: View) -> None:
+    """Arrays of one layout over their last axis, into `output`, which has one more first axis."""
+    axes = (len(xs[0].shape) - 1,)
+    if output.size == 0 or not fuses(job, xs[0], axes):
+        for n, x in enumerate(xs):
+            normalize(job, formulas, eps, [x], [output.sliced(0, n, n + 1).removed(0)], axes)
         return
-    factors = measure(job, formulas, eps, inputs, axes)
-    gather(job, bound(_apply, formulas, len(factors)), [*factors, *inputs], outputs)
+    (x, one), kept = arrange([xs[0], output.removed(0)], axes)
+    for start in range(0, len(xs), STACK_SIZE):
+        slots = [view.slot for view in xs[start : start + STACK_SIZE]]
+        target = one.with_axes(0, 0, (len(xs),), output.strides[:1]).sliced(
+            0, start, start + len(slots)
+        )
+        stack = (*slots, *slots[:1] * (STACK_SIZE - len(slots)))
+        work = Normalization(
+            formulas, eps, [x.inserted(0, len(slots))], [target], (), kept + 1, stack
+        )
+        job.backend.normalize(job, work)
+
+
+def per_row(job: Job, formulas: Pass, x: View, axes: Shape, count: int) -> list[View]:
+    """Scratch memory for `count` numbers of each row."""
+    shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+    return [job.scratch(shape, formulas.dtype, x) for _ in range(count)]
 
 
 def measure(job: Job, formulas: Pass, eps: View, inputs: Sequence[View], axes: Shape) -> list[View]:
-    """The `Factors` of every row, in scratch memory."""
-    x = inputs[0]
-    shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
-    factors = [job.scratch(shape, formulas.dtype, x) for _ in Factors._fields]
+    """The `Factors` of every row."""
+    factors = per_row(job, formulas, inputs[0], axes, len(Factors._fields))
     statistic = Prepared(formulas.norm.statistic(formulas.dtype), bound(_subject, formulas))
-    count = number(math.prod(x.shape[axis] for axis in axes))
-    measured = inputs[: formulas.measured]
-    reduce(job, statistic, measured, axes, bound(_factors, formulas), [count, eps], factors, True)
+    extras, finish = [number(row_size(inputs[0], axes)), eps], bound(_factors, formulas)
+    reduce(job, statistic, inputs[: formulas.measured], axes, finish, extras, factors, steady=True)
     return factors
+
+
+def apply(
+    job: Job,
+    formulas: Pass,
+    coefficients: Sequence[View],
+    inputs: Sequence[View],
+    outputs: Sequence[View],
+) -> None:
+    gather(job, bound(_applied, formulas, len(inputs)), [*inputs, *coefficients], outputs)
 
 
 def _factors(formulas: Pass, state: State, count: Value, eps: Value) -> Factors:
     return formulas.norm.factors_of(state, count.astype(formulas.dtype), eps)
 
 
-def _apply(formulas: Pass, count: int, *values: Value) -> tuple[Value, ...]:
-    return formulas.apply(values[:count], values[count:])
+def _applied(formulas: Pass, count: int, *values: Value) -> tuple[Value, ...]:
+    return formulas.apply(values[count:], values[:count])
 
 
 def _subject(formulas: Pass, element: Element) -> Element:

@@ -112,7 +112,7 @@ def _folds_rows(job: Job, work: Reduction) -> bool:
     )
 
 
-def _unfinished(state: State) -> State:
+def unfinished(state: State) -> State:
     return state
 
 
@@ -143,7 +143,7 @@ def _merge(
 
 def _in_two_stages(job: Job, work: Reduction, inputs: Sequence[View], first: Shape) -> None:
     states = _partial_states(job, work, inputs[0], first)
-    reduce(job, work.statistic, inputs, first, bound(_unfinished), (), states, work.steady)
+    reduce(job, work.statistic, inputs, first, bound(unfinished), (), states, work.steady)
     _merge(job, work, states)
 
 
@@ -158,7 +158,7 @@ def _with_rows_folded(job: Job, work: Reduction) -> None:
     states = _partial_states(job, work, body[0].sliced(last + 1, 0, fold + 1), axes)
     for inputs, start, stop in ((body, 0, fold), (rest, fold, fold + 1)):
         targets = [view.sliced(last + 1, start, stop) for view in states]
-        reduce(job, work.statistic, inputs, axes, bound(_unfinished), (), targets)
+        reduce(job, work.statistic, inputs, axes, bound(unfinished), (), targets)
     _merge(job, work, states)
 
 
@@ -182,7 +182,7 @@ def _in_chunks(job: Job, work: Reduction, length: int) -> None:
     views = [*inputs, *(view.broadcast(start.shape) for view in states), start]
     views, (count, *_) = regroup(views, kept, reduced[:1], *([reduced[1:]] if inner > 1 else []))
     stage = work._replace(
-        finish=bound(_unfinished), inputs=views[: len(inputs)], operands=(),
+        finish=bound(unfinished), inputs=views[: len(inputs)], operands=(),
         outputs=views[len(inputs) : -1], kept=count, ragged=Ragged(views[-1], work.shape[axis]),
     )  # fmt: skip
     job.backend.reduce(job, stage)

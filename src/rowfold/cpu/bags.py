@@ -1,0 +1,185 @@
+"""The gather skeleton by segment: a bag's rows stream through states that stay in cache."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from rowfold.cpu.emitter import LANES, lesser
+from rowfold.cpu.gather import each_vector
+from rowfold.cpu.memory import Cpu, Stack
+from rowfold.cpu.reduce import panel_vectors
+from rowfold.cpu.tasks import Tiling, along, each_piece, operands, submit
+from rowfold.dtypes import BOOL, INT64
+from rowfold.formulas.statistics import State, Statistic
+from rowfold.formulas.tracing import Bound
+from rowfold.formulas.values import Scalar, Value
+from rowfold.planning.arguments import Operand, numbers
+from rowfold.planning.backend import Bagging, Decoding
+from rowfold.planning.bags import Bags
+from rowfold.planning.emitter import Cursor
+from rowfold.planning.job import Job
+from rowfold.planning.views import View, ceil_div
+
+_AHEAD = 4
+
+
+class Arguments(NamedTuple):
+    statistic: Statistic
+    finish: Bound
+    table: tuple[Operand, ...]
+    decoding: Decoding | None
+    ids: Operand
+    steps: tuple[Any, ...]
+    bags: Bags
+    pieces: tuple[Operand, ...]
+    operands: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
+
+
+def _panel(statistic: Statistic) -> int:
+    return ceil_div(panel_vectors(statistic), LANES) * LANES  # whole blocks of any format
+
+
+def _kernel_bags(bags: Bags) -> Bags:
+    return bags.for_kernel(lambda view: operands([view], 0)[0])
+
+
+def plan(job: Job, work: Bagging) -> None:
+    count, columns, *block = work.outputs[0].shape
+    values = block[0] if block else 1
+    arguments = Arguments(
+        work.statistic, work.finish, operands(work.table, -1), work.decoding,
+        *operands([work.lookup.ids], 0), numbers(work.lookup.steps), _kernel_bags(work.bags),
+        *(operands(views, -1) for views in (work.pieces, work.operands, work.outputs)),
+    )  # fmt: skip
+    cell_bytes = 4 * values * (1 + work.bags.total / count)
+    submit(
+        job,
+        combine_bags,
+        (count, columns),
+        _panel(work.statistic) * LANES // values,
+        cell_bytes,
+        arguments,
+    )
+
+
+def combine_bags(k: Cpu, task: Value, tiling: Tiling, work: Arguments) -> None:
+    statistic, nothing = work.statistic, k.identity(work.statistic)
+    states = Stack(k, [part.dtype for part in nothing], _panel(statistic))
+    values = work.decoding.format.values if work.decoding else 1
+
+    def id_at(position: Value) -> Value:
+        (offset,) = Cursor.start([work.ids]).moved(0, position).offsets
+        return k.read_one(work.ids, offset).astype(INT64)
+
+    with each_piece(k, task, tiling) as ((bag, column), count):
+        span = work.bags.span(k, bag)
+
+        def each_place(
+            body: Callable[[Callable[[Cursor], Cursor], Value, Value | None], None],
+        ) -> None:
+            def vector(starts: list[Value], mask: Value | None) -> None:
+                place = [column + starts[0] // values, starts[0] % values][: 1 + (values > 1)]
+                body(lambda cursor: cursor.at(place, 1), starts[0] // LANES, mask)
+
+            along(k, count * values, 1, vector)
+
+        def finish(state_of: Callable[[Value], State]) -> None:
+            def write(move: Callable[[Cursor], Cursor], vector: Value, mask: Value | None) -> None:
+                (extra,) = move(Cursor.start(work.operands).moved(0, bag)).read(k, -1, mask)
+                results = work.finish(state_of(vector), span.length, *extra)
+                move(Cursor.start(work.outputs).moved(0, bag)).write(k, -1, [results], mask)
+
+            each_place(write)
+
+        if not work.bags.pieces_first:
+            with k.when(span.length == 0):
+                finish(lambda vector: nothing)
+        with k.when(span.length > 0):
+            with k.loop(0, count * values, LANES) as start:
+                states[start // LANES] = nothing
+            with k.loop(0, span.singles) as single:
+                position, table = span.position(single), Cursor.start(work.table).moved(1, column)
+                row, upcoming = (
+                    id_at(position),
+                    id_at(lesser(position + _AHEAD, work.bags.total - 1)),
+                )
+                element = work.bags.element(k, position, row, None)
+
+                def absorb(
+                    move: Any, start: Value, found: Sequence[Any], mask: Value | None
+                ) -> None:
+                    summary = statistic.summarize([element(found[0])])
+                    states[start // LANES] = statistic.combine(states[start // LANES], summary)
+
+                rows = (table.shifted(work.steps, number) for number in (row, upcoming))
+                each_vector(k, work.decoding, next(rows), count, absorb, next(rows))
+            if work.pieces:
+                with k.loop(span.first_piece, span.first_piece + span.pieces) as piece:
+
+                    def merge(
+                        move: Callable[[Cursor], Cursor], vector: Value, mask: Value | None
+                    ) -> None:
+                        (found,) = move(Cursor.start(work.pieces).moved(0, piece)).read(k, -1, mask)
+                        states[vector] = statistic.combine(states[vector], found)
+
+                    each_place(merge)
+            finish(states.__getitem__)
+
+
+def plan_offset_check(job: Job, bags: Bags, count: int) -> None:
+    if count:
+        submit(job, find_bad_offsets, (count,), 4096, 16, _kernel_bags(bags))
+
+
+def find_bad_offsets(k: Cpu, task: Value, tiling: Tiling, bags: Bags) -> Scalar:
+    found = k.variable(k.constant(False, BOOL))
+    with each_piece(k, task, tiling) as ((first,), count), k.loop(first, first + count) as bag:
+        found.set([found.get()[0] | ~bags.span(k, bag).good])
+    return found.get()[0]
+
+
+def plan_grouping(job: Job, ids: View, rows: int) -> tuple[View, View]:
+    """The positions of valid `ids` in a stable order by id, and where each id's positions start."""
+    order, offsets = job.scratch(ids.shape, INT64), job.scratch((rows + 2,), INT64)
+    submit(
+        job,
+        counting_sort,
+        (1,),
+        1,
+        1,
+        *operands([ids, order, offsets], 0),
+        *numbers((ids.size, rows)),
+    )
+    return order, offsets.sliced(0, 0, rows + 1)
+
+
+def counting_sort(
+    k: Cpu,
+    task: Value,
+    tiling: Tiling,
+    ids: Operand,
+    order: Operand,
+    offsets: Operand,
+    count: Value,
+    rows: Value,
+) -> None:
+    def id_at(position: Value) -> Value:
+        return k.read_one(ids, *Cursor.start([ids]).moved(0, position).offsets).astype(INT64)
+
+    def add(index: Value, amount: Scalar) -> Value:
+        before = k.fetch(offsets.base, INT64, offsets.offset + index)
+        k.put(offsets.base, offsets.offset + index, before + amount)
+        return before
+
+    with k.loop(0, rows + 2) as index:
+        k.put(offsets.base, offsets.offset + index, k.index(0))
+    # Counted two places on, an id's start ends up one place on, and filling turns it into its end.
+    with k.loop(0, count) as position:
+        add(id_at(position) + 2, 1)
+    total = k.variable(k.index(0))
+    with k.loop(2, rows + 2) as index:
+        total.set([total.get()[0] + add(index, total.get()[0])])
+    with k.loop(0, count) as position:
+        k.put(order.base, order.offset + add(id_at(position) + 1, 1), position)

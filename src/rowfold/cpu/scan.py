@@ -1,0 +1,299 @@
+"""The scan skeleton: shuffles within a vector along rows, or a running state for each column.
+
+A long axis is cut into chunks. A task first totals its chunk, which brings it into cache, takes the
+state of all earlier chunks from the task before it, passes the new one on, and only then writes.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rowfold.cpu import atomics
+from rowfold.cpu.emitter import LANES, lesser
+from rowfold.cpu.memory import Cpu, Stack
+from rowfold.cpu.reduce import panel_vectors
+from rowfold.cpu.tasks import (
+    TASK_BYTES,
+    Tiling,
+    along,
+    bytes_per_element,
+    each_piece,
+    operands,
+    submit,
+)
+from rowfold.dtypes import BOOL, INT64
+from rowfold.formulas.statistics import State, Statistic, tree
+from rowfold.formulas.tracing import Bound
+from rowfold.formulas.values import Scalar, Value, primitive, select
+from rowfold.planning.arguments import Number, Operand
+from rowfold.planning.backend import Scanning
+from rowfold.planning.emitter import Cursor
+from rowfold.planning.gather import clear
+from rowfold.planning.job import Job
+from rowfold.planning.views import View, ceil_div
+
+_ORDER = np.arange(LANES)
+_PACKED = LANES // 2  # rows or columns up to this size share vectors
+_STRETCH = 128  # steps that are summed on their own, so that small terms are not lost
+_ROWS_AT_ONCE = 4
+_ENOUGH_TASKS = 32
+_CHUNK_BYTES = (1 << 17, 1 << 21)  # the larger is a huge page, which one thread should fault in
+
+
+class Relay(NamedTuple):
+    """For each row or panel: how many chunks are totalled, and their state."""
+
+    done: Operand
+    states: tuple[Operand, ...]
+    lines: Any
+
+    def exchange(
+        self, k: Cpu, task: Value, chunk: Value, statistic: Statistic, totals: Stack, count: Scalar
+    ) -> None:
+        """Replace the chunk's own `totals` by the state before it."""
+        line = primitive("rem", task, self.lines)
+        (offset,) = Cursor.start([self.done]).moved(0, line).offsets
+        address = (self.done.base + k.index(offset) * 8).ref
+
+        def behind() -> Value:
+            return Value(k, INT64, atomics.emit_load(k.builder, address)) != chunk
+
+        waiting = k.variable(behind())
+        with k.repeat_while(waiting):
+            atomics.emit_give_way(k.builder)
+            waiting.set([behind()])
+        with k.loop(0, count) as vector:
+            place = Cursor.start(self.states).at([line, vector * LANES])
+            pairs = zip(k.identity(statistic), place.read(k, -1)[0], strict=True)
+            before = tuple(select(chunk == 0, nothing, stored) for nothing, stored in pairs)
+            place.write(k, -1, [statistic.combine(before, totals[vector])])
+            totals[vector] = before
+        atomics.emit_store(k.builder, address, (chunk + 1).ref)
+
+
+class Arguments(NamedTuple):
+    statistic: Statistic
+    finish: Bound
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
+    exclusive: bool
+    length: Any
+    chunk: Any
+    relay: Relay | None
+    interleaved: int  # how many sequences alternate along a row
+    period: int  # the length of the sequences that follow each other in a row; 0 if there is one
+
+    @property
+    def rounds(self) -> bool:
+        return self.statistic.for_long_runs() != self.statistic
+
+    def open(self, indices: Sequence[Value]) -> tuple[Cursor, Value]:
+        """All operands at the start of the chunk, and its length."""
+        start = indices[0] * self.chunk
+        cursor = Cursor.start([*self.inputs, *self.outputs]).at([*indices[1:], start])
+        return cursor, lesser(self.chunk, self.length - start)
+
+    def lift(self, k: Cpu, cursor: Cursor, axis: int, mask: Value | None) -> State:
+        elements = cursor.part(0, len(self.inputs)).elements(k, axis, mask)
+        return tuple(map(k.spread, self.statistic.summarize(elements)))
+
+    def write(self, k: Cpu, cursor: Cursor, axis: int, state: State, mask: Value | None) -> None:
+        cursor.part(len(self.inputs)).write(k, axis, [self.finish(state)], mask)
+
+
+def _as_one_axis(views: Sequence[View], outer: int, inner: int) -> list[View] | None:
+    """With the last two axes as one, if they are in every view."""
+    size = views[0].shape[inner]
+    if size > _PACKED or any(view.strides[outer] != size * view.strides[inner] for view in views):
+        return None
+    rank, length = len(views[0].shape), size * views[0].shape[outer]
+    return [view.with_axes(rank - 2, rank, (1, length), (0, view.strides[inner])) for view in views]
+
+
+def plan(job: Job, work: Scanning) -> None:
+    views, shape, by_columns = [*work.inputs, *work.outputs], work.inputs[0].shape, work.by_columns
+    interleaved, period = 1, 0
+    if by_columns and (packed := _as_one_axis(views, -1, -2)):
+        views, interleaved, by_columns = packed, shape[-2], False
+    elif not by_columns and (packed := _as_one_axis(views, -2, -1)):
+        views, period = packed, shape[-1]
+    *kept, length = views[0].shape
+    cost = bytes_per_element(views)
+    widest = panel_vectors(work.statistic) // 2
+    piece = (
+        ceil_div(kept[-1], ceil_div(kept[-1], widest * LANES) * LANES) * LANES if by_columns else 1
+    )
+    lines = math.prod(kept[:-1]) * ceil_div(kept[-1], piece)
+
+    step_bytes, grain = (
+        piece * cost // 2,
+        _ROWS_AT_ONCE if by_columns else 8 * _lanes_used(interleaved, period),
+    )
+    chunk_bytes = TASK_BYTES if period else int(np.clip(length * step_bytes // 16, *_CHUNK_BYTES))
+    chunk = ceil_div(max(chunk_bytes // step_bytes, 256), grain) * grain
+    chunks = (
+        ceil_div(length, chunk) if period or (lines < _ENOUGH_TASKS and length > 2 * chunk) else 1
+    )
+    chunk = chunk if chunks > 1 else length
+    relay = None
+    if chunks > 1 and not period:
+        done = job.scratch((lines, 8), INT64).sliced(1, 0, 1)  # a cache line each
+        clear(job, done)
+        states = [job.scratch((lines, max(piece, LANES)), p.dtype) for p in work.statistic.identity]
+        relay = Relay(*operands([done], -1), operands(states, -1), Number(lines))
+    count, lane_axis = len(work.inputs), -2 if by_columns else -1
+    arguments = Arguments(
+        work.statistic, work.finish, operands(views[:count], lane_axis), operands(views[count:], lane_axis),
+        work.exclusive, Number(length), Number(chunk), relay, interleaved, period,
+    )  # fmt: skip
+    if not by_columns and relay is None:
+        piece = max(1, TASK_BYTES // (chunk * cost))
+    skeleton = scan_columns if by_columns else scan_rows
+    submit(
+        job, skeleton, (chunks, *kept), piece, chunk * cost, arguments, in_order=relay is not None
+    )
+
+
+def _lanes_used(interleaved: int, period: int) -> int:
+    return LANES - LANES % (period or interleaved)
+
+
+class _Lanes:
+    """Scans within one vector."""
+
+    def __init__(self, k: Cpu, work: Arguments) -> None:
+        self._k, self._statistic, self._gap = k, work.statistic, work.interleaved
+        self.used = _lanes_used(work.interleaved, work.period)
+        self._span = work.period or self.used
+        self._place = _ORDER % self._span
+
+    def _moved(self, state: State, picks: np.ndarray) -> State:
+        return tuple(self._k.shuffle(part, part, picks) for part in state)
+
+    def _beyond(self, shift: int, chosen: State, other: State) -> State:
+        reached = self._k.constant(self._place >= shift, BOOL)
+        return tuple(select(reached, a, b) for a, b in zip(chosen, other, strict=True))
+
+    def prefixes(self, state: State) -> State:
+        shift = self._gap
+        while shift < self._span:
+            earlier = self._moved(state, (_ORDER - shift) % LANES)
+            state, shift = (
+                self._beyond(shift, self._statistic.combine(earlier, state), state),
+                2 * shift,
+            )
+        return state
+
+    def delayed(self, prefixes: State, first: State) -> State:
+        return self._beyond(self._gap, self._moved(prefixes, (_ORDER - self._gap) % LANES), first)
+
+    def totals(self, prefixes: State) -> State:
+        return self._moved(prefixes, self.used - self._gap + _ORDER % self._gap)
+
+
+def scan_rows(k: Cpu, task: Value, tiling: Tiling, work: Arguments) -> None:
+    statistic, lanes = work.statistic, _Lanes(k, work)
+    combine, nothing = statistic.combine, k.identity(statistic)
+    unroll = 2 if len(nothing) == 1 else 1
+
+    def before(cursor: Cursor, length: Value, chunk: Value) -> State:
+        if work.relay is None:
+            return nothing
+        total = k.variable(*nothing)
+
+        def absorb(starts: list[Value], mask: Value | None) -> None:
+            states = [work.lift(k, cursor.moved(-1, start), -1, mask) for start in starts]
+            states = states if statistic.commutative else [lanes.totals(lanes.prefixes(*states))]
+            total.set(combine(total.get(), tree(combine, states)))
+
+        along(k, length, 8 if statistic.commutative else 1, absorb, lanes.used)
+        held = Stack(k, [part.dtype for part in nothing], 1)
+        held[0] = (
+            lanes.totals(lanes.prefixes(total.get())) if statistic.commutative else total.get()
+        )
+        work.relay.exchange(k, task, chunk, statistic, held, 1)
+        return held[0]
+
+    with each_piece(k, task, tiling) as (indices, count), k.loop(0, count) as row:
+        cursor, length = work.open([*indices[:-1], indices[-1] + row])
+        base = k.variable(*before(cursor, length, indices[0]))
+        two_levels = work.rounds and not work.period
+        stretch = _STRETCH * lanes.used if two_levels else length
+        with k.loop(0, length, stretch) as first:
+            carry = k.variable(*nothing) if two_levels else base
+
+            def emit(starts: list[Value], mask: Value | None) -> None:
+                places = [cursor.moved(-1, first + start) for start in starts]
+                for place, lifted in [(place, work.lift(k, place, -1, mask)) for place in places]:
+                    state, earlier = lanes.prefixes(lifted), carry.get()
+                    if not work.period:
+                        carry.set(combine(earlier, lanes.totals(state)))
+                        state = combine(earlier, state)
+                    state = lanes.delayed(state, earlier) if work.exclusive else state
+                    work.write(
+                        k, place, -1, combine(base.get(), state) if two_levels else state, mask
+                    )
+
+            along(k, lesser(stretch, length - first), unroll, emit, lanes.used)
+            if two_levels:
+                base.set(combine(base.get(), carry.get()))
+
+
+def scan_columns(k: Cpu, task: Value, tiling: Tiling, work: Arguments) -> None:
+    statistic, nothing = work.statistic, k.identity(work.statistic)
+    room = [part.dtype for part in nothing], panel_vectors(statistic) // 2
+    bases = Stack(k, *room)
+    carries = Stack(k, *room) if work.rounds else bases
+
+    with each_piece(k, task, tiling) as (indices, count):
+        panel, length = work.open(indices)
+        vectors = (count + (LANES - 1)) // LANES
+
+        def sweep(visit: Callable[[Cursor, Value, State, Value | None], None] | None) -> None:
+            """Advance `bases` over the chunk, showing `visit` the state for each place."""
+            with k.loop(0, length, _STRETCH) as first:
+                stop = lesser(first + _STRETCH, length)
+                tiled = stop - (stop - first) % _ROWS_AT_ONCE
+                for rows, top, bottom in ((_ROWS_AT_ONCE, first, tiled), (1, tiled, stop)):
+                    with k.loop(top, bottom, rows) as row:
+
+                        def advance(starts: list[Value], mask: Value | None) -> None:
+                            vector, column = starts[0] // LANES, panel.moved(-2, starts[0])
+                            places = [column.moved(-1, row + n) for n in range(rows)]  # noqa: B023
+                            lifted = [work.lift(k, place, -2, mask) for place in places]
+                            states = list(
+                                accumulate(lifted, statistic.combine, initial=carries[vector])
+                            )
+                            carries[vector] = states[-1]
+                            for place, state in zip(
+                                places, states[not work.exclusive :], strict=False
+                            ):
+                                if visit is not None:
+                                    visit(place, vector, state, mask)
+
+                        along(k, count, 1, advance)
+                if work.rounds:
+                    with k.loop(0, vectors) as vector:
+                        bases[vector] = statistic.combine(bases[vector], carries[vector])
+                        carries[vector] = nothing
+
+        def emit(place: Cursor, vector: Value, state: State, mask: Value | None) -> None:
+            work.write(
+                k,
+                place,
+                -2,
+                statistic.combine(bases[vector], state) if work.rounds else state,
+                mask,
+            )
+
+        with k.loop(0, vectors) as vector:
+            bases[vector] = carries[vector] = nothing
+        if work.relay is not None:
+            sweep(None)
+            work.relay.exchange(k, task, indices[0], statistic, bases, vectors)
+        sweep(emit)

@@ -1,0 +1,63 @@
+"""Monoids that only scans need."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from rowfold.dtypes import UINT8, DType
+from rowfold.formulas.casts import cast
+from rowfold.formulas.complexes import choose, flatten, unflatten
+from rowfold.formulas.statistics import State, Statistic
+from rowfold.formulas.values import Scalar, fma, select
+
+
+@dataclass(frozen=True)
+class Affine(Statistic):
+    """Maps h to slope * h + offset; once `reset`, to the offset alone, whatever h was.
+
+    An element is b, a, then reset if there is one, then the initial state and the position.
+    """
+
+    dtype: DType
+    resets: bool
+    initial_at: bool
+
+    @property
+    def commutative(self) -> bool:
+        return False
+
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        return flatten([self.dtype.type(0), self.dtype.type(1), *[UINT8.type(0)] * self.resets])
+
+    def members(self, state: State) -> tuple[Scalar, ...]:
+        return unflatten(state, (self.dtype, self.dtype, *[UINT8] * self.resets))
+
+    def lift(self, *values: Scalar) -> State:
+        offset, slope = (cast(value, self.dtype) for value in values[:2])
+        if self.initial_at:
+            initial, position = values[-2:]
+            opens = (position == 0) & ~values[2] if self.resets else position == 0
+            offset = choose(opens, slope * cast(initial, self.dtype) + offset, offset)
+        return flatten(
+            [offset, slope, *(flag.astype(UINT8) for flag in values[2 : 2 + self.resets])]
+        )
+
+    def combine(self, left: State, right: State) -> State:
+        (earlier, slope, *was_reset), (later, gain, *is_reset) = map(self.members, (left, right))
+        if self.dtype.kind == "f":
+            # A product of slopes may overflow where the state that it multiplies is still 0.
+            offset = select(
+                (earlier == 0) & (abs(gain) == math.inf), later, fma(earlier, gain, later)
+            )
+        else:
+            offset = earlier * gain + later
+        if not self.resets:
+            return flatten([offset, slope * gain])
+        offset = choose(is_reset[0] != 0, later, offset)
+        return flatten([offset, slope * gain, was_reset[0] | is_reset[0]])
+
+    def offset(self, state: State) -> tuple[Scalar]:
+        return self.members(state)[:1]

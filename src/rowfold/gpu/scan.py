@@ -1,0 +1,126 @@
+"""The scan skeleton: threads scan neighbouring elements in registers, then teams scan the totals.
+
+A team walks its whole row where there are enough rows. Otherwise each block takes one tile and gets
+the state before it through `relay`. Memory is passed over once either way.
+"""
+
+from __future__ import annotations
+
+import math
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from rowfold.formulas.statistics import Element, State, Statistic
+from rowfold.formulas.tracing import Bound
+from rowfold.formulas.values import Scalar, Value, select
+from rowfold.gpu import tuning
+from rowfold.gpu.blocks import Several, Space, flattened, operands, run_length, space, submit
+from rowfold.gpu.memory import Gpu, Teams, Upto
+from rowfold.gpu.relay import Relay, plan_relay
+from rowfold.planning.arguments import Number, Operand
+from rowfold.planning.backend import Scanning
+from rowfold.planning.emitter import Cursor
+from rowfold.planning.job import Job
+from rowfold.planning.views import ceil_div
+
+
+class Arguments(NamedTuple):
+    statistic: Statistic
+    finish: Bound
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
+    exclusive: bool
+    kept: Space
+    length: Any
+    teams: Teams
+    steps: int  # along the axis, for each thread
+    grain: int  # what the length is a multiple of, where runs lie along the axis; else 0
+    loops: bool
+    relay: Relay | None
+
+
+def plan(job: Job, work: Scanning) -> None:
+    lead, views = work.inputs[0], [*work.inputs, *work.outputs]
+    kept, length = lead.shape[:-1], lead.shape[-1]
+    processors = job.backend.driver.processors  # type: ignore[attr-defined]
+    state_bytes = sum(max(part.itemsize, 4) for part in work.statistic.identity)
+    across = work.by_columns and kept[-1] > tuning.NARROW_SCAN
+    run = min(run_length(lead, -2), max(32 // state_bytes, 1), 4) if across else 1
+    run = 1 << run.bit_length() - 1
+    lines = space(kept, run)
+    teams, steps, walks = tuning.scan_teams(
+        lines.total.value, length, kept[-1] // run if work.by_columns else 0, across,
+        run * lead.dtype.itemsize, run * state_bytes, processors,
+    )  # fmt: skip
+    blocks, tiles = ceil_div(lines.total.value, teams.count), ceil_div(length, teams.size * steps)
+    relay = None
+    if tiles > 1 and not walks:
+        relay = plan_relay(job, Several(work.statistic, run), blocks, tiles, teams)
+        blocks *= tiles
+    grain = 0 if across else math.gcd(length, steps)
+    lane = (-2, run) if across else (-1, grain)
+    arguments = Arguments(
+        work.statistic, work.finish, operands(work.inputs, *lane), operands(work.outputs, *lane),
+        work.exclusive, lines, Number(length), teams, steps, grain, tiles > 1 and walks, relay,
+    )  # fmt: skip
+    submit(job, scan, blocks, teams.rows * teams.columns, views, arguments)
+
+
+def scan(k: Gpu, work: Arguments) -> None:
+    statistic, teams = work.statistic, work.teams
+    several, (team, rank) = Several(statistic, work.kept.run), k.place_in(teams)
+    tile, block = (0, k.block) if work.relay is None else work.relay.take_ticket(k)
+    own = block * teams.count + team
+    exists, count = own < work.kept.total, len(work.inputs)
+    line = Cursor.start([*work.inputs, *work.outputs]).at(
+        work.kept.indices(k, work.kept.clamped(own))
+    )
+
+    def read(first: Value) -> list[State]:
+        """The thread's lifted elements, step by step."""
+        cursor = line.part(0, count).moved(-1, first)
+        if work.grain:
+            k.run = work.steps
+            rows = [
+                [values] for values in cursor.read(k, -1, Upto(work.length - first, work.grain))
+            ]
+        else:
+            k.run = work.kept.run
+            rows = [
+                cursor.moved(-1, n).read(k, -2, first + n < work.length) for n in range(work.steps)
+            ]
+        # What lies past the end only reaches later results, so it needs no masking.
+        return [
+            flattened([statistic.summarize([Element(values)]) for values in row]) for row in rows
+        ]
+
+    def write(first: Value, states: list[State]) -> None:
+        cursor, left = line.part(count).moved(-1, first), select(exists, work.length - first, 0)
+        results = [[work.finish(state) for state in several.split(row)] for row in states]
+        if work.grain:
+            k.run = work.steps
+            cursor.write(k, -1, [row[0] for row in results], Upto(left, work.grain))
+            return
+        k.run = work.kept.run
+        for n, row in enumerate(results):
+            cursor.moved(-1, n).write(k, -2, row, left > n)
+
+    def advance(start: Scalar, carry: State | None) -> State:
+        """Scan one tile. Returns the state at the end of each thread's share."""
+        first = k.index(rank) * work.steps + start
+        states = list(accumulate(read(first), several.combine))
+        before, through = k.team_prefixes(teams, states[-1], several.combine, several.identity(k))
+        if work.relay is not None:
+            carry = work.relay.exchange(k, several, teams, tile, own, through)
+        before = before if carry is None else several.combine(carry, before)
+        if carry is not None or teams.size > 1:
+            states = [several.combine(before, state) for state in states]
+        write(first, [before, *states[:-1]] if work.exclusive else states)
+        return states[-1]
+
+    if not work.loops:
+        advance(tile * (teams.size * work.steps), None)
+        return
+    carry = k.variable(*several.identity(k))
+    with k.loop(0, work.length, teams.size * work.steps) as start:
+        carry.set(k.from_last(teams, advance(start, carry.get())))

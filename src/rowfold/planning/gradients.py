@@ -1,0 +1,171 @@
+"""Plans the gradients of a norm."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rowfold.formulas.norms import Backward, Factors
+from rowfold.formulas.statistics import State, Sums
+from rowfold.formulas.tracing import Bound, bound
+from rowfold.formulas.values import Value
+from rowfold.planning.backend import Normalization
+from rowfold.planning.gather import unchanged
+from rowfold.planning.job import Job
+from rowfold.planning.normalize import apply, fuses, measure, per_row, row_size
+from rowfold.planning.reduce import arrange, reduce, unfinished
+from rowfold.planning.views import Shape, View, number
+
+_WORTH_A_STAGE = 64  # elements that share a weight and a row
+
+
+def differentiate(
+    job: Job,
+    formulas: Backward,
+    eps: View,
+    inputs: Sequence[View],
+    dx: View,
+    parameters: Sequence[View | None],
+    axes: Shape,
+) -> None:
+    """`parameters` are dweight and dbias broadcast to the shape of x, or None where not wanted."""
+    x, wanted = inputs[0], [view for view in parameters if view is not None]
+    if not fuses(job, x, axes):
+        _in_stages(job, formulas, eps, inputs, dx, parameters, axes)
+        return
+    shared = all(
+        axis in _repeated(view)
+        for view in wanted
+        for axis in range(len(x.shape))
+        if axis not in axes
+    )
+    on_the_way = shared and row_size(x, axes) <= job.backend.longest_summed_row
+    factors = (
+        [] if on_the_way or not wanted else per_row(job, formulas, x, axes, len(Factors._fields))
+    )
+    spread = [view.broadcast(x.shape) for view in factors]
+    views, kept = arrange([*inputs, dx, *(wanted if on_the_way else spread)], axes)
+    arranged, (target, *rest) = views[: len(inputs)], views[len(inputs) :]
+    if on_the_way:
+        formulas = replace(formulas, columns=tuple(view is not None for view in parameters))  # type: ignore[arg-type]
+        parts = job.backend.normalize(
+            job, Normalization(formulas, eps, arranged, [target], (), kept)
+        )
+        for part, view in zip(parts, rest, strict=True):
+            _sum_into(
+                job,
+                bound(unchanged),
+                [part],
+                [view.with_axes(0, kept, part.shape[:1], (0,))],
+                formulas,
+            )
+        return
+    job.backend.normalize(job, Normalization(formulas, eps, arranged, [target], rest, kept))
+    _parameter_sums(
+        job, formulas, bound(_parameter_terms, formulas), [*inputs[:2], *spread], parameters
+    )
+
+
+def _in_stages(
+    job: Job,
+    formulas: Backward,
+    eps: View,
+    inputs: Sequence[View],
+    dx: View,
+    parameters: Sequence[View | None],
+    axes: Shape,
+) -> None:
+    x, weights = inputs[0], inputs[2 : formulas.measured]
+    factors = measure(job, formulas, eps, inputs, axes)
+    terms = bound(_parameter_terms, formulas)
+    sources = [*inputs[:2], *(view.broadcast(x.shape) for view in factors)]
+    varying = [*weights, *(view for view in parameters if view is not None)]
+    inner = tuple(axis for axis in axes if all(axis in _repeated(view) for view in varying))
+    if inner != axes and row_size(x, inner) >= _WORTH_A_STAGE:
+        # All further sums can be made from these few, without reading x and grad again.
+        sums = per_row(job, formulas, x, inner, 2)
+        reduce(
+            job,
+            _adding(terms, formulas, 2),
+            sources,
+            inner,
+            bound(unfinished),
+            (),
+            sums,
+            steady=True,
+        )
+        terms, sources = bound(unchanged), sums
+        weights = [_once(view, inner) for view in weights]
+        parameters = [view and _once(view, inner) for view in parameters]
+    corrections = per_row(job, formulas, x, axes, formulas.extra_sums)
+    statistic = _adding(bound(_weighted, formulas, terms, len(sources)), formulas, 2)
+    extras = [number(row_size(x, axes)), eps, *factors]
+    finish = bound(_corrections, formulas)
+    reduce(job, statistic, [*sources, *weights], axes, finish, extras, corrections, steady=True)
+    _parameter_sums(job, formulas, terms, sources, parameters)
+    apply(job, formulas, [*factors, *corrections], inputs, [dx])
+
+
+def _repeated(view: View) -> Shape:
+    return tuple(a for a, size in enumerate(view.shape) if size == 1 or view.strides[a] == 0)
+
+
+def _once(view: View, axes: Shape | None = None) -> View:
+    """With size 1 on `axes`, by default on all along which it repeats."""
+    for axis in _repeated(view) if axes is None else axes:
+        view = view.sliced(axis, 0, 1)
+    return view
+
+
+def _adding(terms: Bound, formulas: Backward, count: int) -> Sums:
+    return Sums(terms, (formulas.dtype,) * count)
+
+
+def _parameter_sums(
+    job: Job,
+    formulas: Backward,
+    terms: Bound,
+    sources: Sequence[View],
+    parameters: Sequence[View | None],
+) -> None:
+    """One pass for both where they are summed over the same axes."""
+    passes: dict[Shape, dict[int, View]] = {}
+    for which, view in enumerate(parameters):
+        if view is not None:
+            passes.setdefault(_repeated(view), {})[which] = view
+    for targets in passes.values():
+        _sum_into(
+            job, bound(_picked, terms, tuple(targets)), sources, list(targets.values()), formulas
+        )
+
+
+def _sum_into(
+    job: Job, terms: Bound, sources: Sequence[View], targets: list[View], formulas: Backward
+) -> None:
+    statistic = _adding(terms, formulas, len(targets)).for_long_runs()
+    reduce(
+        job,
+        statistic,
+        sources,
+        _repeated(targets[0]),
+        bound(unfinished),
+        (),
+        list(map(_once, targets)),
+    )
+
+
+def _parameter_terms(formulas: Backward, x: Value, grad: Value, *factors: Value) -> State:
+    return formulas.parameter_terms(Factors(*factors), x, grad)
+
+
+def _picked(terms: Bound, which: Shape, *values: Value) -> State:
+    found = terms(*values)
+    return tuple(found[n] for n in which)
+
+
+def _weighted(formulas: Backward, terms: Bound, count: int, *values: Value) -> State:
+    return tuple(formulas.weighted(term, values[count:]) for term in terms(*values[:count]))
+
+
+def _corrections(
+    formulas: Backward, sums: State, count: Value, eps: Value, *factors: Value
+) -> State:
+    return formulas.corrections(Factors(*factors), sums[0], sums[1], count, eps)

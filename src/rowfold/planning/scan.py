@@ -1,0 +1,38 @@
+"""Plans a scan: the scanned axis goes last and runs forward."""
+
+from collections.abc import Sequence
+
+from rowfold.formulas.statistics import Statistic
+from rowfold.formulas.tracing import Bound
+from rowfold.planning.backend import Scanning
+from rowfold.planning.job import Job
+from rowfold.planning.views import View, outermost_first, regroup
+
+
+def scan(
+    job: Job,
+    statistic: Statistic,
+    finish: Bound,
+    inputs: Sequence[View],
+    outputs: Sequence[View],
+    axis: int,
+    backward: bool = False,
+    exclusive: bool = False,
+) -> None:
+    """With `backward`, `combine` gets on its left what has the higher indices."""
+    if outputs[0].size == 0:
+        return
+    views = [*outputs, *inputs]
+    kept = outermost_first(inputs[0], (a for a in range(len(views[0].shape)) if a != axis))
+    if backward:
+        # Short rows and narrow columns then still form one stretch of memory, read from its end.
+        views = [view.flipped(axis) for view in views]
+        for other in kept:
+            views = [view.flipped(other) for view in views]
+    views, _ = regroup(views, kept, [axis])
+    count = len(outputs)
+    across, along = map(abs, views[count].strides[-2:])
+    by_columns = across != 0 and (across < along or along == 0)
+    job.backend.scan(
+        job, Scanning(statistic, finish, views[count:], views[:count], exclusive, by_columns)
+    )

@@ -1,0 +1,226 @@
+"""Scans along any axis."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rowfold.dtypes import BOOL, INT64, UINT8, DType, as_dtype, computed
+from rowfold.formulas import monoids
+from rowfold.formulas.casts import cast, check_cast
+from rowfold.formulas.monoids import Fold, Monoid, Operator, Winner
+from rowfold.formulas.scans import Affine
+from rowfold.formulas.statistics import Element, Prepared, State, Swapped
+from rowfold.formulas.tracing import bound
+from rowfold.formulas.values import Value, select
+from rowfold.interop.calls import call, takes_list
+from rowfold.interop.dispatch import public
+from rowfold.interop.libraries import Array
+from rowfold.members import members_of
+from rowfold.planning.gather import gather
+from rowfold.planning.job import Job
+from rowfold.planning.scan import scan as plan_scan
+from rowfold.planning.views import View, checked_axes, number, positions
+
+
+@public
+def scan(
+    x: Array | tuple[Array, ...],
+    op: Monoid,
+    axis: int | None = None,
+    *,
+    reverse: bool = False,
+    exclusive: bool = False,
+    include_initial: bool = False,
+    dtype: Any = None,
+    out: Any = None,
+) -> Any:
+    """Each element combined by `op` with all before it, or with `reverse` all after it.
+
+    `exclusive` leaves the element itself out. `include_initial` gives n + 1 results, the identity
+    among them. Where the identity is a tuple, so are `x` and the result.
+    """
+    manner = (axis, reverse, exclusive, include_initial)
+    if isinstance(op, Operator):
+        return call(_plan_builtin, [x, out], (op, dtype, False, *manner))
+    fold, xs, outs = members_of(x, op, dtype, out)
+    results = call(_plan_monoid, [*xs, *outs], (fold, *manner))
+    return tuple(results) if isinstance(op.identity, tuple) else results[0]
+
+
+def _cumulative(name: str, op: Operator, doc: str) -> Callable[..., Array]:
+    def function(
+        x: Array,
+        axis: int | None = None,
+        *,
+        reverse: bool = False,
+        exclusive: bool = False,
+        include_initial: bool = False,
+        dtype: Any = None,
+        out: Array = None,
+    ) -> Array:
+        return call(
+            _plan_builtin, [x, out], (op, dtype, False, axis, reverse, exclusive, include_initial)
+        )
+
+    return public(function, name, doc)
+
+
+def _cumulative_extreme(name: str, op: Operator, doc: str) -> Callable[..., Array]:
+    def function(
+        x: Array,
+        axis: int | None = None,
+        *,
+        return_indices: bool = False,
+        reverse: bool = False,
+        exclusive: bool = False,
+        include_initial: bool = False,
+        dtype: Any = None,
+        out: Array = None,
+    ) -> Array:
+        options = (op, dtype, return_indices, axis, reverse, exclusive, include_initial)
+        return call(_plan_builtin, [x, out], options)
+
+    return public(function, name, f"{doc} With `return_indices`, also where it was last seen.")
+
+
+cumulative_sum = _cumulative("cumulative_sum", monoids.ADD, "Running sums.")
+cumulative_prod = _cumulative("cumulative_prod", monoids.MULTIPLY, "Running products.")
+cumulative_logsumexp = _cumulative(
+    "cumulative_logsumexp", monoids.LOGADDEXP, "Running log(sum(exp(x)))."
+)
+cumulative_max = _cumulative_extreme("cumulative_max", monoids.MAXIMUM, "The largest so far.")
+cumulative_min = _cumulative_extreme("cumulative_min", monoids.MINIMUM, "The smallest so far.")
+
+
+@public
+def linear_recurrence(
+    a: Array,
+    b: Array,
+    axis: int | None = None,
+    *,
+    initial: Array = None,
+    reset: Array = None,
+    reverse: bool = False,
+    out: Array = None,
+) -> Array:
+    """h[t] = a[t] h[t-1] + b[t], or with `reverse` h[t] = a[t] h[t+1] + b[t].
+
+    Where `reset` is true, h[t] = b[t]. `initial` is the state outside the sequence, by default 0.
+    """
+    if a is None:
+        raise TypeError("a: got None, expected an array or a number")
+    return call(_plan_recurrence, [b, a, reset, initial, out], (axis, reverse))
+
+
+def scanned_axis(axis: Any, rank: int) -> int:
+    if axis is None and rank != 1:
+        raise ValueError(f"axis: got None, which needs 1-D input, but the input has {rank} axes")
+    if isinstance(axis, tuple):
+        raise TypeError(f"axis: got {axis}, expected one int")
+    return checked_axes(axis, rank)[0]
+
+
+def _value_and_index(winner: Winner, state: State) -> tuple[Any, ...]:
+    value, index = monoids.scalars((winner.dtype, winner.index), state)
+    return value, select(index == winner.identity[-1], -1, index)
+
+
+def _plan_builtin(
+    job: Job, x: View, out: View | None, op: Operator, dtype: Any, indices: bool,
+    axis: Any, reverse: bool, *ends: bool,
+) -> Any:  # fmt: skip
+    fold = op.fold((x.dtype,), None if dtype is None else as_dtype(dtype, "dtype"))
+    if not indices:
+        return _plan(job, fold, [x], [out], axis, reverse, *ends)[0]
+    places = positions(x.shape, [scanned_axis(axis, len(x.shape))])
+    (values,) = fold.results
+    state = UINT8 if values == BOOL else computed(values)
+    winner = Winner(state, places.dtype, op is monoids.MAXIMUM, last=not reverse)
+    fold = Fold(winner, bound(_value_and_index, winner), (values, places.dtype), (values, INT64))
+    return tuple(_plan(job, fold, [x, places], [out, None], axis, reverse, *ends))
+
+
+@takes_list(lambda count: ["x"] * (count // 2) + ["out"] * (count // 2))
+def _plan_monoid(job: Job, views: list[Any], fold: Fold, *manner: Any) -> list[View]:
+    count = len(fold.elements)
+    return _plan(job, fold, views[:count], views[count:], *manner)
+
+
+def _cast(dtypes: tuple[DType, ...], element: Element) -> Element:
+    return Element(tuple(map(cast, element.values, dtypes)), element.valid)
+
+
+def _finish(fold: Fold, state: State) -> tuple[Any, ...]:
+    return tuple(
+        cast(y, computed(d)) for y, d in zip(fold.finish(state), fold.results, strict=True)
+    )
+
+
+def _of_nothing(fold: Fold, anything: Value) -> tuple[Any, ...]:
+    return _finish(
+        fold, tuple(anything.scope.constant(p, p.dtype) for p in fold.statistic.identity)
+    )
+
+
+def _plan(
+    job: Job, fold: Fold, inputs: list[View], outs: list[View | None],
+    axis: Any, reverse: bool, exclusive: bool, include_initial: bool,
+) -> list[View]:  # fmt: skip
+    if exclusive and include_initial:
+        raise ValueError(
+            "include_initial: given together with exclusive, expected only one of them"
+        )
+    x, axis = inputs[0], scanned_axis(axis, len(inputs[0].shape))
+    for view, dtype in zip(inputs, fold.elements, strict=True):
+        check_cast(view.dtype, dtype, "dtype")
+    length = x.shape[axis]
+    shape = (*x.shape[:axis], length + bool(include_initial), *x.shape[axis + 1 :])
+    results = targets = [
+        job.result(shape, d, out, None, x) for d, out in zip(fold.results, outs, strict=True)
+    ]
+    if include_initial:
+        edge, start = (length, 0) if reverse else (0, 1)
+        edges = [view.sliced(axis, edge, edge + 1) for view in results]
+        gather(job, bound(_of_nothing, fold), [number(0)], edges)
+        targets = [view.sliced(axis, start, start + length) for view in results]
+    job.in_place.update(view.slot for view in inputs if view.kind == "memory")
+    statistic = (
+        Swapped(fold.statistic) if reverse and not fold.statistic.commutative else fold.statistic
+    )
+    statistic = Prepared(statistic, bound(_cast, fold.elements))
+    plan_scan(job, statistic, bound(_finish, fold), inputs, targets, axis, reverse, exclusive)
+    return results
+
+
+def _recurrence_type(*views: View) -> DType:
+    """NumPy's promotion, in which Python numbers are weak; bfloat16 stays unless it meets more."""
+    strong = {view.dtype for view in views if not view.weak}
+    weak = [0.0 if view.dtype.kind == "f" else 0 for view in views if view.weak]
+    if len(strong) == 1 and computed(*strong).kind in "fc":
+        return strong.pop()
+    dtype = np.result_type(*map(computed, strong), *weak)
+    return INT64 if dtype == BOOL else dtype
+
+
+def _plan_recurrence(
+    job: Job, b: View, a: View, reset: View | None, initial: View | None, out: View | None,
+    axis: Any, reverse: bool,
+) -> View:  # fmt: skip
+    axis, inputs = scanned_axis(axis, len(b.shape)), [b, a.broadcast(b.shape, "a")]
+    dtype = _recurrence_type(b, a, *([initial] if initial else []))
+    if reset is not None:
+        if reset.dtype != BOOL:
+            raise TypeError(f"reset: got dtype {reset.dtype}, expected bool")
+        inputs.append(reset.broadcast(b.shape, "reset"))
+    job.in_place.update(view.slot for view in inputs)
+    if initial is not None:
+        outside = initial.broadcast(b.removed(axis).shape, "initial").inserted(axis, b.shape[axis])
+        steps = positions(b.shape, [axis])
+        inputs += [outside, steps.flipped(axis) if reverse else steps]
+    result = job.result(b.shape, dtype, out, None, b)
+    affine = Affine(computed(dtype), reset is not None, initial is not None)
+    plan_scan(job, affine, bound(Affine.offset, affine), inputs, [result], axis, reverse)
+    return result
