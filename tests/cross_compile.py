@@ -7,6 +7,7 @@ import ctypes
 import sys
 
 import numpy as np
+import torch
 from devices import BF16
 from triton.backends.compiler import GPUTarget
 
@@ -62,12 +63,19 @@ WIDE = {
     "logsumexp": lambda: rf.logsumexp(empty(8, 32000, dtype=BF16), 1),
     "bytes": lambda: rf.sum(empty(512, 512, dtype=np.uint8), 0),
     "ordered": lambda: rf.reduce((empty(8, 4096),) * 2, AFFINE, 1),
+    "one long scan": lambda: rf.cumulative_sum(empty(1 << 24)),
+    "column scan": lambda: rf.cumulative_sum(empty(1 << 16, 64), 0, reverse=True),
+    "walking scan": lambda: rf.cumulative_max(empty(4096, 4096, dtype=BF16), 1, reverse=True),
+    "norm gradient": lambda: rf.layer_norm_backward(*[empty(999, 768)] * 2, *[empty(768)] * 2),
+    "lookup gradient": lambda: rf.get_rows_backward(torch.empty(999, 64), torch.arange(999), 5000),
 }
 OTHERS = {
     "odd norm": lambda: rf.rms_norm(empty(9, 1001, dtype=np.float64), post=rf.math.gelu),
     "argmax": lambda: rf.argmax(empty(9, 33, dtype=np.complex64), 1),
     "any": lambda: rf.any(empty(9, 33), 0, where=empty(9, 1, dtype=bool)),
     "fractional norm": lambda: rf.vector_norm(empty(9, 33), 1, ord=1.5, out_dtype=np.int8),
+    "recurrence": lambda: rf.linear_recurrence(0.5, empty(99_999, 3, dtype=np.float64), 0),
+    "many norms": lambda: rf.l2_norm_many([empty(3, 50), empty(3, 50)]),
     "64-bit offsets": lambda: rf.sum(np.broadcast_to(empty(8), (2**29, 8)), 0),
 }
 

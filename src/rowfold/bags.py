@@ -53,7 +53,7 @@ def embedding_bag(
         ids, offsets, weights, include_last_offset
     )
     ids = ids_beside(data, ids)
-    arrays = [data, ids, _offsets_beside(ids, offsets), weights, out]
+    arrays = [data, ids, offsets_beside(ids, offsets), weights, out]
     options = (format, layout, mode, include_last_offset, padding_idx, out_dtype)
     try:
         return call(_plan_bags, arrays, options, post, operands)
@@ -100,7 +100,7 @@ def flat_bags(ids: Any, offsets: Any, weights: Any, last: bool) -> tuple[Array, 
     return list(chain(*ids)), list(accumulate(sizes, initial=0)), weights, True
 
 
-def _offsets_beside(ids: Array, offsets: Array) -> Array:
+def offsets_beside(ids: Array, offsets: Array) -> Array:
     device = device_of(ids)
     if offsets is None or device_of(offsets) == device:
         return offsets
@@ -177,24 +177,20 @@ def _plan_bags(
         count, offsets = ids.shape[0], View(0, INT64, ids.shape[:1], ids.shape[1:], kind="position")
     elif offsets.dtype.kind not in "iu":
         raise TypeError(f"offsets: got dtype {offsets.dtype}, expected integers")
-    elif len(offsets.shape) != 1 or offsets.size < include_last_offset:
+    elif len(offsets.shape) != 1 or offsets.size < int(include_last_offset):
         raise ValueError(f"offsets: got shape {offsets.shape}, expected one start for each bag")
     else:
-        count = offsets.size - include_last_offset
-    ids, padding = _flat(ids, len(ids.shape)), _padding(padding_idx, source.shape[0])
-    bags = Bags(
-        offsets,
-        offsets.size,
-        ids.size,
-        weights and _flat(weights, len(weights.shape)),
-        padding,
-        False,
-    )
+        count = offsets.size - int(include_last_offset)
+    padding = _padding(padding_idx, source.shape[0])
     check_ids(job, source.shape, ids)
-    job.backend.check_offsets(job, bags, count)
     fold, shape = _fold(mode, source.dtype, padding is not None), (count, source.shape[1])
     post, operands = job.post(source.dtype, shape)
     result = job.result(shape, source.dtype, out, out_dtype)
+    if job.skips(result):
+        return result
+    ids, weights = _flat(ids, len(ids.shape)), weights and _flat(weights, len(weights.shape))
+    bags = Bags(offsets, offsets.size, ids.size, weights, padding, False)
+    job.backend.check_offsets(job, bags, count)
     finish = bound(_finish_bag, fold, padding is not None and mode != "sum", post)
     combine_bags(job, fold.statistic, finish, source, ids, bags, operands, result)
     return result
@@ -215,12 +211,14 @@ def _plan_gradient(
         raise TypeError("grad: got dtype bool, expected numbers")
     shape, rank = (num_rows, grad.shape[-1]), len(ids.shape)
     check_ids(job, shape, ids)
+    padding, result = _padding(padding_idx, num_rows), job.result(shape, grad.dtype, out, out_dtype)
+    if job.skips(result):
+        return result
     if order is None or offsets is None:
         assert job.backend.group_ids is not None
         order, offsets = job.backend.group_ids(job, _flat(ids, rank), num_rows)
-    padding = _padding(padding_idx, num_rows)
     operands = [] if padding is None else [positions(shape, [0]), padding.broadcast(shape)]
-    fold, result = ADD.fold((grad.dtype,), None), job.result(shape, grad.dtype, out, out_dtype)
+    fold = ADD.fold((grad.dtype,), None)
     bags, rows = (
         Bags(offsets, num_rows + 1, ids.size, None, None, True),
         Table.of(_flat(grad, rank), None, None),

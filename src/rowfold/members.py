@@ -28,7 +28,7 @@ def members_of(
             outs = list(out)
     typed = [member if hasattr(member, "dtype") else np.asarray(member) for member in xs]
     shapes = [tuple(member.shape) for member in typed]
-    if len(set(shapes)) > 1:
+    if any(shape != shapes[0] for shape in shapes):
         raise ValueError(f"x: got members of shapes {shapes}, expected one shape")
     dtypes = tuple(as_dtype(member.dtype, "x") for member in typed)
     return op.fold(dtypes, None if dtype is None else as_dtype(dtype, "dtype")), xs, outs

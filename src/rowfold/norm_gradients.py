@@ -107,7 +107,7 @@ def _plan(
     spread = [view and fitted(view, x, kind, name) for name, view in results.items()]
     weights = (weight is not None) + (weight_offset is not None)
     formulas = Backward(NORMS[kind], computed(x.dtype), weights, added is not None)
-    for cut, axes in cuts if x.size else ():
+    for cut, axes in cuts:
         parameters = [view and cut(view) for view in spread]
         differentiate(job, formulas, eps, [*map(cut, inputs)], cut(dx), parameters, axes)
     for view in () if x.size else filter(None, results.values()):

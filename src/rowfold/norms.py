@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from rowfold.dtypes import FLOATS, computed
@@ -93,14 +93,13 @@ def l2_norm(
 
 
 @public
-def l2_norm_many(xs: Iterable[Array], *, eps: float = 1e-12) -> list[Array]:
+def l2_norm_many(xs: Sequence[Array], *, eps: float = 1e-12) -> list[Array]:
     """`l2_norm` of each array over its last axis, with the same bits.
 
     Arrays of one shape and layout share a launch, and their results share one allocation.
     """
-    arrays = list(xs)
-    results: list[Array] = [None] * len(arrays)
-    for stack, members in call(_plan_many, [*arrays, checked_eps(eps)], ()):
+    results: list[Array] = [None] * len(xs)
+    for stack, members in call(_plan_many, [*xs, checked_eps(eps)], ()):
         for member, result in zip(members, stack, strict=True):
             results[member] = result
     return results
@@ -125,6 +124,15 @@ def group_norm(
     """
     arrays = [x, None, weight, None, bias, checked_eps(eps), out]
     return call(_plan_norm, arrays, ("group", None, groups, False, out_dtype), post, operands)
+
+
+def norm(
+    x: Array, weight: Array, bias: Array, residual: Array,
+    kind: str, eps: float, axis: Any, groups: Any, weight_offset: float, out_dtype: Any,
+) -> Any:  # fmt: skip
+    """Any of the norms, for autograd."""
+    arrays = [x, residual, weight, weight_offset or None, bias, checked_eps(eps), None]
+    return call(_plan_norm, arrays, (kind, frozen(axis), groups, False, out_dtype))
 
 
 def checked_eps(eps: float) -> float:

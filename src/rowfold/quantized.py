@@ -6,11 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from rowfold.dtypes import UINT8, as_dtype
 from rowfold.formulas.formats import FORMATS
 from rowfold.interop.calls import call
-from rowfold.interop.libraries import LIBRARIES, SEQUENCES, Array
+from rowfold.interop.dispatch import public
+from rowfold.interop.libraries import Array
 from rowfold.planning.tables import LAYOUTS, plan_repacking
+
+
+@public
+def _repack(data: Array, *options: Any) -> Array:
+    return call(plan_repacking, [data], options)
 
 
 class QuantizedTensor:
@@ -27,19 +32,18 @@ class QuantizedTensor:
             raise ValueError(f"format: got {name!r}, expected one of {', '.join(FORMATS)}")
         if layout not in LAYOUTS:
             raise ValueError(f"layout: got {layout!r}, expected 'blocks' or 'planar'")
-        if LIBRARIES[type(data)] is SEQUENCES or not getattr(data, "shape", ()):
+        if not hasattr(data, "dtype") or not data.shape:
             raise TypeError(f"data: got {type(data).__name__}, expected a uint8 array of rows")
-        if as_dtype(data.dtype, "data") != UINT8:
+        if str(data.dtype) not in ("uint8", "torch.uint8"):
             raise TypeError(f"data: got dtype {data.dtype}, expected uint8")
         known = FORMATS[name.upper()]
-        blocks, spare = divmod(data.shape[-1], known.block_bytes)
-        if spare:
+        if data.shape[-1] % known.block_bytes:
             raise ValueError(
                 f"data: got rows of {data.shape[-1]} bytes, expected a whole number of "
                 f"{known.name} blocks of {known.block_bytes} bytes"
             )
         self._data, self._format, self._layout = data, known.name, layout
-        self._shape = (*data.shape[:-1], blocks * known.values)
+        self._shape = (*data.shape[:-1], data.shape[-1] // known.block_bytes * known.values)
 
     @property
     def data(self) -> Array:
@@ -85,11 +89,15 @@ class QuantizedTensor:
                 "expected a slice or int and rank 2 or more; get_rows takes lists of rows"
             )
         if self._layout == "blocks" or self.ndim > 2:
-            return QuantizedTensor(self._data[rows], self._format, layout=self._layout)
+            return self.with_data(self._data[rows])
         picked = range(len(self))[rows]
         if isinstance(picked, int):
             return QuantizedTensor(self[picked : picked + 1].data[0], self._format, layout="planar")
         return self._repacked("planar", picked)
+
+    def with_data(self, data: Array) -> QuantizedTensor:
+        """Other bytes in the same format and layout."""
+        return QuantizedTensor(data, self._format, layout=self._layout)
 
     def with_layout(self, layout: str) -> QuantizedTensor:
         """The same values in a new tensor whose bytes lie as "blocks" or as "planar"."""
@@ -98,12 +106,11 @@ class QuantizedTensor:
         return self._repacked(layout, None)
 
     def _repacked(self, layout: str, rows: range | None) -> QuantizedTensor:
-        data = call(plan_repacking, [self._data], (self._format, self._layout, layout, rows))
+        data = _repack(self._data, self._format, self._layout, layout, rows)
         return QuantizedTensor(data, self._format, layout=layout)
 
     def to(self, device: Any, non_blocking: bool = False) -> QuantizedTensor:
         """The same bytes on `device`, in a PyTorch tensor."""
         from rowfold.interop.pytorch import as_tensor
 
-        data = as_tensor(self._data, device, non_blocking)
-        return QuantizedTensor(data, self._format, layout=self._layout)
+        return self.with_data(as_tensor(self._data, device, non_blocking))

@@ -239,7 +239,7 @@ def _plan(
         return view
 
     prepare = bound(_prepare, fold.elements, where is not None, skips_nan)
-    plan_reduce(
+    (job.stage.reduce if job.stage else plan_reduce)(
         job, Prepared(fold.statistic, prepare), inputs, axes, bound(_finish, fold, len(extras), post),
         [*extras, *map(with_reduced_axes, operands)], list(map(with_reduced_axes, results)),
     )  # fmt: skip

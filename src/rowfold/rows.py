@@ -103,7 +103,8 @@ def check_ids(job: Job, table: Shape, ids: View) -> None:
         raise ValueError(f"ids: got shape {ids.shape}, expected {batch} + (n,) for this table")
     if ids.size and not table[-2]:
         raise IndexError("ids: the table has no rows")
-    job.backend.check_ids(job, ids, table[-2])
+    if not job.skips(ids):
+        job.backend.check_ids(job, ids, table[-2])
 
 
 def _plan_rows(
@@ -121,6 +122,8 @@ def _plan_rows(
     shape = source.shape if ids is None else (*ids.shape, source.shape[-1])
     post, operands = job.post(computed(source.dtype), shape)
     result = target = job.result(shape, source.dtype, out, out_dtype)
+    if job.skips(result):
+        return result
     verbatim = post is None and source.decoding is None and result.dtype == table.dtype and shape
     if verbatim:  # as plain words, which keeps the payload of a NaN
         word = min(table.widest_word(), result.widest_word())

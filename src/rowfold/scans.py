@@ -191,7 +191,9 @@ def _plan(
         Swapped(fold.statistic) if reverse and not fold.statistic.commutative else fold.statistic
     )
     statistic = Prepared(statistic, bound(_cast, fold.elements))
-    plan_scan(job, statistic, bound(_finish, fold), inputs, targets, axis, reverse, exclusive)
+    (job.stage.scan if job.stage else plan_scan)(
+        job, statistic, bound(_finish, fold), inputs, targets, axis, reverse, exclusive
+    )
     return results
 
 
@@ -222,5 +224,7 @@ def _plan_recurrence(
         inputs += [outside, steps.flipped(axis) if reverse else steps]
     result = job.result(b.shape, dtype, out, None, b)
     affine = Affine(computed(dtype), reset is not None, initial is not None)
-    plan_scan(job, affine, bound(Affine.offset, affine), inputs, [result], axis, reverse)
+    (job.stage.scan if job.stage else plan_scan)(
+        job, affine, bound(Affine.offset, affine), inputs, [result], axis, reverse
+    )
     return result

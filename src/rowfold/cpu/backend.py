@@ -37,7 +37,7 @@ class CpuBackend:
     def synchronize(self) -> None:
         """Calls on the CPU have finished when they return."""
 
-    def link(self, job: Job) -> Callable[[list[int]], int]:
+    def link(self, job: Job, stream: object) -> Callable[[list[int]], int]:
         words: list[int] = []
         for (skeleton, pattern, values), tasks, threads, in_order in job.steps:
             words += [kernel_address(skeleton, pattern), tasks, threads, in_order, len(values)]

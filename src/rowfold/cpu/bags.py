@@ -129,8 +129,7 @@ def combine_bags(k: Cpu, task: Value, tiling: Tiling, work: Arguments) -> None:
 
 
 def plan_offset_check(job: Job, bags: Bags, count: int) -> None:
-    if count:
-        submit(job, find_bad_offsets, (count,), 4096, 16, _kernel_bags(bags))
+    submit(job, find_bad_offsets, (count,), 4096, 16, _kernel_bags(bags))
 
 
 def find_bad_offsets(k: Cpu, task: Value, tiling: Tiling, bags: Bags) -> Scalar:

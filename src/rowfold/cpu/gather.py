@@ -142,10 +142,8 @@ def gather_rows(k: Cpu, task: Value, tiling: Tiling, work: Arguments) -> None:
 
 
 def plan_id_check(job: Job, ids: View, rows: int) -> None:
-    if ids.size:
-        (ids,), _ = regroup([ids], range(len(ids.shape)))
-        piece = TASK_BYTES // 8
-        submit(job, find_bad_ids, ids.shape, piece, 8, operands([ids], -1), Number(rows))
+    (ids,), _ = regroup([ids], range(len(ids.shape)))
+    submit(job, find_bad_ids, ids.shape, TASK_BYTES // 8, 8, operands([ids], -1), Number(rows))
 
 
 def find_bad_ids(k: Cpu, task: Value, tiling: Tiling, ids: tuple[Operand], rows: Value) -> Scalar:

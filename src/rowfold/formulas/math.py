@@ -89,8 +89,8 @@ def maximum(x: Scalar, y: Scalar) -> Scalar:
 @_formula
 def clip(x: Scalar, low: Scalar, high: Scalar) -> Scalar:
     """`x` limited to `low` and `high`, either of which may be None."""
-    x = x if low is None else maximum(x, low)
-    return x if high is None else minimum(x, high)
+    x = x if low is None else choose((x >= low) | isnan(x), x, low)
+    return x if high is None else choose((x <= high) | isnan(x), x, high)
 
 
 @_formula

@@ -109,6 +109,17 @@ class Swapped(_Wrapper):
 
 
 @dataclass(frozen=True)
+class Resumed(_Wrapper):
+    """For a scan that goes on from a state. An element ends with that state and its position."""
+
+    def summarize(self, tile: Sequence[Element]) -> State:
+        ((values, valid),), size = tile, len(self.identity)
+        own = self.inner.summarize([Element(values[: -size - 1], valid)])
+        pairs = zip(self.combine(values[-size - 1 : -1], own), own, strict=True)
+        return tuple(select(values[-1] == 0, first, later) for first, later in pairs)
+
+
+@dataclass(frozen=True)
 class Prepared(_Wrapper):
     """Passes each element through `prepare`, which may cast it or rule it out."""
 

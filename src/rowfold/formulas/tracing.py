@@ -56,8 +56,16 @@ class Formula:
     def __hash__(self) -> int:
         return self._hash
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Formula, (self.nodes, self.outputs, self.dtypes)  # a hash holds in one process only
+
     def __call__(self, *args: Scalar) -> tuple[Scalar, ...]:
         """Do it all again in the scope of `args`: the traced ones, then any hoisted constants."""
+        values = self.evaluate(*args)
+        return unflatten((values[output] for output in self.outputs), self.dtypes)
+
+    def evaluate(self, *args: Scalar) -> list[Value]:
+        """The value of every node."""
         scope, inputs = scope_of(*args), flatten(args)
         values: list[Value] = []
         for node in self.nodes:
@@ -65,7 +73,7 @@ class Formula:
                 values.append(inputs[node.detail].astype(node.dtype))
             else:
                 values.append(replay(scope, node, [values[arg] for arg in node.args]))
-        return unflatten((values[output] for output in self.outputs), self.dtypes)
+        return values
 
 
 Function = Bound | Formula

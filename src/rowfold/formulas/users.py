@@ -8,7 +8,7 @@ from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from rowfold.formulas import math
-from rowfold.formulas.tracing import Argument, Formula, Tracer
+from rowfold.formulas.tracing import Argument, Bound, Formula, Tracer
 
 _PLAIN = frozenset((bool, int, str, type(None)))
 _FIXED = frozenset(id(getattr(math, name)) for name in math.__all__)
@@ -39,7 +39,7 @@ def _globals_read(code: CodeType) -> tuple[str, ...] | None:
 
 def fingerprint(function: Any) -> Hashable | None:
     """All that decides what `function` does, or None unless that is numbers and `rf.math`."""
-    if id(function) in _FIXED:
+    if id(function) in _FIXED or type(function) is Bound:
         return function
     if type(function) is not FunctionType or function.__kwdefaults__:
         return None

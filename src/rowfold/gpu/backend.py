@@ -57,7 +57,7 @@ class GpuBackend:
             self._kernels.setdefault(key, self.driver.load(compiler.write(*key)))
         return self._kernels[key]
 
-    def link(self, job: Job) -> Callable[[list[int]], int]:
+    def link(self, job: Job, stream: Callable[[int], int] | None) -> Callable[[list[int]], int]:
         steps = [
             (
                 self._kernel(step),
@@ -68,7 +68,11 @@ class GpuBackend:
             for step in job.steps
         ]
         driver, alarm = self.driver, self.driver.alarm if job.indexed else None
-        number, current_device, current_stream = driver.number, driver.current_device, driver.stream
+        number, current_device, current_stream = (
+            driver.number,
+            driver.current_device,
+            stream or driver.stream,
+        )
 
         def run(slots: list[int]) -> int:
             if current_device() != number:
@@ -76,9 +80,9 @@ class GpuBackend:
                     return run(slots)
             if alarm is not None and alarm.value:
                 self._heed_alarm()
-            stream = current_stream(number)
+            queue = current_stream(number)
             for launch, blocks, wanted, numbers in steps:
-                launch(blocks, stream, [slots[slot] for slot in wanted] + numbers)
+                launch(blocks, queue, [slots[slot] for slot in wanted] + numbers)
             return 0
 
         return run

@@ -20,9 +20,11 @@ Launcher = Callable[..., None]  # (blocks, stream, arguments)
 
 class Driver:
     def __init__(self, kind: str, number: int) -> None:
+        if kind not in ("cuda", "xpu"):  # PyTorch calls AMD's GPUs "cuda" too
+            raise ValueError(
+                f"got an array on {kind}, expected the CPU or a GPU that Triton drives"
+            )
         active = triton.runtime.driver.active
-        if kind != active.get_active_torch_device().type:
-            raise ValueError(f"got an array on {kind}, which Triton does not drive")
         self.number, self.device = number, torch.device(kind, number)
         self.current_device, self.stream = active.get_current_device, active.get_current_stream
         self._active, self._runtime = active, torch.get_device_module(kind)

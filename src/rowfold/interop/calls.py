@@ -22,6 +22,7 @@ from rowfold.interop.libraries import (
     NUMPY,
     SEQUENCES,
     Array,
+    Deferred,
     Device,
     Library,
     float_bits,
@@ -47,7 +48,7 @@ class Plan:
         library: Library,
         device: Device,
     ) -> None:
-        self.run = job.backend.link(job)
+        self.run = job.backend.link(job, library.stream)
         self.allocators = []
         for view in reversed(job.buffers):
             if view.slot == job.scratch_slot:
@@ -127,14 +128,17 @@ def call(
     arrays += operands
     layouts: list[Hashable] = [planner, options, post is None]
     slots = []
-    for array in arrays:
-        if array is None:
-            layouts.append(None)
-            slots.append(0)
-        else:
-            layout, slot = LIBRARIES[type(array)].read(array)
-            layouts.append(layout)
-            slots.append(slot)
+    try:
+        for array in arrays:
+            if array is None:
+                layouts.append(None)
+                slots.append(0)
+            else:
+                layout, slot = LIBRARIES[type(array)].read(array)
+                layouts.append(layout)
+                slots.append(slot)
+    except Deferred as deferred:
+        return deferred.record(planner, arrays, count, options, post)
     key = tuple(layouts)
 
     traced = None
@@ -145,14 +149,16 @@ def call(
         traced = None if arguments is None else trace_post(post, arguments)
         plan = _plans.get((key, traced and traced.formula))
     if plan is None:
-        library, device = _common_place(planner, arrays, count)
+        library, device = common_place(planner, arrays, count)
         if _convert_sequences(planner, arrays, count, library, device):
             return call(planner, arrays[:count], options, post, arrays[count:])
         try:
-            job, plan = _new_plan(planner, arrays, count, options, post, library, device)
+            job, views, returned = draw_up(
+                backend_for(device), planner, arrays, count, options, post
+            )
         except NeedsCopy as irregular:
             return _with_copy(irregular.slot, planner, arrays, count, options, post)
-        traced = job.traced
+        traced, plan = job.traced, Plan(job, views, returned, library, device)
         _remember(key, job, plan)
 
     if plan.outs:
@@ -197,16 +203,16 @@ def _parameters(planner: Planner) -> list[str]:
     return list(inspect.signature(planner).parameters)[1:]
 
 
-def _names(planner: Planner, arrays: Sequence[Array], count: int) -> list[str]:
+def argument_names(planner: Planner, total: int, count: int) -> list[str]:
     own = _list_names[planner](count) if planner in _list_names else _parameters(planner)[:count]
-    return own + ["operands"] * (len(arrays) - count)
+    return own + ["operands"] * (total - count)
 
 
-def _common_place(planner: Planner, arrays: list[Array], count: int) -> tuple[Library, Device]:
+def common_place(planner: Planner, arrays: list[Array], count: int) -> tuple[Library, Device]:
     """The library and device of the result. NumPy gives way to another library for ids."""
     places = [
         (name, LIBRARIES[type(array)], device)
-        for name, array in zip(_names(planner, arrays, count), arrays, strict=True)
+        for name, array in zip(argument_names(planner, len(arrays), count), arrays, strict=True)
         if array is not None and (device := LIBRARIES[type(array)].device(array)) is not None
     ]
     first, library, device = places[0] if places else ("", NUMPY, HOST)
@@ -222,7 +228,9 @@ def _convert_sequences(
     planner: Planner, arrays: list[Array], count: int, library: Library, device: Device
 ) -> bool:
     converted = False
-    for n, (name, array) in enumerate(zip(_names(planner, arrays, count), arrays, strict=True)):
+    for n, (name, array) in enumerate(
+        zip(argument_names(planner, len(arrays), count), arrays, strict=True)
+    ):
         if array is None and (n == 0 or n >= count):
             raise TypeError(f"{name}: got None, expected an array")
         own = LIBRARIES[type(array)]
@@ -237,25 +245,27 @@ def _convert_sequences(
     return converted
 
 
-def _new_plan(
+def draw_up(
+    backend: Any,
     planner: Planner,
     arrays: list[Array],
     count: int,
     options: tuple[Any, ...],
     post: Any,
-    library: Library,
-    device: Device,
-) -> tuple[Job, Plan]:
+) -> tuple[Job, list[Any], Any]:
+    """The job, its arguments' views and what it returns. Without a back end it has no steps."""
     views: list[Any] = [
         None if array is None else LIBRARIES[type(array)].view(array, slot, name)
         for slot, (name, array) in enumerate(
-            zip(_names(planner, arrays, count), arrays, strict=True)
+            zip(argument_names(planner, len(arrays), count), arrays, strict=True)
         )
     ]
-    job = Job(backend_for(device), len(arrays), post, views[count:])
-    own = [views[:count]] if planner in _list_names else views[:count]
-    returned = planner(job, *own, *options)
-    return job, Plan(job, views, returned, library, device)
+    job = Job(backend, len(arrays), post, views[count:])
+    return job, views, run_planner(planner, job, views[:count], options)
+
+
+def run_planner(planner: Planner, job: Job, views: list[Any], options: tuple[Any, ...]) -> Any:
+    return planner(job, *([views] if planner in _list_names else views), *options)
 
 
 def _with_copy(
@@ -267,7 +277,7 @@ def _with_copy(
     post: Any,
 ) -> Any:
     original, library = arrays[slot], LIBRARIES[type(arrays[slot])]
-    is_out = _names(planner, arrays, count)[slot] == "out"
+    is_out = argument_names(planner, len(arrays), count)[slot] == "out"
     if is_out:
         library.before_writing(original)
     arrays[slot] = copy = library.clone(original)

@@ -36,7 +36,17 @@ class Redirect(Exception):
         self.module = module
 
 
+class Deferred(Exception):
+    """An argument has no memory: `record` is to take the call in place of a kernel."""
+
+    def __init__(self, record: Callable[..., Any]) -> None:
+        self.record = record
+
+
 class Library:
+    # The current stream of a GPU, where it is not the one that Triton would take.
+    stream: Callable[[int], int] | None = None
+
     def read(self, array: Array) -> tuple[Hashable, int]:
         """All that a plan depends on, and the array's slot. This runs on every call."""
         raise NotImplementedError
@@ -156,8 +166,19 @@ class Sequences(Library):
         return None
 
 
+class Redirecting(Library):
+    def __init__(self, module: str) -> None:
+        self._module = module
+
+    def read(self, array: Array) -> tuple[Hashable, int]:
+        raise Redirect(self._module)
+
+    def device(self, array: Array) -> Device | None:
+        raise Redirect(self._module)
+
+
 NUMPY, SEQUENCES = NumPy(), Sequences()
-_ADAPTERS = {"torch": "rowfold.interop.pytorch"}
+_ADAPTERS = {"torch": "pytorch", "cupy": "cupy_arrays", "jax": "jax_arrays", "jaxlib": "jax_arrays"}
 
 
 class _Libraries(dict[type, Library]):
@@ -168,7 +189,7 @@ class _Libraries(dict[type, Library]):
         if any(base.__name__ == "MaskedArray" for base in kind.__mro__):
             raise TypeError("got a masked array, expected a plain one; pass the mask as where=")
         if adapter is not None:
-            library = import_module(adapter).library_for(kind)
+            library = import_module(f"rowfold.interop.{adapter}").library_for(kind)
         elif issubclass(kind, np.ndarray):
             library = NUMPY
         elif kind in (bool, int, float) or (

@@ -6,16 +6,27 @@ import ctypes
 import mmap
 from collections.abc import Hashable
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from rowfold.dtypes import BFLOAT16, as_dtype
-from rowfold.interop.libraries import HOST, NUMPY, Allocator, Array, Device, Library, Redirect
+from rowfold.dtypes import BFLOAT16, DType, as_dtype
+from rowfold.interop.libraries import (
+    HOST,
+    NUMPY,
+    Allocator,
+    Array,
+    Device,
+    Library,
+    Redirect,
+    Redirecting,
+    SEQUENCES,
+)
 from rowfold.planning.job import NeedsCopy
-from rowfold.planning.views import View
+from rowfold.planning.views import View, alignment_of
 
 _HUGE_FROM = 1 << 22
 _grad_enabled = torch.is_grad_enabled
@@ -31,15 +42,41 @@ def torch_device(device: Device) -> torch.device:
     return torch.device(str(device))
 
 
+def torch_type(dtype: DType) -> torch.dtype:
+    return getattr(torch, dtype.name)
+
+
 class PyTorch(Library):
     def read(self, array: Array) -> tuple[Hashable, int]:
         if array.requires_grad and _grad_enabled():
             raise Redirect("rowfold.autograd")
         if forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None:
             raise NotImplementedError("forward-mode derivatives are not provided")
-        address, dtype = array.data_ptr(), array.dtype
+        try:
+            address, shape, strides, dtype = (
+                array.data_ptr(),
+                array.shape,
+                array.stride(),
+                array.dtype,
+            )
+        except RuntimeError:
+            kind = (
+                "nested"
+                if array.is_nested
+                else "wrapped"
+                if array.layout == torch.strided
+                else array.layout
+            )
+            raise TypeError(f"got a {kind} tensor, expected a plain dense one") from None
         pending = array.is_neg() or (dtype.is_complex and array.is_conj())
-        return (array.shape, array.stride(), dtype, array.device, address & 15, pending), address
+        return (
+            shape,
+            strides,
+            dtype,
+            array.device,
+            address & 15 if address else None,
+            pending,
+        ), address
 
     def view(self, array: Array, slot: int, argument: str) -> View:
         dtype, address = as_dtype(array.dtype, argument), array.data_ptr()
@@ -47,15 +84,16 @@ class PyTorch(Library):
             raise NeedsCopy(slot)
         if not address and array.numel():
             raise ValueError(f"{argument}: got a tensor without storage, on {array.device}")
-        alignment = (address | 16) & -(address | 16)
-        return View(slot, dtype, tuple(array.shape), array.stride(), alignment=alignment)
+        return View(
+            slot, dtype, tuple(array.shape), array.stride(), alignment=alignment_of(address)
+        )
 
     def device(self, array: Array) -> Device | None:
         return HOST if array.is_cpu else Device(array.device.type, array.device.index or 0)
 
     def allocator(self, view: View, device: Device) -> Allocator:
         shape, strides, size = view.shape, view.strides, view.size * view.dtype.itemsize
-        dtype, place = getattr(torch, view.dtype.name), torch_device(device)
+        dtype, place = torch_type(view.dtype), torch_device(device)
         empty = torch.empty_strided
 
         def allocate() -> tuple[Array, int]:
@@ -100,10 +138,18 @@ PYTORCH = PyTorch()
 
 
 def library_for(kind: type) -> Library:
-    plain = torch.Tensor.__torch_dispatch__
-    if not issubclass(kind, torch.Tensor) or kind.__torch_dispatch__ is not plain:
-        raise TypeError(f"got a {kind.__name__}, expected a plain tensor")
-    return PYTORCH
+    if (
+        issubclass(kind, torch.Tensor)
+        and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    ):
+        return PYTORCH
+    if kind is torch.Size:
+        return SEQUENCES
+    if kind.__name__ == "DTensor":
+        return Redirecting("rowfold.distributed")
+    if kind.__name__ in ("FakeTensor", "FunctionalTensor"):
+        return import_module("rowfold.interop.symbolic").SYMBOLIC
+    raise TypeError(f"got a {kind.__name__}, expected a plain tensor")
 
 
 def as_tensor(array: Array, device: Any, non_blocking: bool = False) -> torch.Tensor:
@@ -113,6 +159,7 @@ def as_tensor(array: Array, device: Any, non_blocking: bool = False) -> torch.Te
         array = array if shareable else NUMPY.clone(array)
         if array.dtype == BFLOAT16:
             array = torch.from_numpy(array.view(np.uint16)).view(torch.bfloat16)
-    return torch.as_tensor(array, device=getattr(array, "device", None)).to(
-        device, non_blocking=non_blocking
-    )
+        array = torch.as_tensor(array, device="cpu")
+    elif not isinstance(array, torch.Tensor):
+        array = torch.from_dlpack(array) if hasattr(array, "__dlpack__") else torch.tensor(array)
+    return array.to(device, non_blocking=non_blocking)

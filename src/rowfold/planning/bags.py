@@ -126,7 +126,7 @@ def combine_bags(
     output: View,
 ) -> None:
     """`output` and `operands` are (bags, width). `finish` gets a state, a length, the operands."""
-    if output.size == 0:
+    if job.skips(output):
         return
     lookup = Lookup(ids, table.shape[0], tuple(view.strides[0] for view in table.views))
 

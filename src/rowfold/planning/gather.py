@@ -20,7 +20,7 @@ def gather(
 ) -> None:
     """Inputs broadcast to the outputs. The ids of a lookup vary along the first `row_axes` only."""
     shape = outputs[0].shape
-    if outputs[0].size == 0:
+    if job.skips(outputs[0]):
         return
     views = [
         view.broadcast(shape) for view in (*outputs, *inputs, *([lookup.ids] if lookup else []))

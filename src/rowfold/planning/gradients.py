@@ -28,6 +28,8 @@ def differentiate(
 ) -> None:
     """`parameters` are dweight and dbias broadcast to the shape of x, or None where not wanted."""
     x, wanted = inputs[0], [view for view in parameters if view is not None]
+    if job.skips(x):
+        return
     if not fuses(job, x, axes):
         _in_stages(job, formulas, eps, inputs, dx, parameters, axes)
         return

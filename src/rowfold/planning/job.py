@@ -24,6 +24,11 @@ class NeedsCopy(Exception):
         self.slot = slot
 
 
+def type_after(dtype: DType, post: Formula | None) -> DType:
+    """`post` keeps a result's type unless it returns another kind of number."""
+    return dtype if post is None or post.dtypes[0].kind == computed(dtype).kind else post.dtypes[0]
+
+
 class Job:
     """Slots are the call's arguments, then the constants of `post`, then new buffers.
 
@@ -40,6 +45,7 @@ class Job:
         self.scratch_bytes = 0
         self.outs: list[View] = []
         self.in_place: set[int] = set()  # slots that `out` may coincide with exactly
+        self.stage: Any = None  # set where an axis is spread over ranks
         self.indexed = False  # its kernels report bad ids after the fact
         self.post_arguments: tuple[Any, ...] = ()
         self.traced: Traced | None = None
@@ -54,6 +60,11 @@ class Job:
         """An array for the caller, in the memory order of `like`."""
         self.buffers.append(View(-1 - len(self.buffers), dtype, shape, dense_strides(shape, like)))
         return self.buffers[-1]
+
+    def resized(self, buffer: View, shape: Shape) -> View:
+        resized = buffer._replace(shape=shape, strides=dense_strides(shape, buffer))
+        self.buffers[-1 - buffer.slot] = resized
+        return resized
 
     def scratch(self, shape: Shape, dtype: DType, like: View | None = None) -> View:
         """An array that lasts as long as the call. All share one allocation."""
@@ -72,7 +83,9 @@ class Job:
         chosen = None if out_dtype is None else as_dtype(out_dtype, "out_dtype")
         produced = self.traced.formula.dtypes[0] if self.traced else dtype
         if out is None:
-            final = self._natural_type(dtype) if chosen is None else chosen
+            final = (
+                type_after(dtype, self.traced and self.traced.formula) if chosen is None else chosen
+            )
             check_cast(produced, final, "out_dtype")
             return self.new(shape, final, like)
         if out.kind != "memory":
@@ -87,12 +100,9 @@ class Job:
         self.outs.append(out)
         return out
 
-    def _natural_type(self, dtype: DType) -> DType:
-        """`post` keeps the result's type unless it returns another kind of number."""
-        if self.traced is None:
-            return dtype
-        produced = self.traced.formula.dtypes[0]
-        return dtype if produced.kind == computed(dtype).kind else produced
+    def skips(self, result: View) -> bool:
+        """Whether no kernel is needed: the result is empty, or only its shape is wanted."""
+        return self.backend is None or result.size == 0
 
     def post(
         self, dtype: DType | tuple[DType, ...], shape: Shape

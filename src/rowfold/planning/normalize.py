@@ -36,7 +36,7 @@ def normalize(
     outputs: Sequence[View],
     axes: Shape,
 ) -> None:
-    if inputs[0].size == 0:
+    if job.skips(inputs[0]):
         return
     if fuses(job, inputs[0], axes):
         views, kept = arrange([*inputs, *outputs], axes)

@@ -32,7 +32,7 @@ def reduce(
     With `steady`, the order of combining does not depend on how many results there are.
     """
     shape = inputs[0].shape
-    if outputs[0].size == 0:
+    if job.skips(outputs[0]):
         return
     views, kept = arrange(
         [*inputs, *(view.broadcast(shape) for view in (*operands, *outputs))],

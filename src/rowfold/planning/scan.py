@@ -20,7 +20,7 @@ def scan(
     exclusive: bool = False,
 ) -> None:
     """With `backward`, `combine` gets on its left what has the higher indices."""
-    if outputs[0].size == 0:
+    if job.skips(outputs[0]):
         return
     views = [*outputs, *inputs]
     kept = outermost_first(inputs[0], (a for a in range(len(views[0].shape)) if a != axis))

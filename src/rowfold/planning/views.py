@@ -193,3 +193,7 @@ def regroup(views: Sequence[View], *groups: Sequence[int]) -> tuple[list[View], 
     columns = zip(*(strides for _, strides in axes), strict=True)
     merged = [v._replace(shape=shape, strides=s) for v, s in zip(views, columns, strict=True)]
     return merged, tuple(counts)
+
+
+def alignment_of(address: int) -> int:
+    return math.gcd(address, 16)

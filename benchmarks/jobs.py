@@ -1,0 +1,150 @@
+"""The sets of jobs: the fixed workloads, freshly drawn ones, and sweeps over formats and widths."""
+
+import json
+import math
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.cases import FAMILIES
+from rowfold.formulas.formats import FORMATS
+
+ELEMENTS = {"gpu": 1 << 27, "cpu": 1 << 24, "small": 1 << 17}
+_WORKLOADS = json.loads(Path(__file__).with_name("workloads.json").read_text())
+
+
+def workloads(size, random):
+    return [
+        {k: v for k, v in job.items() if k not in ELEMENTS} | {"shape": job[size]}
+        for job in _WORKLOADS
+    ]
+
+
+def _length(random, low, high):
+    """Log-uniform; half are odd, half are multiples of 8."""
+    length = int(math.exp(random.uniform(math.log(low), math.log(high))))
+    return length | 1 if random.random() < 0.5 or length < 16 else length // 8 * 8
+
+
+def _redrawn(job, size, random):
+    op, elements = job["op"], int(ELEMENTS[size] * random.uniform(0.6, 1.1))
+    job = {
+        "op": op,
+        "dtype": str(random.choice(["float32", "bfloat16", "float16"], p=[0.5, 0.35, 0.15])),
+    }
+    if "group_norm" in op:
+        side = _length(random, 7, 16 if size == "small" else 128)
+        channels = 32 * int(random.integers(2, 17))
+        return job | {"shape": [max(elements // (channels * side * side), 1), channels, side, side]}
+    if op.startswith("get_rows"):
+        width = 256 * int(random.integers(1, 24))
+        count = elements // width
+        if op == "get_rows":
+            name = str(random.choice([*FORMATS, "Q4_0", "Q8_0", "Q4_K", "dense"]))
+            return job | {"format": name, "shape": [max(2 * count, 5000), width, count]}
+        return job | {"shape": [2 * count, width - int(random.integers(2)), count]}
+    if FAMILIES[op] == "norm":
+        width = _length(random, 64, 16384)
+        rows = max(elements // width, 4)
+        return job | {"shape": [4, rows // 4, width] if op == "rms_mul_add" else [rows, width]}
+    if op == "mean_relu_mul_int8":
+        side, channels = int(random.integers(3, 15)), _length(random, 64, 512)
+        return job | {"shape": [max(elements // (channels * side * side), 1), channels, side, side]}
+    rank = int(random.choice([2, 2, 3]))
+    shape = [
+        _length(random, 2, elements ** (1 / (rank - 0.3)) if rank > 2 else elements / 8)
+        for _ in range(rank - 1)
+    ]
+    shape.insert(int(random.integers(rank)), max(elements // math.prod(shape), 2))
+    axis = (
+        [0, 2]
+        if rank == 3 and FAMILIES[op] == "reduce" and random.random() < 0.4
+        else int(random.integers(rank))
+    )
+    return job | {"shape": shape, "axis": axis}
+
+
+def fresh(size, random):
+    """As many as the workloads, of the same operations, with other types, shapes and axes."""
+    return [_redrawn(job, size, random) for job in _WORKLOADS]
+
+
+def formats(size, random):
+    count = ELEMENTS[size] // 4096
+    rows = {"gpu": 128256, "cpu": 32000, "small": 32000}[size]
+    variants = [
+        ("get_rows", "bfloat16", "blocks"),
+        ("get_rows", "bfloat16", "planar"),
+        ("dequantize", "float32", "blocks"),
+    ]
+    return [
+        {"op": op, "dtype": dtype, "format": name, "layout": layout, "shape": [rows, 4096, count]}
+        for op, dtype, layout in variants
+        for name in FORMATS
+    ]
+
+
+def widths(size, random):
+    return [
+        {"op": op, "dtype": dtype, "shape": [max(ELEMENTS[size] // width, 1), width]}
+        for op, dtype in (
+            ("rms_norm", "bfloat16"),
+            ("layer_norm", "float16"),
+            ("l2_norm", "float32"),
+        )
+        for width in (64, 96, 200, 576, 1023, 2560, 5120, 11008, 16384)
+    ]
+
+
+def extras(size, random):
+    elements = ELEMENTS[size]
+    ids = max(elements // 1024, 512)
+    return [
+        {"op": "get_rows_backward", "dtype": "bfloat16", "shape": [ids, 1024, ids]},
+        {
+            "op": "get_rows_backward",
+            "dtype": "bfloat16",
+            "shape": [ids, 1024, ids],
+            "repeats": min(100_000, ids * 3 // 4),
+        },
+        {
+            "op": "embedding_bag",
+            "dtype": "float32",
+            "shape": [elements // 64, 128, elements // 4096, 32],
+        },
+        {
+            "op": "argmax",
+            "dtype": "float32",
+            "axis": 1,
+            "shape": [max(elements // 50257, 1), 50257],
+        },
+        {
+            "op": "group_norm_backward",
+            "dtype": "float32",
+            "shape": [max(elements >> 18, 1), 128, 32, 32 if size == "small" else 64],
+        },
+    ]
+
+
+SETS = {set_.__name__: set_ for set_ in (workloads, fresh, formats, widths, extras)}
+
+
+def chosen(sets, sizes, seed):
+    return [
+        job | {"set": name, "size": size, "family": FAMILIES[job["op"]]}
+        for size in sizes
+        for name in sets
+        for job in SETS[name](size, np.random.default_rng([seed, list(ELEMENTS).index(size)]))
+    ]
+
+
+def title(job):
+    parts = [
+        job["op"],
+        job.get("format"),
+        job.get("layout") == "planar" and "planar",
+        job["dtype"],
+        "x".join(map(str, job["shape"])),
+    ]
+    parts += [f"{key}={job[key]}".replace(" ", "") for key in ("axis", "repeats") if key in job]
+    return " ".join(filter(None, parts))

@@ -1,0 +1,185 @@
+"""Times one job: rowfold, each peer and the floor, back to back, after checking the answer."""
+
+import os
+import time
+import warnings
+from functools import cache, partial
+from importlib import import_module
+from importlib.util import find_spec
+
+import ml_dtypes
+import numpy as np
+import torch
+
+from benchmarks import cases
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+PEERS = ("eager", "compile", "jax", "cupy", "numpy", "gguf", "liger")
+_BATCHES, _BATCH_SECONDS, _PATIENCE_SECONDS = 5, 0.004, 0.25
+
+
+def _wait(result):
+    if hasattr(result, "block_until_ready") or (
+        isinstance(result, tuple) and hasattr(result[0], "block_until_ready")
+    ):
+        import_module("jax").block_until_ready(result)
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
+def microseconds(call):
+    """For one call: the best of several batches."""
+
+    def batch(count):
+        start = time.perf_counter()
+        for _ in range(count - 1):
+            call()
+        _wait(call())
+        return (time.perf_counter() - start) / count
+
+    batch(1)
+    once = batch(1)
+    if once > _PATIENCE_SECONDS:
+        return once * 1e6
+    count = max(1, int(_BATCH_SECONDS / min(once, batch(2))))
+    return min(batch(count) for _ in range(_BATCHES if once < 0.02 else 2)) * 1e6
+
+
+@cache
+def copy_rate(device):
+    """Bytes read plus written in a microsecond, by a large copy into memory that is already in use."""
+    source = torch.rand(1 << (28 if device == "cuda" else 26), device=device)
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / microseconds(lambda: target.copy_(source))
+
+
+def to_numpy(tensor):
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+    return tensor.numpy()
+
+
+def _tuple(result):
+    return result if isinstance(result, tuple) else (result,)
+
+
+def _backward(function, inputs, grad=None):
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    y = function(*leaves)
+    # Any values will do as the gradient, as long as they are not those of x or y.
+    grad = torch.empty_like(y).copy_(inputs[0].flip(0, 1)) if grad is None else grad
+    return lambda: torch.autograd.grad(y, leaves, grad, retain_graph=True)
+
+
+class Bench:
+    """Keeps what was compiled for a job, but not its arrays."""
+
+    def __init__(self, job, device, peers):
+        self.job, self.device, self.peers, self.compiled = job, device, peers, {}
+
+    def contenders(self, case):
+        """By name, functions that set a call up."""
+        inputs, on_cpu = case.inputs, self.device == "cpu"
+        bind = (
+            (lambda f: _backward(f, inputs)) if case.backward else (lambda f: partial(f, *inputs))
+        )
+        found = {"rowfold": lambda: bind(case.ours)}
+        if on_cpu and not case.backward:
+            found["rowfold numpy"] = lambda: partial(case.ours, *map(to_numpy, inputs))
+            found |= {
+                name: lambda f=f: partial(f, *map(to_numpy, inputs))
+                for name, f in case.others.items()
+            }
+        if case.torch:
+            found["eager"] = lambda: bind(case.torch)
+            found["compile"] = lambda: bind(
+                self.compiled.setdefault("torch", torch.compile(case.torch, dynamic=False))
+            )
+        if case.liger:
+            found["liger"] = lambda: bind(case.liger)
+        if case.array and not case.backward:
+            library = "numpy" if on_cpu else "cupy"
+            if all(tensor.dtype != torch.bfloat16 for tensor in inputs) and find_spec(library):
+                xp = import_module(library)
+                found[library] = lambda: partial(case.array, xp, *map(xp.from_dlpack, inputs))
+            if find_spec("jax"):
+                jax = import_module("jax")
+                jitted = self.compiled.setdefault("jax", jax.jit(partial(case.array, jax.numpy)))
+                narrow = [t.int() if t.dtype == torch.int64 else t for t in inputs]
+                found["jax"] = lambda: partial(jitted, *map(jax.dlpack.from_dlpack, narrow))
+        return {
+            name: make for name, make in found.items() if name in self.peers or "rowfold" in name
+        }
+
+    def run(self, timed):
+        torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = (
+            10_000
+        )
+        torch._functorch.config.donated_buffer = False
+        case, times, failed = cases.build(self.job, self.device), {}, {}
+        for name, make in self.contenders(case).items():
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    call = make()
+                    time.sleep(
+                        0.02 if timed and self.device == "cpu" else 0
+                    )  # the last one's threads stop spinning
+                    times[name] = microseconds(call) if timed else _wait(call())
+            except Exception as error:
+                if "rowfold" in name:
+                    raise
+                failed[name] = repr(error)[:200]
+        record = (
+            self.job | {"times": times, "failed": failed} | (self._checked(case) if timed else {})
+        )
+        del case, call
+        if self.device == "cuda":
+            torch.cuda.empty_cache()
+            if "cupy" in times:
+                import_module("cupy").get_default_memory_pool().free_all_blocks()
+        return record
+
+    def _checked(self, case):
+        results = _tuple(
+            _backward(case.ours, case.inputs)() if case.backward else case.ours(*case.inputs)
+        )
+        if case.reference:
+            expected, step = case.reference(*case.inputs)
+            pairs = [(results[0][::step].cpu(), expected)]
+        else:
+            exact = [t.double() if t.is_floating_point() else t for t in case.inputs]
+            pairs = zip(
+                results,
+                _tuple(_backward(case.torch, exact)() if case.backward else case.torch(*exact)),
+                strict=True,
+            )
+        for got, expected in pairs:
+            scale = expected.double().abs().max().item()
+            limit = (
+                scale * max(torch.finfo(got.dtype).eps, 2e-5) * 1.5
+                if got.is_floating_point()
+                else got.dtype == torch.int8
+            )
+            error = (got.double() - expected.double()).abs().max().item()
+            if not error <= limit:
+                raise AssertionError(
+                    f"wrong answer for {self.job}: off by {error} at scale {scale}"
+                )
+        read = (
+            case.read or sum(t.nbytes for t in case.inputs) + case.backward * case.inputs[0].nbytes
+        )
+        floor = (read + sum(t.nbytes for t in results)) / copy_rate(self.device)
+        if self.device == "cuda" or self.job["size"] == "small":
+            return {"floor": floor}
+        sizes = [t.nbytes for t in results]
+        filling = microseconds(
+            lambda: [torch.from_numpy(np.empty(size, np.uint8)).fill_(1) for size in sizes]
+        )
+        return {"floor": floor, "allocating floor": max(floor, filling + read / copy_rate("cpu"))}
+
+
+_benches = {}
+
+
+def run(number, job, device, peers, timed):
+    return _benches.setdefault(number, Bench(job, device, peers)).run(timed)

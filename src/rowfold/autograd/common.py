@@ -1,0 +1,110 @@
+"""What all derivatives share: element-wise kernels, sums to a shape, and `post`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rowfold import reductions, rows
+from rowfold.dtypes import as_dtype, computed
+from rowfold.formulas import derivatives
+from rowfold.formulas.tracing import Argument, Formula, bound
+from rowfold.formulas.users import trace_post
+from rowfold.interop.libraries import LIBRARIES, Scalars
+from rowfold.interop.pytorch import as_tensor, torch_type
+from rowfold.planning.job import type_after
+
+
+def first_order_only() -> None:
+    if torch.is_grad_enabled():
+        raise NotImplementedError("second derivatives (create_graph=True) are not provided")
+
+
+def tensors(*values: Any) -> list[Any]:
+    """Each as a tensor beside the others, or None."""
+    if all(value is None or isinstance(value, Tensor) for value in values):
+        return list(values)
+    device = next(value.device for value in values if isinstance(value, Tensor))
+    return [
+        v if v is None or isinstance(v, Tensor) else as_tensor(np.asarray(v), device)
+        for v in values
+    ]
+
+
+def real_only(*values: Any) -> None:
+    if any(isinstance(value, Tensor) and value.is_complex() for value in values):
+        raise NotImplementedError("derivatives of complex functions are not provided")
+
+
+def working_type(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def mapped(formula: Callable[..., Any], dtype: torch.dtype, first: Tensor, *others: Any) -> Tensor:
+    """`formula` of each element of `first` and of `others`, which broadcast to it."""
+    return rows.dequantize(first, post=formula, operands=others, out_dtype=dtype)
+
+
+def summed_to(grad: Tensor, like: Tensor) -> Tensor:
+    """The gradient of what was broadcast."""
+    extra = grad.ndim - like.ndim
+    axes = tuple(a for a in range(grad.ndim) if a < extra or like.shape[a - extra] != grad.shape[a])
+    if not axes and grad.dtype == like.dtype:
+        return grad
+    return reductions.sum(grad, axes, out_dtype=like.dtype).reshape(like.shape)
+
+
+class _Post(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, formula: Formula, dtype: torch.dtype, *args: Any) -> Tensor:
+        ctx.save_for_backward(*(arg if isinstance(arg, Tensor) else None for arg in args))
+        ctx.formula, ctx.numbers = formula, [None if isinstance(a, Tensor) else a for a in args]
+        return mapped(bound(derivatives.value, formula), dtype, *args)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        first_order_only()
+        args = [n if t is None else t for t, n in zip(ctx.saved_tensors, ctx.numbers, strict=True)]
+
+        def of(which: int) -> Tensor:
+            arg, formula = args[which], bound(derivatives.gradient, ctx.formula, which)
+            dtype = arg.dtype if arg.shape == grad.shape else working_type(arg.dtype)
+            return summed_to(mapped(formula, dtype, grad, *args), arg)
+
+        return (
+            None,
+            None,
+            *(of(n) if needed else None for n, needed in enumerate(ctx.needs_input_grad[2:])),
+        )
+
+
+def finished(
+    y: Tensor, natural: torch.dtype, out_dtype: Any, post: Any, operands: Sequence[Any]
+) -> Tensor:
+    """`post` and the last cast, for a result that has not been rounded to its `natural` type yet."""
+    dtype = natural if out_dtype is None else torch_type(as_dtype(out_dtype, "out_dtype"))
+    if post is None:
+        if len(operands):
+            raise ValueError("operands: given without post")
+        return (
+            y.to(dtype)
+            if dtype.is_floating_point or dtype.is_complex
+            else rows.dequantize(y.detach(), out_dtype=dtype)
+        )
+    args = [
+        y,
+        *(o if isinstance(LIBRARIES[type(o)], Scalars) else tensors(y, o)[1] for o in operands),
+    ]
+    real_only(*args)
+    views = [LIBRARIES[type(arg)].view(arg, 0, "operands") for arg in args]
+    formula, constants = trace_post(post, tuple(Argument(computed(v.dtype), v.weak) for v in views))
+    if out_dtype is None:
+        dtype = torch_type(type_after(as_dtype(natural, "x"), formula))
+    if dtype.is_complex:
+        raise NotImplementedError("derivatives of complex functions are not provided")
+    with torch.set_grad_enabled(dtype.is_floating_point and formula.dtypes[0].kind == "f"):
+        return _Post.apply(formula, dtype, *args, *constants)

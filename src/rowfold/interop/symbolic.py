@@ -1,0 +1,147 @@
+"""Tensors that PyTorch is only tracing. A call on them becomes one custom op.
+
+The op's result shapes come from the call's own planner, run without a back end. Eager calls never
+come here.
+"""
+
+from __future__ import annotations
+
+import base64
+import pickle
+from collections.abc import Hashable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+from rowfold.dtypes import as_dtype
+from rowfold.interop import calls
+from rowfold.interop.libraries import Array, Deferred, Device, Redirect
+from rowfold.interop.pytorch import PyTorch, torch_device, torch_type
+from rowfold.planning.views import View
+
+
+class _Recipe(NamedTuple):
+    """All of a call except its tensors."""
+
+    planner: calls.Planner
+    numbers: tuple[Any, ...]  # for each array; `Tensor` where a tensor goes
+    arrays: int
+    options: tuple[Any, ...]
+    post: Any
+
+    def filled(self, tensors: Sequence[Tensor]) -> list[Any]:
+        """With a new tensor for each `out`, since the op changes none of its inputs."""
+        rest, names = (
+            iter(tensors),
+            calls.argument_names(self.planner, len(self.numbers), self.arrays),
+        )
+        given = [next(rest) if number is Tensor else number for number in self.numbers]
+        return [
+            torch.empty_like(a) if name == "out" and a is not None else a
+            for name, a in zip(names, given, strict=True)
+        ]
+
+    def outline(self, arrays: list[Any]) -> Any:
+        return calls.draw_up(None, self.planner, arrays, self.arrays, self.options, self.post)[2]
+
+
+@lru_cache(calls.MOST_PLANS)
+def _decoded(text: str) -> _Recipe:
+    return pickle.loads(base64.b64decode(text))
+
+
+def _views(returned: Any) -> list[View]:
+    return [
+        leaf
+        for leaf in tree_leaves(returned, lambda x: isinstance(x, View))
+        if isinstance(leaf, View)
+    ]
+
+
+@torch.library.custom_op("rowfold::call", mutates_args=())
+def call_op(recipe: str, tensors: list[Tensor]) -> list[Tensor]:
+    known = _decoded(recipe)
+    arrays = known.filled(tensors)
+    with torch.no_grad():
+        result = calls.call(
+            known.planner, arrays[: known.arrays], known.options, known.post, arrays[known.arrays :]
+        )
+    return (
+        [result]
+        if isinstance(result, Tensor)
+        else [r for r in tree_leaves(result) if isinstance(r, Tensor)]
+    )
+
+
+@call_op.register_fake
+def _(recipe: str, tensors: list[Tensor]) -> list[Tensor]:
+    known = _decoded(recipe)
+    arrays = known.filled(tensors)
+    return [
+        arrays[v.slot]
+        if v.slot >= 0
+        else tensors[0].new_empty_strided(v.shape, v.strides, dtype=torch_type(v.dtype))
+        for v in _views(known.outline(arrays))
+    ]
+
+
+def _concrete(option: Any) -> Any:
+    if isinstance(option, tuple) and type(option) is tuple:
+        return tuple(map(_concrete, option))
+    return (
+        int(option)
+        if isinstance(option, torch.SymInt)
+        else float(option)
+        if isinstance(option, torch.SymFloat)
+        else option
+    )
+
+
+class Symbolic(PyTorch):
+    def read(self, array: Array) -> tuple[Hashable, int]:
+        if array.requires_grad and torch.is_grad_enabled():
+            raise Redirect("rowfold.autograd")
+        raise Deferred(self.defer)
+
+    def view(self, array: Array, slot: int, argument: str) -> View:
+        return View(slot, as_dtype(array.dtype, argument), tuple(array.shape), array.stride())
+
+    def upload(self, host: np.ndarray, device: Device) -> Array:
+        return torch.tensor(
+            host.tolist(), dtype=torch_type(host.dtype), device=torch_device(device)
+        ).reshape(host.shape)
+
+    def defer(
+        self,
+        planner: calls.Planner,
+        arrays: list[Any],
+        count: int,
+        options: tuple[Any, ...],
+        post: Any,
+    ) -> Any:
+        tensors = [array for array in arrays if isinstance(array, Tensor)]
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+            raise Redirect("rowfold.autograd")
+        arrays = list(map(_concrete, arrays))
+        _, device = calls.common_place(planner, arrays, count)
+        for n, array in enumerate(arrays):
+            if isinstance(array, list | tuple | np.ndarray):
+                arrays[n] = self.upload(np.asarray(array), device)
+        numbers = tuple(Tensor if isinstance(array, Tensor) else array for array in arrays)
+        recipe = _Recipe(planner, numbers, count, _concrete(options), post)
+        tensors = [array for array in arrays if isinstance(array, Tensor)]
+        results = iter(call_op(base64.b64encode(pickle.dumps(recipe)).decode(), tensors))
+
+        def delivered(view: Any) -> Any:
+            if not isinstance(view, View):
+                return view
+            return next(results) if view.slot < 0 else arrays[view.slot].copy_(next(results))
+
+        return tree_map(delivered, recipe.outline(arrays), is_leaf=lambda x: isinstance(x, View))
+
+
+SYMBOLIC = Symbolic()

@@ -1,0 +1,54 @@
+"""Switches a model's layers by changing their class, so that all else about them stays."""
+
+import logging
+
+from torch import nn
+
+from rowfold.nn import families, layers
+
+_log = logging.getLogger("rowfold")
+_OWN: dict[type, type] = {
+    nn.RMSNorm: layers.RMSNorm,
+    nn.LayerNorm: layers.LayerNorm,
+    nn.GroupNorm: layers.GroupNorm,
+    nn.Embedding: layers.Embedding,
+}
+
+
+def _obstacle(layer: nn.Module, replacement: type | None) -> str | None:
+    if replacement is None:
+        return "its class is not one whose arithmetic is known"
+    if "forward" in vars(layer):
+        return "its forward has been replaced"
+    if isinstance(layer, nn.Embedding) and (options := layers.unsupported_options(layer)):
+        return f"it uses {', '.join(options)}"
+    if type(layer) not in _OWN and not families.agrees(type(layer)):
+        return "this version of its class computes something else"
+    return None
+
+
+def _is_candidate(layer: nn.Module) -> bool:
+    name = type(layer).__name__
+    named = name.endswith(("RMSNorm", "LayerNorm", "GroupNorm"))
+    done = families.is_switched(layer) or isinstance(layer, tuple(_OWN.values()))
+    return (named or isinstance(layer, tuple(_OWN))) and not done
+
+
+def patch(model: nn.Module) -> list[str]:
+    """Switch norm and embedding layers to rowfold in place, and return their names.
+
+    A layer that might compute something else is left alone, with a warning on the "rowfold" logger.
+    """
+    changed, skipped = [], dict[tuple[str, str], list[str]]()
+    for name, layer in model.named_modules():
+        if _is_candidate(layer):
+            replacement = _OWN.get(type(layer)) or families.switched_class(type(layer))
+            obstacle = _obstacle(layer, replacement)
+            if replacement is not None and obstacle is None:
+                layer.__class__ = replacement
+                changed.append(name)
+            else:
+                skipped.setdefault((type(layer).__name__, str(obstacle)), []).append(name)
+    for (kind, obstacle), names in skipped.items():
+        _log.warning("left %s alone, as %s: %s", kind, obstacle, ", ".join(names))
+    return changed

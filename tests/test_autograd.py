@@ -1,0 +1,192 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from devices import assert_close, host
+from test_rows import GOLDEN
+from torch.utils.checkpoint import checkpoint
+
+import rowfold as rf
+from rowfold import math as m
+
+MASK = [[True, False, True, True], [False, True, True, False], [True, True, True, True]]
+IDS, OFFSETS = [2, 0, 2, 1, 1, 0], [0, 3, 3]
+X, ROW = (3, 4), (4,)
+
+
+def with_nan(x):
+    return torch.where(torch.tensor(MASK, device=x.device), x, np.nan)
+
+
+def all_activations(y, s):
+    first = m.gelu(y) + m.mish(s * y) + m.elu(y) * m.sigmoid(s) + m.softplus(y, 2) + m.hardswish(y)
+    return (
+        first
+        + m.pow(abs(y), s)
+        + m.log(y * y)
+        + m.maximum(y, s)
+        + m.rsqrt(s * s + 1)
+        + m.relu(y, s)
+        + m.round(y)
+    )
+
+
+# The shapes of the arguments, and a function of them.
+CASES = {
+    "rms_norm": ([X, ROW, ROW], lambda x, w, b: rf.rms_norm(x, w, b, weight_offset=1.0)),
+    "layer_norm of columns": ([X, (3, 1), ROW], lambda x, w, b: rf.layer_norm(x, w, b, axis=0)),
+    "residual": ([X, ROW, ROW], lambda x, w, r: rf.rms_norm(x, w, residual=r)),
+    "repeat": ([(4, 4), (2, 4)], lambda x, w: rf.rms_norm(x, w, repeat=True)),
+    "l2_norm": ([X], rf.l2_norm),
+    "l2_norm_many": ([X, X], lambda *xs: tuple(rf.l2_norm_many(xs))),
+    "group_norm": ([(2, 3, 2), (3,), (3,)], lambda x, w, b: rf.group_norm(x, 2, w, b)),
+    "gated norm": ([X, X], lambda x, g: rf.layer_norm(x, post=lambda y, g: m.silu(g) * y * 0.5, operands=(g,))),
+    "post": ([X, (1,)], lambda x, s: rf.mean(x, 0, post=all_activations, operands=(s,))),
+    **{name: ([X], lambda x, name=name: getattr(rf, name)(x, 1)) for name in ("sum", "mean", "prod", "min", "logsumexp", "var")},
+    **{f"masked {name}": ([X], lambda x, name=name: getattr(rf, name)(x, 0, where=MASK, keepdims=True)) for name in ("mean", "prod", "max", "std")},
+    **{name: ([X], lambda x, name=name: getattr(rf, name)(with_nan(x), 1)) for name in ("nansum", "nanmean", "nanvar", "nanstd", "nanmin", "nanmax")},
+    **{f"norm {p}": ([X], lambda x, p=p: rf.vector_norm(x, 1, ord=p)) for p in (0.5, 1, 2.5, np.inf, -np.inf)},
+    "floored norm": ([X], lambda x: rf.vector_norm(x, 0, eps=2.0)),
+    "power sum": ([X], lambda x: rf.vector_norm(x, ord=3, eps=1.0, eps_mode="add", root=False)),
+    "hypot": ([X], lambda x: rf.reduce(x, rf.ops.hypot, 1)),
+    **{f"{name} scan": ([X], lambda x, name=name: rf.scan(x, getattr(rf.ops, name), 1)) for name in ("add", "multiply", "maximum", "logaddexp", "hypot")},
+    "exclusive sum": ([X], lambda x: rf.cumulative_sum(x, 0, exclusive=True, reverse=True)),
+    "exclusive product": ([X], lambda x: rf.cumulative_prod(x, 1, exclusive=True, reverse=True)),
+    "initial product": ([X], lambda x: rf.cumulative_prod(x, 0, include_initial=True)),
+    "reverse minimum": ([X], lambda x: rf.cumulative_min(x, 1, reverse=True, return_indices=True)[0]),
+    "recurrence": ([ROW, X, (3,)], lambda a, b, h: rf.linear_recurrence(a, b, 1, initial=h)),
+    "reset recurrence": ([X, X, ()], lambda a, b, h: rf.linear_recurrence(a, b, 0, initial=h, reset=MASK, reverse=True)),
+    "discount": ([ROW], lambda b: rf.linear_recurrence(0.9, b, reverse=True)),
+    "get_rows": ([X, ROW], lambda t, s: rf.get_rows(t, IDS, post=lambda y, s: y * s, operands=(s,))),
+    "batched get_rows": ([(2, 3, 2)], lambda t: rf.get_rows(t, [[2, 2], [0, 1]])),
+    "weighted bags": ([X, (6,)], lambda t, w: rf.embedding_bag(t, IDS, OFFSETS, weights=w, padding_idx=1)),
+    **{f"{mode} bags": ([X], lambda t, mode=mode: rf.embedding_bag(t, [[0, 2, 1], [], [1], [2, 2]], mode=mode, padding_idx=1)) for mode in ("mean", "max")},
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_gradcheck(device, random, name):
+    if device.name == "interpreter":
+        pytest.skip("slow in the interpreter; the kernels are tested on their own")
+    shapes, function = CASES[name]
+    args = [
+        torch.tensor(random.standard_normal(s), device=device.torch_device, requires_grad=True)
+        for s in shapes
+    ]
+    assert torch.autograd.gradcheck(function, args)
+    with torch.no_grad():
+        plain = function(*args)
+    torch.testing.assert_close(function(*args), plain, rtol=1e-14, atol=1e-14)
+
+
+def leaf(device, values, dtype=torch.float32):
+    return torch.tensor(values, dtype=dtype, device=device.torch_device, requires_grad=True)
+
+
+def gradient(device, function, values):
+    x = leaf(device, values)
+    function(x).sum().backward()
+    return x.grad
+
+
+def test_hard_cases(device):
+    assert_close(
+        gradient(device, lambda x: rf.rms_norm(x, eps=0), [3, 4]), [0.0452548, -0.0339411], ulps=30
+    )
+    assert_close(gradient(device, rf.prod, [3, 0, 5]), [0, 15, 0])
+    assert_close(gradient(device, rf.cumulative_prod, [3, 0, 5]), [1, 18, 0])
+    assert_close(
+        gradient(device, lambda x: rf.cumulative_logsumexp(x)[-1], [-np.inf, -np.inf, 0]), [0, 0, 1]
+    )
+    assert_close(gradient(device, rf.vector_norm, [0, 0]), [0, 0])
+    assert_close(gradient(device, rf.std, [1, 1]), [0, 0])
+    assert_close(gradient(device, rf.logsumexp, [1e30, 1e30]), [0.5, 0.5])
+    x, grad = leaf(device, [3, 4]), torch.tensor([1.0, 0], device=device.torch_device)
+    (rf.rms_norm(x, eps=0) + x).backward(grad)
+    assert_close(x.grad, [1.1810193, -0.1357645])
+    assert grad.tolist() == [1, 0]
+
+
+def test_ties_follow_torch(device):
+    values = [1, 3, 3, 0, 3]
+    for ours, theirs in [
+        (rf.max, torch.amax),
+        (rf.cumulative_max, lambda x: x.cummax(0).values),
+        (
+            lambda x: rf.dequantize(
+                x, post=lambda y: m.clip(y, 0, 3) + m.relu(y) + m.maximum(y, 1)
+            ),
+            lambda x: x.clamp(0, 3) + x.relu() + x.maximum(x.new_ones(1)),
+        ),
+    ]:
+        assert_close(gradient(device, ours, values), host(gradient(device, theirs, values)))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_mixed_dtypes_and_checkpointing(device, random, autocast):
+    x, weight = (
+        leaf(device, random.standard_normal((4, 32)), torch.bfloat16),
+        leaf(device, random.standard_normal(32)),
+    )
+    with torch.autocast(device.torch_device, torch.bfloat16, autocast):
+        y = checkpoint(rf.rms_norm, x, weight, use_reentrant=False)
+    y.sum().backward()
+    wide_x, wide_weight = (t.detach().double().requires_grad_() for t in (x, weight))
+    F.rms_norm(wide_x, (32,), wide_weight, 1e-6).sum().backward()
+    assert (y.dtype, x.grad.dtype) == (torch.bfloat16, torch.bfloat16)
+    assert_close(x.grad, host(wide_x.grad))
+    assert_close(weight.grad, host(wide_weight.grad), np.float32)
+
+
+def test_operands_of_a_quantized_lookup_get_gradients():
+    scale = torch.ones((), requires_grad=True)
+    table = rf.QuantizedTensor(GOLDEN["Q8_0.raw"], "Q8_0")
+    rf.get_rows(table, [0, 1], post=lambda y, s: y * s, operands=(scale,)).sum().backward()
+    assert scale.grad.item() == pytest.approx(GOLDEN["Q8_0.f32"][:2].sum(), rel=1e-5)
+
+
+def test_a_result_may_be_changed_in_place():
+    x = torch.ones(2, 3, requires_grad=True)
+    rf.sum(x, 0).mul_(2).sum().backward()
+    assert x.grad.tolist() == [[2] * 3] * 2
+
+
+def test_results_that_are_no_real_numbers_need_no_gradient():
+    x = torch.tensor([1.0, 300.0], requires_grad=True)
+    assert rf.argmax(x) == 1
+    assert rf.sum(x, out_dtype=torch.int8) == 127
+    assert rf.rms_norm(x, post=lambda y: y > 1).tolist() == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda x: rf.reduce(x, rf.Monoid(lambda a, b: a + b, 0)), NotImplementedError, "Monoid"),
+        (lambda x: rf.scan(x, rf.Monoid(lambda a, b: a + b, 0)), NotImplementedError, "Monoid"),
+        (lambda x: rf.sum(x * 1j), NotImplementedError, "complex"),
+        (lambda x: rf.rms_norm_backward(x, x), NotImplementedError, "no derivative"),
+        (lambda x: rf.rms_norm(x, out=torch.empty(3)), ValueError, "out"),
+        (lambda x: rf.rms_norm(x.detach(), out=x), ValueError, "out"),
+        (
+            lambda x: torch.autograd.grad(rf.rms_norm(x)[0], x, create_graph=True),
+            NotImplementedError,
+            "second",
+        ),
+        (
+            lambda x: torch.func.jvp(rf.sum, (x.detach(),), (x.detach(),)),
+            NotImplementedError,
+            "forward-mode",
+        ),
+    ],
+)
+def test_a_result_is_never_cut_off_silently(call, error, message):
+    with pytest.raises(error, match=message):
+        call(torch.ones(3, requires_grad=True))
+
+
+def test_writing_to_out_invalidates_saved_tensors():
+    x, other = torch.ones(3, requires_grad=True), torch.ones(3)
+    y = x * other
+    rf.cumulative_sum(other, out=other)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        y.sum().backward()

@@ -1,0 +1,126 @@
+"""Arrays of every library in and out, however they are stored."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from devices import BF16, assert_close, assert_same_bits, draw
+from test_rows import GOLDEN
+
+import rowfold as rf
+
+
+def test_odd_storage_gives_what_a_clean_copy_gives(random, tmp_path):
+    x = draw(random, (5, 40))
+    records = np.zeros(x.shape, [("tag", "u1"), ("value", "f4")])
+    records["value"] = x
+    shifted = np.frombuffer(b"\0" + x.tobytes(), np.float32, offset=1).reshape(x.shape)
+    mapped = np.memmap(tmp_path / "x", np.float32, "w+", shape=x.shape)
+    mapped[:] = x
+    for function in (rf.layer_norm, lambda v: rf.sum(v, 1), lambda v: rf.cumulative_sum(v, 0)):
+        for stored in (records["value"], x.astype(">f4"), shifted, mapped):
+            assert_same_bits(function(stored), function(x))
+        assert_same_bits(function(np.broadcast_to(x[0], x.shape)), function(np.tile(x[0], (5, 1))))
+    for out in (records["value"], x.astype(">f4")):
+        assert rf.cumulative_sum(x, 1, out=out) is out
+        assert np.array_equal(out, rf.cumulative_sum(x, 1))
+
+
+def test_lists_and_numbers_follow_the_other_arguments():
+    assert rf.sum([[1, 2], [3, 4]], 0).tolist() == [4, 6]
+    assert rf.sum(2.5) == 2.5 and isinstance(rf.sum(np.ones(2)), np.float64)
+    assert isinstance(rf.rms_norm([3.0, 4.0], torch.ones(2)), torch.Tensor)
+    assert rf.rms_norm(torch.ones(2), [2, 3], 1, eps=0).tolist() == [3, 4]
+    assert rf.sum(np.ones(2), post=lambda y, z: y * z, operands=(1j,)) == 2j
+
+
+def test_lazy_conjugates_and_negations():
+    z = torch.tensor([1 + 2j, 3 + 4j])
+    assert rf.sum(z.conj()) == 4 - 6j
+    assert rf.sum(z.conj().imag) == -6 and rf.sum(z.imag) == 6
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: rf.sum(np.ma.array([1, 2])), TypeError, "masked"),
+        (lambda: rf.sum(np.array(["a"])), TypeError, "x: got dtype"),
+        (lambda: rf.sum("text"), TypeError, "x: got dtype"),
+        (lambda: rf.sum(None), TypeError, "x: got None"),
+        (lambda: rf.sum(np.ones(2), out_dtype="int3"), TypeError, "out_dtype"),
+        (lambda: rf.sum(torch.ones(2, device="meta")), ValueError, "meta"),
+        (lambda: rf.sum(torch.ones(2).to_sparse()), TypeError, "sparse"),
+        (
+            lambda: rf.rms_norm(np.ones(2), torch.ones(2, device="meta")),
+            ValueError,
+            "weight: got an array on meta",
+        ),
+        (lambda: rf.rms_norm(np.ones(2), out=[0, 0]), TypeError, "out"),
+        (lambda: rf.rms_norm(np.ones(2), out=np.frombuffer(bytes(16))), ValueError, "read-only"),
+        (lambda: rf.rms_norm(torch.ones(2), out=torch.ones(1).expand(2)), ValueError, "overlap"),
+        (lambda: rf.set_num_threads(0), ValueError, "threads"),
+    ],
+)
+def test_what_is_refused(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
+
+
+def test_neighbours_are_not_disturbed():
+    threads, x = torch.get_num_threads(), torch.ones(1 << 21)
+    result, reference = rf.cumulative_sum(x), weakref.ref(x)
+    for tensor in (x, result):
+        tensor.untyped_storage().resize_(0)  # as FSDP does
+    gc.disable()
+    try:
+        del x, tensor
+        assert reference() is None
+    finally:
+        gc.enable()
+    assert torch.get_num_threads() == threads
+
+
+def test_freed_storage_is_refused_even_with_a_cached_plan():
+    x = torch.ones(64)
+    rf.sum(x)
+    x.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="without storage"):
+        rf.sum(x)
+
+
+def test_jax(random):
+    jax = pytest.importorskip("jax")
+    values = draw(random, (300, 70))
+    x = jax.numpy.asarray(values)
+    for _ in range(3):  # the input is still being computed, and is dropped at once
+        y = rf.cumulative_sum(jax.numpy.cos(x @ x.T), 1)
+        assert isinstance(y, jax.Array) and y.device == x.device
+        assert_close(np.asarray(y * 2), 2 * np.cumsum(np.asarray(jax.numpy.cos(x @ x.T), float), 1))
+    assert_same_bits(np.asarray(rf.max(x.astype(BF16), 0)), values.astype(BF16).max(0))
+    assert np.asarray(rf.argmax(x)) == values.argmax()
+    table = rf.QuantizedTensor(jax.numpy.asarray(GOLDEN["Q4_0.raw"]), "Q4_0")
+    assert_same_bits(np.asarray(rf.get_rows(table, [3])), GOLDEN["Q4_0.f32"][[3]])
+    with pytest.raises(TypeError, match=r"outside jax\.jit"):
+        jax.jit(rf.sum)(x)
+    with pytest.raises(TypeError, match="out"):
+        rf.rms_norm(x, out=x)
+
+
+def test_cupy(cuda, random):
+    cupy = pytest.importorskip("cupy")
+    values = draw(random, (3000, 70))
+    with cupy.cuda.Stream(non_blocking=True):
+        x = cupy.asarray(values)
+        for _ in range(200):
+            x = -x
+        y = rf.cumulative_sum(x[::-1, ::-1], 0)
+        assert isinstance(y, cupy.ndarray)
+        assert_close((y * 2).get(), 2 * np.cumsum(values[::-1, ::-1], 0, float))
+        assert_close(rf.sum(x[::-1, ::-2], 1).get(), values[::-1, ::-2].sum(1, float))
+        assert_same_bits(rf.get_rows(x[::-1], [0, 5]).get(), values[::-1][[0, 5]])
+        assert rf.get_rows_backward(cupy.ones((2, 3)), [1, 1], 2).tolist() == [[0] * 3, [2] * 3]
+        assert rf.layer_norm(x, out=x) is x
+    with pytest.raises(ValueError, match="weight: got an array on cpu"):
+        rf.rms_norm(x, values[0])

@@ -1,0 +1,178 @@
+import copy
+import logging
+import pickle
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from devices import GPU, host
+from gguf_files import write_gguf
+from test_rows import GOLDEN
+from torch import nn
+
+import rowfold as rf
+import rowfold.nn
+from rowfold.nn import families
+
+DEVICE = "cuda" if GPU == "cuda" else "cpu"
+SMALL = {
+    "vocab_size": 50,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+def tiny_model(family):
+    torch.manual_seed(0)
+    if family == "T5":
+        config = transformers.T5Config(
+            vocab_size=50,
+            d_model=32,
+            d_ff=48,
+            d_kv=16,
+            num_layers=1,
+            num_heads=2,
+            decoder_start_token_id=0,
+        )
+        model = transformers.T5ForConditionalGeneration(config)
+    else:
+        config = getattr(transformers, f"{family}Config")(**SMALL, tie_word_embeddings=True)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    for parameter in model.parameters():
+        nn.init.normal_(parameter, std=0.3)
+    return model.to(DEVICE).eval()
+
+
+def outcome(model):
+    ids = torch.arange(12, device=DEVICE).view(2, 6)
+    result = model(input_ids=ids, labels=ids)
+    return result.logits, torch.autograd.grad(result.loss, list(model.parameters()))
+
+
+@pytest.mark.parametrize(
+    "family", ["Llama", "Mistral", "Qwen2", "Qwen3", "Phi", "Phi3", "Olmo", "Olmo2", "Gemma", "T5"]
+)
+def test_patched_families_compute_the_same(family):
+    model = tiny_model(family)
+    expected, keys = outcome(model), list(model.state_dict())
+    norms = [name for name, layer in model.named_modules() if type(layer).__name__.endswith("Norm")]
+    assert set(norms) <= set(rowfold.nn.patch(model))
+    assert norms and list(model.state_dict()) == keys
+    assert rowfold.nn.patch(model) == []
+    torch.testing.assert_close(outcome(model), expected, rtol=1e-3, atol=1e-5)
+
+
+def test_what_survives_a_patch():
+    model, calls = tiny_model("Llama"), []
+    parameters, kind = list(model.parameters()), type(model.model.norm)
+    hook = model.model.norm.register_forward_hook(lambda *args: calls.append(1))
+    rowfold.nn.patch(model)
+    expected = outcome(model)
+    hook.remove()
+    assert calls == [1] and isinstance(model.model.norm, kind)
+    assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
+    for clone in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert families.is_switched(clone.model.norm)
+        assert clone.lm_head.weight is clone.model.embed_tokens.weight
+        torch.testing.assert_close(outcome(clone), expected, rtol=0, atol=0)
+
+
+def test_doubtful_layers_are_left_alone_and_reported(caplog):
+    class ShiftedLayerNorm(nn.LayerNorm):
+        def forward(self, x):
+            return super().forward(x) + 1
+
+    class LlamaRMSNorm(transformers.models.llama.modeling_llama.LlamaRMSNorm):
+        __module__ = "transformers.models.future"
+
+        def forward(self, x):
+            return super().forward(x) * 1.01
+
+    wrapped = nn.LayerNorm(4)
+    wrapped.forward = lambda x: x
+    model = nn.Sequential(
+        ShiftedLayerNorm(4),
+        LlamaRMSNorm(4),
+        nn.Embedding(4, 4, max_norm=1),
+        wrapped,
+        nn.LayerNorm(4),
+    )
+    with caplog.at_level(logging.WARNING, "rowfold"):
+        assert rowfold.nn.patch(model) == ["4"]
+    assert len(caplog.records) == 4 and "max_norm" in caplog.text
+
+
+@pytest.mark.parametrize("mode", ["float32", "bfloat16", "autocast"])
+@pytest.mark.parametrize(
+    ("name", "args"),
+    [
+        ("RMSNorm", [6]),
+        ("RMSNorm", [(4, 6), 1e-3, False]),
+        ("LayerNorm", [(4, 6)]),
+        ("GroupNorm", [2, 4]),
+    ],
+)
+def test_layers_match_torch(name, args, mode):
+    torch.manual_seed(0)
+    dtype = torch.bfloat16 if mode == "bfloat16" else torch.float32
+    theirs, ours = (
+        getattr(module, name)(*args, device=DEVICE, dtype=dtype) for module in (nn, rowfold.nn)
+    )
+    for parameter in theirs.parameters():
+        nn.init.normal_(parameter)
+    ours.load_state_dict(theirs.state_dict())
+    x = (
+        torch.randn(3, 4, 6, device=DEVICE)
+        * torch.tensor([1e-4, 1, 100], device=DEVICE)[:, None, None]
+    )
+    x = x if mode == "float32" else x.bfloat16()
+    with torch.autocast(DEVICE, torch.bfloat16, mode == "autocast"):
+        torch.testing.assert_close(
+            ours(x), theirs(x), **({} if mode == "float32" else {"rtol": 2e-2, "atol": 2e-2})
+        )
+    with pytest.raises(ValueError, match="got shape"):
+        ours(x[:, :2, :5])
+
+
+def test_padding_row_gets_no_gradient():
+    layer = rowfold.nn.Embedding(4, 2, padding_idx=1, device=DEVICE)
+    layer(torch.tensor([1, 2, 2], device=DEVICE)).sum().backward()
+    assert layer.weight.grad[:, 0].tolist() == [0, 0, 2, 0]
+
+
+def test_quantized_layers(tmp_path):
+    raw, values = GOLDEN["Q4_K.raw"][:6], torch.from_numpy(GOLDEN["Q4_K.f32"][:6]).to(DEVICE)
+    path = write_gguf(
+        tmp_path / "m.gguf", {"token_embd.weight": (raw, "Q4_K"), "dense": np.float16([[1, 2]])}
+    )
+    embedding = rowfold.nn.QuantizedEmbedding.from_gguf(path)
+    model = nn.Sequential(
+        embedding, rowfold.nn.QuantizedLinear(embedding.table, np.ones(6, np.float32))
+    ).to(DEVICE)
+    ids = torch.tensor([[0, 5]], device=DEVICE)
+    torch.testing.assert_close(model(ids), values[ids] @ values.T + 1)
+    x, saved = torch.ones(2, 512, device=DEVICE, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: saved.append(t.dtype) or t, lambda t: t
+    ):
+        model[1](x).sum().backward()
+    assert saved == [torch.uint8]
+    torch.testing.assert_close((x.grad[0], model[1].bias.grad[0].item()), (values.sum(0), 2.0))
+    assert model.half()(ids).dtype == torch.float16
+    assert np.array_equal(host(model[0].data), raw)
+    other = rowfold.nn.QuantizedEmbedding(embedding.table.with_layout("planar"), torch.half)
+    other.load_state_dict(embedding.state_dict())
+    assert torch.equal(other(ids), embedding(ids))
+    assert rowfold.nn.QuantizedEmbedding.from_gguf(path, "dense")(torch.tensor([0])).tolist() == [
+        [1, 2]
+    ]
+    with pytest.raises(TypeError, match="QuantizedTensor"):
+        rowfold.nn.QuantizedLinear(rf.dequantize(embedding.table))
