@@ -22,7 +22,7 @@ class CompilingDriver:
     number, processors, alarm_address, alarm = 0, 132, 0, ctypes.c_int32()
 
     def __init__(self, target):
-        self.target, self.kernels = target, []
+        self.target, self.kernels, self.is_nvidia = target, [], target.backend == "cuda"
 
     def current_device(self):
         return 0

@@ -177,7 +177,7 @@ def _plan(
     for view, dtype in zip(inputs, fold.elements, strict=True):
         check_cast(view.dtype, dtype, "dtype")
     length = x.shape[axis]
-    shape = (*x.shape[:axis], length + bool(include_initial), *x.shape[axis + 1 :])
+    shape = (*x.shape[:axis], length + (1 if include_initial else 0), *x.shape[axis + 1 :])
     results = targets = [
         job.result(shape, d, out, None, x) for d, out in zip(fold.results, outs, strict=True)
     ]

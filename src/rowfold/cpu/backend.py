@@ -18,10 +18,10 @@ _BYTES_HEADER = bytes.__basicsize__ - 1  # where the contents of a bytes object 
 class CpuBackend:
     longest_fused_row = longest_summed_row = 1 << 18
     longest_lane_row = 4
-    narrow_columns = 64
 
     is_long_run = staticmethod(reduce.is_long_run)
     chunk_length = staticmethod(reduce.chunk_length)
+    folded_rows = staticmethod(reduce.folded_rows)
     check_ids = staticmethod(gather.plan_id_check)
     check_offsets = staticmethod(bags.plan_offset_check)
     group_ids = staticmethod(bags.plan_grouping)

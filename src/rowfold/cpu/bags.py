@@ -32,7 +32,7 @@ class Arguments(NamedTuple):
     ids: Operand
     steps: tuple[Any, ...]
     bags: Bags
-    pieces: tuple[Operand, ...]
+    pieces: tuple[tuple[Operand, ...], ...]
     operands: tuple[Operand, ...]
     outputs: tuple[Operand, ...]
 
@@ -51,7 +51,7 @@ def plan(job: Job, work: Bagging) -> None:
     arguments = Arguments(
         work.statistic, work.finish, operands(work.table, -1), work.decoding,
         *operands([work.lookup.ids], 0), numbers(work.lookup.steps), _kernel_bags(work.bags),
-        *(operands(views, -1) for views in (work.pieces, work.operands, work.outputs)),
+        tuple(operands(views, -1) for views in work.pieces), operands(work.operands, -1), operands(work.outputs, -1),
     )  # fmt: skip
     cell_bytes = 4 * values * (1 + work.bags.total / count)
     submit(
@@ -93,14 +93,14 @@ def combine_bags(k: Cpu, task: Value, tiling: Tiling, work: Arguments) -> None:
 
             each_place(write)
 
-        if not work.bags.pieces_first:
+        if not work.bags.makes_pieces:
             with k.when(span.length == 0):
                 finish(lambda vector: nothing)
         with k.when(span.length > 0):
             with k.loop(0, count * values, LANES) as start:
                 states[start // LANES] = nothing
-            with k.loop(0, span.singles) as single:
-                position, table = span.position(single), Cursor.start(work.table).moved(1, column)
+            with k.loop(0, span.levels[0].length) as single:
+                position, table = span.levels[0].at(single), Cursor.start(work.table).moved(1, column)
                 row, upcoming = (
                     id_at(position),
                     id_at(lesser(position + _AHEAD, work.bags.total - 1)),
@@ -115,13 +115,12 @@ def combine_bags(k: Cpu, task: Value, tiling: Tiling, work: Arguments) -> None:
 
                 rows = (table.shifted(work.steps, number) for number in (row, upcoming))
                 each_vector(k, work.decoding, next(rows), count, absorb, next(rows))
-            if work.pieces:
-                with k.loop(span.first_piece, span.first_piece + span.pieces) as piece:
+            for pieces, items in zip(work.pieces, span.levels[1:], strict=True):
+                with k.loop(0, items.length) as number:
+                    piece = Cursor.start(pieces).moved(0, items.at(number))
 
-                    def merge(
-                        move: Callable[[Cursor], Cursor], vector: Value, mask: Value | None
-                    ) -> None:
-                        (found,) = move(Cursor.start(work.pieces).moved(0, piece)).read(k, -1, mask)
+                    def merge(move: Callable[[Cursor], Cursor], vector: Value, mask: Value | None) -> None:
+                        (found,) = move(piece).read(k, -1, mask)  # noqa: B023
                         states[vector] = statistic.combine(states[vector], found)
 
                     each_place(merge)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,6 +12,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from rowfold.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, INT64, UINT16, UINT32, DType
+from rowfold.formulas import elementary
 from rowfold.formulas.statistics import State
 from rowfold.formulas.values import Scalar, Value, convert, primitive, select
 from rowfold.planning.emitter import Emitter, Variable
@@ -147,14 +149,42 @@ class Instructions(Emitter):
             ref = self._cast(args[0], dtype, kind)
         return Value(self, dtype, ref)
 
+    def call(self, function: Callable[..., Value], *args: Value) -> Value:
+        (x, *_) = args
+        if function is elementary.decay and "+avx512dq" in self.features and is_vector(x) and x.dtype == FLOAT32:
+            power = x * math.log2(math.e)
+            round_down = I32(9)
+            fraction = self._avx512("reduce.ps", power.ref, round_down)
+            return self._avx512("scalef.ps", elementary.exp2_of_fraction(fraction).ref, power.ref)
+        return function(*args)
+
+    def _avx512(self, name: str, first: Any, second: Any) -> Value:
+        every_lane, default_rounding = ir.IntType(LANES)(-1), I32(4)
+        args = first, second, first.type(None), every_lane, default_rounding
+        return Value(self, FLOAT32, self.intrinsic(f"llvm.x86.avx512.mask.{name}.512", first.type, *args))
+
+    def _to_bfloat16(self, value: Value) -> Any:
+        def by_hand() -> Value:
+            bits = value.view(UINT32)
+            nearest = select(value != value, bits | 0x400000, bits + 0x7FFF + (bits >> 16 & 1))
+            return (nearest >> 16).astype(UINT16)
+
+        if "+avx512bf16" not in self.features or not is_vector(value):
+            return by_hand().ref
+        # The instruction flushes subnormals, which are rare enough to branch on.
+        words, bits = (ir.VectorType(ir.IntType(width), LANES) for width in (16, 1))
+        result = self.variable(Value(self, UINT16, self.intrinsic("llvm.x86.avx512bf16.cvtneps2bf16.512", words, value.ref)))
+        subnormal = self.intrinsic("llvm.x86.avx512.fpclass.ps.512", bits, value.ref, I32(0x20))
+        with self.builder.if_then(self.any(Value(self, BOOL, subnormal)).ref, likely=False):
+            result.set([by_hand()])
+        return result.get()[0].ref
+
     def _cast(self, value: Value, dtype: DType, kind: ir.Type) -> Any:
         build, source = self.builder, value.dtype
         if source == BFLOAT16:
             return (value.view(UINT16).astype(UINT32) << 16).view(FLOAT32).astype(dtype).ref
         if dtype == BFLOAT16:
-            bits = value.view(UINT32)
-            nearest = select(value != value, bits | 0x400000, bits + 0x7FFF + (bits >> 16 & 1))
-            return (nearest >> 16).astype(UINT16).ref
+            return self._to_bfloat16(value)
         if source == FLOAT16 and dtype != FLOAT32:
             return value.astype(FLOAT32).astype(dtype).ref
         if source.kind == "f" and dtype.kind == "f":

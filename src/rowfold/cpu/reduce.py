@@ -43,6 +43,11 @@ def chunk_length(work: Reduction) -> int:
     return 256 if work.steady else max(256, _CHUNK // max(work.shape[work.kept - 1], LANES))
 
 
+def folded_rows(work: Reduction) -> int:
+    width = work.shape[work.kept - 1]
+    return LANES * max(1, LANES // width) if width < 4 * LANES and width % LANES else 0
+
+
 class Arguments(NamedTuple):
     statistic: Statistic
     finish: Bound

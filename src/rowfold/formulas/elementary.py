@@ -67,6 +67,17 @@ def decay(x: Value) -> Value:
     return fma(fraction, scale, scale)
 
 
+def exp2_of_fraction(x: Value) -> Value:
+    """2 ** x in float32 for x from 0 to 1, exact at 0."""
+    return fma(_polynomial(x, _exp2_series()), x, 1)
+
+
+@cache
+def _exp2_series() -> list[float]:
+    points = (np.polynomial.chebyshev.chebpts1(64) + 1) / 2
+    return np.polynomial.polynomial.polyfit(points, np.expm1(points * math.log(2)) / points, 4, w=points / 2**points).tolist()
+
+
 def _moderate_expm1(x: Value) -> Value:
     exponent, fraction = _split_exp(_clamp(x, -50, 50))
     scale = power_of_two(exponent)

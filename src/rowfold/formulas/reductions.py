@@ -6,6 +6,7 @@ Their `finish` also gets the number of elements reduced and the call's scalar (c
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from rowfold.dtypes import BOOL, FLOAT64, INT32, INT64, UINT8, DType, computed, real_part
@@ -24,7 +25,7 @@ from rowfold.formulas.monoids import (
     simple,
 )
 from rowfold.formulas.scaled import Moments, Powers, WholePowers, unit
-from rowfold.formulas.statistics import Both, Element, Prepared, State, Statistic
+from rowfold.formulas.statistics import Both, Element, Prepared, State, Statistic, Sums
 from rowfold.formulas.tracing import Bound, bound
 from rowfold.formulas.values import Scalar, Value, select
 
@@ -53,7 +54,16 @@ def plain(fold: Fold) -> Fold:
 
 
 def of_operator(op: Monoid, request: Request) -> Fold:
-    return plain(op.fold((request.dtype,), request.chosen))
+    return plain(_narrowed(op.fold((request.dtype,), request.chosen), request))
+
+
+def _narrowed(fold: Fold, request: Request) -> Fold:
+    """Sums of small integers keep their state in 32 bits where that is certain to hold them."""
+    (elements,) = fold.elements
+    fits = elements.kind in "biu" and request.length < 2**31 >> 8 * elements.itemsize
+    if not (fits and isinstance(fold.statistic, Sums) and elements.itemsize < 4):
+        return fold
+    return fold._replace(statistic=replace(fold.statistic, dtypes=(INT32,)))
 
 
 def _changed(function: Bound, element: Element) -> Element:
@@ -86,7 +96,7 @@ def mean(request: Request) -> Fold:
     dtype = request.floating
     # Narrow integers add up exactly, and faster, as integers.
     exact = request.chosen is None and request.dtype.kind in "biu" and request.dtype.itemsize < 8
-    fold = ADD.fold((request.dtype,), None if exact else dtype)
+    fold = _narrowed(ADD.fold((request.dtype,), None if exact else dtype), request)
     statistic = fold.statistic
     if request.selective:
         statistic = Both(statistic, counting(request.index_type))

@@ -17,11 +17,11 @@ class GpuBackend:
     longest_fused_row = 1 << 17
     longest_lane_row = 1
     longest_summed_row = 1 << 13
-    narrow_columns = 0
     group_ids = None
 
     is_long_run = staticmethod(tuning.is_long_run)
-    chunk_length = staticmethod(tuning.chunk_length)
+    chunk_length = staticmethod(reduce.chunk_length)
+    folded_rows = staticmethod(tuning.folded_rows)
     combine_bags = staticmethod(bags.plan)
     scan = staticmethod(scan.plan)
     reduce = staticmethod(reduce.plan)
@@ -54,7 +54,7 @@ class GpuBackend:
     def _kernel(self, step: Step) -> Launcher:
         key = (step.launch.skeleton, step.launch.pattern, step.threads, step.wide)
         if key not in self._kernels:
-            self._kernels.setdefault(key, self.driver.load(compiler.write(*key)))
+            self._kernels.setdefault(key, self.driver.load(compiler.write(*key, self.driver.is_nvidia)))
         return self._kernels[key]
 
     def link(self, job: Job, stream: Callable[[int], int] | None) -> Callable[[list[int]], int]:

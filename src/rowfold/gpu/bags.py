@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
-from rowfold.formulas.statistics import Element, Merged, Statistic, tree
+from rowfold.formulas.statistics import Element, Merged, Statistic
 from rowfold.formulas.tracing import Bound
-from rowfold.formulas.values import Value, primitive, select
+from rowfold.formulas.values import Value, select
 from rowfold.gpu import tuning
-from rowfold.gpu.blocks import Several, Space, operands, space, submit
-from rowfold.gpu.gather import Table, filler, lookup_reach, place_of, run_for, table_of
+from rowfold.gpu.blocks import Several, operands, submit
+from rowfold.gpu.gather import Table, filler, lookup_reach, run_for, table_of
 from rowfold.gpu.memory import Gpu
+from rowfold.gpu.sweeps import Sweep, sweep
 from rowfold.planning.arguments import Operand
 from rowfold.planning.backend import Bagging
 from rowfold.planning.bags import Bags
 from rowfold.planning.emitter import Cursor
 from rowfold.planning.job import Job
-from rowfold.planning.views import ceil_div
 
 
 class Arguments(NamedTuple):
@@ -24,82 +26,71 @@ class Arguments(NamedTuple):
     finish: Bound
     table: Table
     bags: Bags
-    pieces: tuple[Operand, ...]
+    pieces: tuple[tuple[Operand, ...], ...]
     operands: tuple[Operand, ...]
     outputs: tuple[Operand, ...]
-    runs: Space
-    shares: int  # runs for each thread
-    loads: int  # ids in flight for each
+    sweep: Sweep
+    loads: int  # ids or pieces in flight for each run
 
 
 def plan(job: Job, work: Bagging) -> None:
-    run = run_for(
-        work.table[0], work.table[0] if work.bags.pieces_first else work.outputs[0], work.decoding
-    )
-    runs = space(work.outputs[0].shape, run)
-    threads, shares, loads = tuning.bag_block(work.bags.total / work.outputs[0].shape[0])
+    shape, bags = work.outputs[0].shape, work.bags
+    run = run_for(work.table[0], work.table[0] if bags.makes_pieces else work.outputs[0], work.decoding)
+    most, loads = tuning.bag_loads(bags.total / shape[0], run)
+    runs = sweep(shape, run, work.decoding is not None, most, None, fallback=False)
     arguments = Arguments(
         work.statistic, work.finish, table_of(job, work.table, work.decoding, work.lookup, run),
-        work.bags.for_kernel(lambda view: operands([view], 0, 1)[0]),
-        *(operands(views, -1, run) for views in (work.pieces, work.operands, work.outputs)),
-        runs, shares, loads,
+        bags.for_kernel(lambda view: operands([view], 0, 1)[0]),
+        tuple(operands(views, -1, run) for views in work.pieces), operands(work.operands, -1, run),
+        operands(work.outputs, -1, run), runs, loads,
     )  # fmt: skip
-    lists = [view for view in (work.lookup.ids, work.bags.offsets, work.bags.weights) if view]
-    views = [*work.table, *work.pieces, *work.operands, *work.outputs, *lists]
-    blocks = ceil_div(runs.total.value, threads * shares)
-    submit(
-        job, combine_bags, blocks, threads, views, arguments, extra_reach=lookup_reach(work.lookup)
-    )
+    lists = [view for view in (work.lookup.ids, bags.offsets, bags.weights) if view]
+    views = [*work.table, *chain(*work.pieces), *work.operands, *work.outputs, *lists]
+    blocks, reach = runs.blocks(tuning.THREADS), lookup_reach(work.lookup)
+    submit(job, combine_bags, blocks, tuning.THREADS, views, arguments, extra_reach=reach)
 
 
 def combine_bags(k: Gpu, work: Arguments) -> None:
-    table, bags, k.run = work.table, work.bags, work.runs.run
-    several, merged = Several(work.statistic, k.run), Several(Merged(work.statistic), k.run)
-    flats = [(k.block * work.shares + n) * k.threads + k.thread for n in range(work.shares)]
-    places = [place_of(k, work.runs, flat, table.decoding) for flat in flats]
-    spans = [bags.span(k, place[0]) for place in places]
-    states = [k.variable(*several.identity(k)) for _ in places]
-    sound = [k.variable(k.spread(span.good)) for span in spans]
+    table, bags, k.run = work.table, work.bags, work.sweep.run
+    places = work.sweep.places(k)
+    several, bag = Several(work.statistic, k.run * len(places)), places[0][0][0]
+    span = bags.span(k, bag)
+    state, sound = k.variable(*several.identity(k)), k.variable(k.spread(span.good))
     assert table.lookup is not None
 
-    def most(counts: list[Value]) -> Value:
-        return k.largest(tree(lambda a, b: primitive("maximum", a, b), counts))
+    def rows_of_table(position: Value, live: Value) -> list[Element]:
+        ids, found = Cursor.start([table.lookup.ids]).moved(0, position), []
+        for place, _ in places:
+            cursor, row, good = table.row(k, Cursor.start(table.planes).at(place), ids)
+            found += table.read(k, cursor, place[-1])
+        sound.set([sound.get()[0] & (good | ~live)])
+        element = bags.element(k, position, row, live)
+        return [element(value) for (value,) in found]
 
-    with k.loop(0, most([span.singles for span in spans]), work.loads) as first:
-        for place, span, state, good in zip(places, spans, states, sound, strict=True):
-            runs = []
-            for single in (first + n for n in range(work.loads)):
-                live = single < span.singles
-                position = select(live, span.position(single), 0)  # idle loads hit the cache
-                ids = Cursor.start([table.lookup.ids]).moved(0, position)
-                cursor, row, found = table.row(k, Cursor.start(table.planes).at(place), ids)
-                good.set([good.get()[0] & (found | ~live)])
-                element = bags.element(k, position, row, live)
-                runs.append([element(value) for (value,) in table.read(k, cursor, place[-1])])
-            state.set(several.combine(state.get(), several.summarize(runs)))
-    if work.pieces:
-        with k.loop(0, most([span.pieces for span in spans]), work.loads) as first:
-            for place, span, state in zip(places, spans, states, strict=True):
-                start = Cursor.start(work.pieces).at([span.first_piece, *place[1:]])
-                pieces = (first + n for n in range(work.loads))
-                tiles: list[list[Element]] = [
-                    start.moved(0, n).elements(k, -1, n < span.pieces) for n in pieces
-                ]
-                state.set(several.combine(state.get(), merged.summarize(tiles)))
+    def rows_of(pieces: tuple[Operand, ...], piece: Value, live: Value) -> list[Element]:
+        cursors = (Cursor.start(pieces).at([piece, *place[1:]]) for place, _ in places)
+        return [element for cursor in cursors for element in cursor.elements(k, -1, live)]
 
-    for flat, place, span, state, good in zip(flats, places, spans, states, sound, strict=True):
-        extras, (ok,) = Cursor.start(work.operands).at(place).read(k, -1), good.get()
-        pairs = zip(several.split(state.get()), extras, strict=True)
-        results = [work.finish(own, span.length, *extra) for own, extra in pairs]
-        fill = [filler(k, output) for output in work.outputs]
-        exists = flat < work.runs.total
-        exists = exists & (span.length > 0) if bags.pieces_first else exists
+    with k.when(k.any(span.length > 0)):
+        for level, items in list(enumerate(span.levels))[-1 if bags.makes_pieces else 0 :]:
+            read = partial(rows_of, work.pieces[level - 1]) if level else rows_of_table
+            statistic = Merged(work.statistic) if level else work.statistic
+            with k.loop(0, k.largest(items.length), work.loads) as first:
+                numbers = [(first + n, first + n < items.length) for n in range(work.loads)]
+                # Idle threads take the first id, whose row stays in cache.
+                runs = [read(select(live, items.at(number), 0), live) for number, live in numbers]
+                state.set(several.combine(state.get(), several._replace(statistic=statistic).summarize(runs)))
+
+    (ok,), states = sound.get(), iter(several.split(state.get()))
+    fill = [filler(k, output) for output in work.outputs]
+    for place, exists in places:
+        extras = Cursor.start(work.operands).at(place).read(k, -1)
+        results = [work.finish(next(states), span.length, *extra) for extra in extras]
+        exists = exists & (span.length > 0) if bags.makes_pieces else exists
         outputs = Cursor.start(work.outputs).at(place)
         outputs.write(k, -1, results, exists & ok)
         outputs.write(k, -1, [fill] * k.run, exists & ~ok)
-        if bags.complete:
-            last = place[0] == bags.entries - 2
-            ok &= ((place[0] != 0) | (span.start == 0)) & (
-                ~last | (span.start + span.length == bags.total)
-            )
-        table.raise_alarm(k, ~ok)
+    if bags.complete:
+        ok &= (bag != 0) | (span.start == 0)
+        ok &= (bag != bags.entries - 2) | (span.start + span.length == bags.total)
+    table.raise_alarm(k, ~ok)

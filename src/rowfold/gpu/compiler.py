@@ -27,13 +27,15 @@ class Program(NamedTuple):
 
 
 def write(
-    skeleton: Callable[..., None], pattern: tuple[Any, ...], threads: int, wide: bool
+    skeleton: Callable[..., None], pattern: tuple[Any, ...], threads: int, wide: bool, prefetches: bool
 ) -> Program:
     holes: list[Number | Slot] = []
     substitute(pattern, holes.append)
     order = sorted(range(len(holes)), key=lambda n: isinstance(holes[n], Number))
     dtypes = [INT64 if wide or getattr(holes[n], "wide", True) else INT32 for n in order]
     k, parameters = Gpu(threads, INT64 if wide else INT32), {}
+
+    k.prefetches = prefetches
 
     def body(*values: Value) -> None:
         parameters.update({value.ref: f"i{8 * value.dtype.itemsize}" for value in values})

@@ -18,7 +18,11 @@ from rowfold.gpu.memory import Gpu
 from rowfold.planning.backend import Decoding
 from rowfold.planning.emitter import Cursor, Run
 
-_SMALL_INTEGERS = 1.5 * 2**23  # adding an integer to its bits adds it to its value
+_EVERY_BYTE = 0x01010101
+
+
+def _bits_of(number: float) -> int:
+    return int(np.float32(number).view(INT32))
 
 
 def codebook_entries(codebook: Codebook) -> np.ndarray:
@@ -62,17 +66,48 @@ class RunDecoder:
             return self._value(number, lane - 1)
         if node.op == "input":
             return self._first + lane
+        if node.op == "cast" and node.dtype == FLOAT32 and self._formula.nodes[node.args[0]].dtype == INT32:
+            return self._as_float(node.args[0], lane)
+        if packed := self._packed(number, lane // 4):
+            return (packed[0] >> 8 * (lane % 4) & 255).view(INT32)
         if node.op == "bits":
             return self._bits(node.detail, node.args[0], lane)
         args = [self._value(arg, lane) for arg in node.args]
         if node.op == "lookup":
             return self._lookup(node.detail, args[0], lane)
-        if node.op == "cast" and (args[0].dtype, node.dtype) == (INT32, FLOAT32):
-            # The conversion instruction runs at a fraction of the rate of these two.
-            return (args[0] + np.float32(_SMALL_INTEGERS).view(INT32)).view(
-                FLOAT32
-            ) - _SMALL_INTEGERS
         return replay(self._k, node, args)
+
+    def _constant(self, number: int) -> int | None:
+        return int(self._tables[number][0, 0]) if self._formula.nodes[number].op == "constant" else None
+
+    def _packed(self, number: int, quad: int) -> tuple[Value, int] | None:
+        """Four lanes as the bytes of one word, and the bits that each may have set."""
+        node = self._formula.nodes[number]
+        if node.op == "bits":
+            places, read = self._tables[node.args[0]][:, 4 * quad : 4 * quad + 4], node.detail
+            if read.signed or (np.diff(places) != 8).any() or (places % 8 + read.width > 8).any():
+                return None
+            mask, word = 2**read.width - 1, self._bits(read._replace(width=24 + read.width), node.args[0], 4 * quad)
+            return word.view(UINT32) & mask * _EVERY_BYTE, mask
+        left = self._packed(node.args[0], quad) if node.op in ("or", "shl") else None
+        if left and node.op == "or" and (right := self._packed(node.args[1], quad)):
+            return left[0] | right[0], left[1] | right[1]
+        if left and node.op == "shl" and (shift := self._constant(node.args[1])) and left[1] << shift < 256:
+            return left[0] << shift, left[1] << shift
+        return None
+
+    def _as_float(self, number: int, lane: int) -> Value:
+        """By placing the integer in a significand: the conversion instruction is far slower."""
+        node, offset = self._formula.nodes[number], 0
+        if node.op == "sub" and (constant := self._constant(node.args[1])) is not None:
+            number, offset = node.args[0], constant
+        packed = self._packed(number, lane // 4)
+        if packed is None:
+            return (self._value(number, lane) + _bits_of(1.5 * 2**23)).view(FLOAT32) - (1.5 * 2**23 + offset)
+        # The second byte of a half needs no shift: it gets an exponent under which it counts ones.
+        shift, half = 8 * (lane % 2), packed[0] >> 16 * (lane % 4 // 2)
+        base = 2.0 ** (23 - shift)
+        return (half & packed[1] << shift | _bits_of(base)).view(FLOAT32) - (base + offset)
 
     def _load(self, run: Run, count: int) -> list[Value]:
         key = (run.base.ref, run.dtype.name, getattr(run.offset, "ref", str(run.offset)))
@@ -85,7 +120,7 @@ class RunDecoder:
     def _bits(self, read: Bits, position: int, lane: int) -> Value:
         k, (plane, start) = self._k, self._decoding.locate(read.field)
         operand, block = self._planes.operands[plane], self._planes.offsets[plane]
-        places = self._tables[position] + 8 * start
+        places = self._tables[position][:, [0, lane]] + 8 * start
         size, words, shifts = _words(places, read.width, min(operand.alignment, 4))
         anchor: Scalar = self._value(position, 0) + 8 * start
         if _same_in_every_run(places[:, 0]):
@@ -97,12 +132,12 @@ class RunDecoder:
             return self._load(run, 1)[0].astype(UINT32)
 
         shift, count = (
-            int(shifts[:, lane].min()),
-            (shifts[0, lane] + read.width - 1) // (8 * size) + 1,
+            int(shifts[:, 1].min()),
+            (shifts[0, 1] + read.width - 1) // (8 * size) + 1,
         )
-        value = word(int(words[lane]))
+        value = word(int(words[1]))
         for n in range(1, count):
-            value |= word(int(words[lane]) + n) << int(8 * size * n)
+            value |= word(int(words[1]) + n) << int(8 * size * n)
         if not _same_in_every_run(shifts[:, 0]):
             varying = anchor % (8 * size) - int(shifts[:, 0].min())
             value = k.apply("shr", UINT32, value, varying.view(UINT32))
@@ -125,12 +160,13 @@ class RunDecoder:
 def _words(places: np.ndarray, width: int, size: int) -> tuple[int, np.ndarray, np.ndarray]:
     """The widest word, up to `size` bytes, that every run uses in the same way.
 
-    Also each lane's word counted from the run's first, and every value's shift within its word.
+    `places` are those of each run's first value and of the one wanted. Also returns their words,
+    counted from the first's, and their shifts within them.
     """
     first, last = places // (8 * size), (places + width - 1) // (8 * size)
     shifts = places % (8 * size)
     alike = (first - first[:, :1], last - first, shifts - shifts[:, :1])
-    if all(map(_same_in_every_run, alike)) and (shifts + width <= 32).all():
+    if all(map(_same_in_every_run, alike)) and (shifts[:, 1] + width <= 32).all():
         return size, alike[0][0], shifts
     assert size > 1, "the values of a run must lie at the same distances in every run"
     return _words(places, width, size // 2)

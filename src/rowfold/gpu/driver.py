@@ -29,6 +29,7 @@ class Driver:
         self.current_device, self.stream = active.get_current_device, active.get_current_stream
         self._active, self._runtime = active, torch.get_device_module(kind)
         self.processors: int = self._runtime.get_device_properties(number).multi_processor_count
+        self.is_nvidia = active.get_current_target().backend == "cuda"
         self._codebooks: dict[Codebook, torch.Tensor] = {}
 
     def selected(self) -> Any:

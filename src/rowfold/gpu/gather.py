@@ -3,24 +3,27 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rowfold.dtypes import INT32, INT64, UINT64, computed
+from rowfold.dtypes import BOOL, INT32, INT64, UINT64, computed
 from rowfold.formulas.complexes import to_type
 from rowfold.formulas.tracing import Function
 from rowfold.formulas.values import Scalar, Value, select
 from rowfold.gpu import tuning
-from rowfold.gpu.blocks import Space, operands, run_length, space, submit
+from rowfold.gpu.blocks import operands, run_length, submit
 from rowfold.gpu.decode import RunDecoder
 from rowfold.gpu.memory import WIDEST_ACCESS, Gpu
+from rowfold.gpu.sweeps import Sweep, sweep
+from rowfold.formulas.statistics import tree
 from rowfold.planning.arguments import Number, Operand, numbers
 from rowfold.planning.backend import Decoding, Gathering, Lookup
 from rowfold.planning.emitter import Cursor, Run
 from rowfold.planning.job import Job
-from rowfold.planning.views import View, ceil_div
+from rowfold.planning.views import View
 
 
 class Table(NamedTuple):
@@ -82,22 +85,30 @@ class Arguments(NamedTuple):
     table: Table
     others: tuple[Operand, ...]
     outputs: tuple[Operand, ...]
-    runs: Space
-    loads: int
+    sweep: Sweep
+
+
+def _reusing_axis(work: Gathering) -> int | None:
+    """An outer axis along which operands repeat that vary along the row, such as weights."""
+    shape = work.outputs[0].shape
+    if work.decoding or work.lookup:
+        return None
+    varying = [view for view in work.inputs if view.kind == "memory" and view.strides[-1]]
+    saved = [sum(view.strides[axis] == 0 for view in varying) * (size >= 8) for axis, size in enumerate(shape[:-1])]
+    return max(range(len(saved)), key=lambda axis: (saved[axis], axis)) if any(saved) else None
 
 
 def plan(job: Job, work: Gathering) -> None:
-    sources = len(work.decoding.planes) if work.decoding else 1
-    run = run_for(work.inputs[0], work.outputs[0], work.decoding)
-    runs = space(work.outputs[0].shape, run)
-    threads, loads = tuning.gather_block(runs.total.value, run, work.decoding is not None)
+    sources, decodes = len(work.decoding.planes) if work.decoding else 1, work.decoding is not None
+    run, axis = run_for(work.inputs[0], work.outputs[0], work.decoding), _reusing_axis(work)
+    runs = sweep(work.outputs[0].shape, run, decodes, tuning.gather_loads(run, decodes, axis is not None), axis)
     arguments = Arguments(
         work.formula, table_of(job, work.inputs[:sources], work.decoding, work.lookup, run),
-        operands(work.inputs[sources:], -1, run), operands(work.outputs, -1, run), runs, loads,
+        operands(work.inputs[sources:], -1, run), operands(work.outputs, -1, run), runs,
     )  # fmt: skip
     views = [*work.inputs, *work.outputs, *([work.lookup.ids] if work.lookup else [])]
-    blocks = ceil_div(runs.total.value, threads * loads)
-    submit(job, gather, blocks, threads, views, arguments, extra_reach=lookup_reach(work.lookup))
+    threads = tuning.GATHER_THREADS
+    submit(job, gather, runs.blocks(threads), threads, views, arguments, extra_reach=lookup_reach(work.lookup))
 
 
 def filler(k: Gpu, output: Operand, raw_floats: bool = False) -> Scalar:
@@ -108,37 +119,22 @@ def filler(k: Gpu, output: Operand, raw_floats: bool = False) -> Scalar:
     return to_type(k, math.nan if dtype.kind in "fc" else 0, dtype)
 
 
-def place_of(k: Gpu, runs: Space, flat: Value, decoding: Decoding | None) -> list[Value]:
-    """The indices of a run. Surplus threads repeat the last run, or the last block."""
-    if decoding is None:
-        return runs.indices(k, runs.clamped(flat))
-    per_block = decoding.format.values // runs.run
-    blocks = Space(runs.total // per_block, runs.inner[:-1], 1)
-    # A block of threads covers whole blocks of values, so this part is the same in all its loads.
-    within = k.index(k.thread % per_block * runs.run)
-    return [*blocks.indices(k, blocks.clamped(flat // per_block)), within]
-
-
 def gather(k: Gpu, work: Arguments) -> None:
-    table, k.run = work.table, work.runs.run
+    table, k.run = work.table, work.sweep.run
     pending = []
-    for load in range(work.loads):
-        flat = (k.block * work.loads + load) * k.threads + k.thread
-        place = place_of(k, work.runs, flat, table.decoding)
-        cursor, good = Cursor.start(table.planes).at(place), None
+    for place, exists in work.sweep.places(k):
+        cursor, good = Cursor.start(table.planes).at(place), k.constant(True, BOOL)
         if table.lookup is not None:
             cursor, _, good = table.row(k, cursor, Cursor.start([table.lookup.ids]).at(place))
         others = Cursor.start(work.others).at(place).read(k, -1)
         pairs = zip(table.read(k, cursor, place[-1]), others, strict=True)
         results = [work.formula(*first, *rest) for first, rest in pairs]
-        pending.append(
-            (Cursor.start(work.outputs).at(place), results, flat < work.runs.total, good)
-        )
-    # Stores come last, since no load can move above one.
+        pending.append((Cursor.start(work.outputs).at(place), results, exists, good))
+    # Stores come last, since no load can move above one or be shared across it.
     for outputs, results, exists, good in pending:
-        outputs.write(k, -1, results, exists if good is None else exists & good)
+        outputs.write(k, -1, results, exists & good)
     if table.lookup is not None:
         fill = [filler(k, output, table.lookup.raw_floats) for output in work.outputs]
         for outputs, _, exists, good in pending:
-            outputs.write(k, -1, [fill] * k.run, exists & ~good)  # type: ignore[operator]
-            table.raise_alarm(k, ~good)  # type: ignore[operator]
+            outputs.write(k, -1, [fill] * k.run, exists & ~good)
+        table.raise_alarm(k, ~tree(operator.and_, [good for *_, good in pending]))

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from rowfold.dtypes import INT32, INT64, DType
+from rowfold.dtypes import BOOL, INT32, INT64, DType, signed
 from rowfold.formulas.statistics import State
-from rowfold.formulas.values import Scalar, Value, convert
+from rowfold.formulas.values import Scalar, Value, convert, select
 from rowfold.gpu.emitter import Statements, names, type_name
-from rowfold.planning.emitter import Run, is_fixed
+from rowfold.planning.emitter import Cursor, Run, is_fixed
 
 WIDEST_ACCESS = 16
 TRANSPOSE = True
@@ -41,6 +42,7 @@ class Upto(NamedTuple):
 
 class Gpu(Statements):
     run = 1  # how many neighbouring elements a thread reads or writes together
+    prefetches = False  # only NVIDIA's GPUs take the hint
     eviction = ""  # a cache hint for loads
 
     @property
@@ -173,15 +175,22 @@ class Gpu(Statements):
         """The last member's state, for every member."""
         if teams.size == 1:
             return state
-        last = f"tl.full({teams[:2]}, {teams.size - 1}, tl.int32)"
-        grids = (
-            f"tl.gather(tl.reshape({self.spread(v).ref}, {teams[:2]}), {last}, {teams.axis})"
-            for v in state
-        )
-        return tuple(
-            self.let(v.dtype, f"tl.reshape({g}, ({self.threads},))")
-            for v, g in zip(state, grids, strict=True)
-        )
+        is_last = self.place_in(teams)[1] == teams.size - 1
+        kinds = [INT32 if v.dtype == BOOL else signed(v.dtype.itemsize) for v in state]
+        bits = [v.astype(kind) if v.dtype == BOOL else v.view(kind) for v, kind in zip(state, kinds, strict=True)]
+        # `tl.gather` would make Triton change the layout of everything around it.
+        alone = tuple(select(is_last, word, 0) for word in bits)
+        shared = self.to_members(teams, self.team_totals(teams, alone, lambda a, b: tuple(map(operator.or_, a, b))))
+        return tuple(w != 0 if v.dtype == BOOL else w.view(v.dtype) for w, v in zip(shared, state, strict=True))
+
+    def prefetch(self, cursor: Cursor, mask: Value) -> None:
+        """Start bringing a sector of each operand into the L2 cache, where there is a hint for it."""
+        for operand, offset in zip(cursor.operands, cursor.offsets, strict=True):
+            if self.prefetches and operand.kind == "memory" and not is_fixed(operand.strides[-1], 0):
+                byte = select(mask, self.index(offset), self.index(operand.offset)).astype(INT64)
+                address = self.spread(operand.base + byte * operand.dtype.itemsize)
+                hint = "'prefetch.global.L2 [$1];', '=r,l'"
+                self.line(f"tl.inline_asm_elementwise({hint}, [{address.ref}], tl.int32, False, 1)")
 
     def place_in(self, teams: Teams) -> tuple[Value, Value]:
         """This thread's team, and its rank among the members."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from rowfold.dtypes import FLOAT64
@@ -15,9 +15,9 @@ from rowfold.gpu.blocks import Space, operands, run_length, space, submit
 from rowfold.gpu.memory import Gpu, Teams
 from rowfold.planning.arguments import Number, Operand, Slot
 from rowfold.planning.backend import Normalization
-from rowfold.planning.emitter import Cursor, Variable, stacked
+from rowfold.planning.emitter import Cursor, Variable, is_fixed, stacked
 from rowfold.planning.job import Job
-from rowfold.planning.views import View, ceil_div
+from rowfold.planning.views import View, ceil_div, regroup
 
 
 class Arguments(NamedTuple):
@@ -34,12 +34,26 @@ class Arguments(NamedTuple):
     loads: int
     whole_loads: int | None  # how many need no mask; None if the row does not fit in registers
     team_count: Any
+    ahead: Any  # how many rows on to prefetch
+
+
+def _by_flat_index(views: Sequence[View], kept: int, run: int) -> tuple[Operand, ...]:
+    """For the indices that `_shares` gives. A row that is one stretch needs only the last of them."""
+
+    def restrided(view: View) -> View:
+        rank, step = len(view.shape), view.strides[-1]
+        if regroup([view], range(kept, rank))[1] == (1,):
+            return view.with_axes(kept, rank, (1,) * (rank - kept + 1), (*(0,) * (rank - kept), step))
+        return view.with_axes(rank - 1, rank, (1, 1), (-step, step))
+
+    pairs = zip(operands(views, -1, run), operands(map(restrided, views), -1, run), strict=True)
+    return tuple(new._replace(alignment=old.alignment) for old, new in pairs)
 
 
 def plan(job: Job, work: Normalization) -> list[View]:
     shape, run, formulas = work.inputs[0].shape, run_length(work.inputs[0], -1), work.formulas
     rows, runs = math.prod(shape[: work.kept]), math.prod(shape[work.kept :]) // run
-    teams, loads = tuning.norm_teams(runs, run, formulas.column_sums > 0)
+    teams, loads = tuning.norm_teams(runs, run, work.inputs[0].dtype.itemsize, formulas.column_sums > 0)
     blocks, threads = ceil_div(rows, teams.rows), teams.rows * teams.columns
     if formulas.column_sums:
         processors = job.backend.driver.processors  # type: ignore[attr-defined]
@@ -47,11 +61,12 @@ def plan(job: Job, work: Normalization) -> list[View]:
     part_shape = (blocks * teams.rows, *shape[work.kept :])
     parts = [job.scratch(part_shape, formulas.dtype) for _ in range(formulas.column_sums)]
     arguments = Arguments(
-        formulas, operands([work.eps], 0, 1)[0], operands(work.inputs, -1, run),
-        operands(work.outputs, -1, run), operands(work.factors, -1, 1), operands(parts, -1, run),
+        formulas, operands([work.eps], 0, 1)[0], _by_flat_index(work.inputs, work.kept, run),
+        _by_flat_index(work.outputs, work.kept, run), operands(work.factors, -1, 1), _by_flat_index(parts, 1, run),
         tuple(map(Slot, work.stack)), space(shape[: work.kept]), space(shape[work.kept :], run),
         teams, loads, runs // teams.columns if runs <= teams.columns * loads else None,
         Number(part_shape[0]) if parts else None,
+        Number(part_shape[0]) if parts and tuning.SUMMED_AHEAD else Number(ceil_div(tuning.NORM_AHEAD << 20, runs * run * work.inputs[0].dtype.itemsize)) if tuning.NORM_AHEAD else None,
     )  # fmt: skip
     submit(job, normalize, blocks, threads, [*work.inputs, *work.outputs], arguments)
     return parts
@@ -68,14 +83,16 @@ class _Piece(NamedTuple):
 def _shares(
     k: Gpu, work: Arguments, base: Scalar = 0
 ) -> Iterator[tuple[list[Value], Value | None]]:
-    """The indices within a row of each of this thread's runs, and whether it exists."""
+    """Where in a row each of this thread's runs is, and whether it exists.
+
+    The innermost index comes as two flat ones: of the start of its stretch, and of the run.
+    """
     _, rank = k.place_in(work.teams)
     for load in range(work.loads):
         flat = k.index(rank) + (base + load * work.teams.columns)
-        yield (
-            work.row.indices(k, flat),
-            None if load < (work.whole_loads or 0) else flat < work.row.total,
-        )
+        *outer, inner = work.row.indices(k, flat)
+        mask = None if load < (work.whole_loads or 0) else flat < work.row.total
+        yield [*outer, flat * k.run - inner, flat * k.run], mask
 
 
 def normalize(k: Gpu, work: Arguments) -> None:
@@ -106,6 +123,12 @@ def _normalize_row(k: Gpu, work: Arguments, own: Value, totals: Variable | None)
         ]
 
     held = None if work.whole_loads is None else read(0)
+    if work.ahead is not None and held is not None:
+        later = Cursor.start([o for o in work.inputs[: formulas.measured] if not is_fixed(o.strides[len(place) - 1], 0)])
+        later = later.at(work.rows.indices(k, own + work.ahead))
+        for indices, mask in _shares(k, work):
+            coming = own < work.rows.total - work.ahead
+            k.prefetch(later.at(indices, len(place)), coming if mask is None else coming & mask)
 
     def sweep(visit: Callable[[list[_Piece]], None], eviction: str) -> None:
         if held is not None:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from rowfold.formulas.statistics import Element, Statistic
+from rowfold.formulas.statistics import Element, State, Statistic
 from rowfold.formulas.tracing import Bound
-from rowfold.formulas.values import primitive
+from rowfold.formulas.values import Scalar, Value, primitive, select
 from rowfold.gpu import tuning
-from rowfold.gpu.blocks import Several, Space, operands, run_length, space, submit
+from rowfold.gpu.blocks import Several, Space, flattened, operands, run_length, space, submit
 from rowfold.gpu.memory import Gpu, Teams
 from rowfold.planning.arguments import Number, Operand
 from rowfold.planning.backend import Ragged, Reduction
@@ -27,64 +27,86 @@ class Arguments(NamedTuple):
     kept: Space
     reduced: Space
     teams: Teams
-    loads: int  # that a thread has in flight
+    loads: int  # that a thread has in flight for each row
+    rows: int  # that a team takes
     ragged: Any
     inner: Any  # elements for each index of the first reduced axis
+
+
+def _column_run(work: Reduction) -> int:
+    return tuning.column_run(work.statistic, run_length(work.inputs[0], work.kept - 1))
+
+
+def chunk_length(work: Reduction) -> int:
+    return tuning.column_chunk(work, _column_run(work)) if work.by_columns else tuning.ROW_CHUNK
 
 
 def plan(job: Job, work: Reduction) -> None:
     kept, reduced, across = work.shape[: work.kept], work.shape[work.kept :], work.kept - 1
     if work.by_columns:
-        run = min(run_length(work.inputs[0], across), tuning.most_columns(work.statistic))
-        teams, loads = tuning.column_teams(kept[-1] // run, work.count, run, work.steady)
+        run, rows = _column_run(work), 1
+        teams, loads = tuning.column_teams(work, run)
         spaces, inputs = (space(kept, run), space(reduced)), operands(work.inputs, across, run)
     else:
         ends = [work.ragged.end] if work.ragged and len(reduced) == 1 else []
         run = run_length(work.inputs[0], -1, *ends)
-        teams, loads = tuning.row_teams(work.count // run, run)
+        teams, loads, rows = tuning.row_teams(work.count // run, run * work.inputs[0].dtype.itemsize)
+        rows = rows if work.statistic.commutative else 1
         spaces, inputs = (space(kept), space(reduced, run)), operands(work.inputs, -1, run)
     arguments = Arguments(
         work.statistic, work.finish, inputs, operands(work.operands, across, spaces[0].run),
-        operands(work.outputs, across, spaces[0].run), *spaces, teams, loads,
+        operands(work.outputs, across, spaces[0].run), *spaces, teams, loads, rows,
         work.ragged and Ragged(*operands([work.ragged.start], across, 1), Number(work.ragged.end)),  # type: ignore[arg-type]
         Number(math.prod(reduced[1:])),
     )  # fmt: skip
-    blocks = ceil_div(spaces[0].total.value, teams.count)
+    blocks = ceil_div(spaces[0].total.value, teams.count * rows)
     views = [*work.inputs, *work.operands, *work.outputs]
     submit(job, reduce, blocks, teams.rows * teams.columns, views, arguments)
 
 
-def reduce(k: Gpu, work: Arguments) -> None:
+def _summary(k: Gpu, work: Arguments, several: Several, place: list[Value], base: Value) -> State:
+    """Of what this thread reads of one row in one round."""
     teams, by_columns, in_order = work.teams, work.teams.axis == 0, not work.statistic.commutative
-    several, (team, rank) = Several(work.statistic, work.kept.run), k.place_in(teams)
-    own = k.block * teams.count + team
-    place = work.kept.indices(k, work.kept.clamped(own))
-    across, start = len(place) - 1, Cursor.start(work.inputs).at(place)
-    length = work.reduced.total
+    (_, rank), length = k.place_in(teams), work.reduced.total
     if work.ragged is not None:
         (first,) = Cursor.start([work.ragged.start]).at(place).offsets
         left = primitive("minimum", work.ragged.end - first, length * work.reduced.run)
         length = primitive("minimum", length, left * work.inner // work.reduced.run)
+    runs: list[list[Element]] = []
+    for load in range(work.loads):
+        # Loads coalesce best where neighbours go to neighbouring threads, but that reorders.
+        flat = base + (rank * work.loads if in_order else rank) + load * (1 if in_order else teams.size)
+        cursor = Cursor.start(work.inputs).at([*place, *work.reduced.indices(k, flat)])
+        elements = cursor.elements(k, len(place) - 1 if by_columns else -1, flat < length)
+        runs += [elements] if by_columns else [[element] for element in elements]
+    return several.summarize(runs)
 
+
+def reduce(k: Gpu, work: Arguments) -> None:
+    teams, in_order, (team, rank) = work.teams, not work.statistic.commutative, k.place_in(work.teams)
+    one, every = (Several(work.statistic, work.kept.run * rows) for rows in (1, work.rows))
+
+    def row(number: Scalar) -> Value:
+        return (k.block * work.rows + number) * teams.count + team
+
+    places = [work.kept.indices(k, work.kept.clamped(row(n))) for n in range(work.rows)]
     k.run = work.kept.run * work.reduced.run
-    state = k.variable(*several.identity(k))
+    state = k.variable(*every.identity(k))
     with k.loop(0, work.reduced.total, teams.size * work.loads) as base:
-        runs: list[list[Element]] = []
-        for load in range(work.loads):
-            # Loads coalesce best where neighbours go to neighbouring threads, but that reorders.
-            flat = base + (rank * work.loads + load if in_order else rank + load * teams.size)
-            cursor = start.at(work.reduced.indices(k, flat), across + 1)
-            elements = cursor.elements(k, across if by_columns else -1, flat < length)
-            runs += [elements] if by_columns else [[element] for element in elements]
-        summary = several.summarize(runs)
-        summary = k.team_scan(teams, summary, several.combine) if in_order else summary
-        state.set(several.combine(state.get(), summary))
+        summary = flattened([_summary(k, work, one, place, base) for place in places])
+        summary = k.team_scan(teams, summary, every.combine) if in_order else summary
+        state.set(every.combine(state.get(), summary))
+    totals = Several(work.statistic, work.rows).split(state.get() if in_order else every.team_total(k, teams, state.get()))
 
-    totals = state.get() if in_order else several.team_total(k, teams, state.get())
-    k.run = work.kept.run
-    extras = Cursor.start(work.operands).at(place).read(k, across)
-    results = [
-        work.finish(s, *extra) for s, extra in zip(several.split(totals), extras, strict=True)
-    ]
-    mask = (rank == teams.size - 1) & (own < work.kept.total)
-    Cursor.start(work.outputs).at(place).write(k, across, results, mask)
+    # The members share the team's rows out, from the last member down, and finish them side by side.
+    k.run, turn = work.kept.run, teams.size - 1 - rank
+    for first in range(0, work.rows, teams.size):
+        mine, *others = totals[first : first + teams.size]
+        for n, other in enumerate(others, 1):
+            mine = tuple(select(turn == n, a, b) for a, b in zip(other, mine, strict=True))
+        own = row(first + turn) if others else row(first)
+        place = work.kept.indices(k, work.kept.clamped(own))
+        extras = Cursor.start(work.operands).at(place).read(k, len(place) - 1)
+        results = [work.finish(s, *extra) for s, extra in zip(one.split(mine), extras, strict=True)]
+        mask = (turn <= len(others)) & (own < work.kept.total)
+        Cursor.start(work.outputs).at(place).write(k, len(place) - 1, results, mask)

@@ -109,7 +109,7 @@ class Bagging(NamedTuple):
     decoding: Decoding | None
     lookup: Lookup
     bags: Any
-    pieces: Sequence[View]
+    pieces: Sequence[Sequence[View]]
     operands: Sequence[View]
     outputs: Sequence[View]
 
@@ -118,7 +118,7 @@ class Backend(Protocol):
     longest_fused_row: int  # elements; longer rows are reduced, then mapped
     longest_summed_row: int  # elements; longer rows get their column sums from a second pass
     longest_lane_row: int  # rows up to this long are reduced with one row to a lane
-    narrow_columns: int  # fewer columns than this are widened by folding rows side by side
+
 
     # Orders ids for a gradient, or None where the array library does it.
     group_ids: Callable[[Job, View, int], tuple[View, View]] | None
@@ -126,6 +126,9 @@ class Backend(Protocol):
     def is_long_run(self, count: int, by_columns: bool) -> bool: ...
     def chunk_length(self, reduction: Reduction) -> int:
         """How many of the reduced elements one task should take."""
+
+    def folded_rows(self, reduction: Reduction) -> int:
+        """How many rows of a column-wise reduction to treat as one wide row; 0 for none."""
 
     def reduce(self, job: Job, work: Reduction) -> None: ...
     def normalize(self, job: Job, work: Normalization) -> list[View]:

@@ -1,7 +1,7 @@
 """Plans the combining of looked-up rows by segment, and the part of it that both kernels share.
 
-One long bag must not hold up the rest. So a first launch combines each aligned piece of `PIECE` ids
-that lies inside one bag, and the second takes those pieces whole and only the other ids singly.
+One long bag must not hold up the rest. So earlier launches combine each aligned piece of 32, 1024
+and 32768 ids that lies inside one bag, and a bag takes the largest pieces that fit.
 """
 
 from __future__ import annotations
@@ -20,22 +20,29 @@ from rowfold.planning.job import Job
 from rowfold.planning.tables import Table
 from rowfold.planning.views import View
 
-PIECE = 64
+_BRANCHES, _MOST_LEVELS = 32, 3
+_WORTH_A_LEVEL = 4  # pieces
+
+
+class Items(NamedTuple):
+    """Ids, or pieces of one size: `length` of them from `first`, with a gap after `head`."""
+
+    first: Value
+    length: Value
+    head: Value
+    gap: Value
+
+    def at(self, number: Scalar) -> Value:
+        return self.first + number + select(number < self.head, 0, self.gap)
 
 
 class Span(NamedTuple):
-    """One bag's ids: `singles` of them are taken one by one, around `pieces` whole pieces."""
+    """One bag. `levels` cover it: single ids first, then ever larger pieces."""
 
     start: Value
     length: Value
-    head: Value  # singles before the first piece
-    singles: Value
-    pieces: Value
-    first_piece: Value
     good: Value
-
-    def position(self, single: Scalar) -> Value:
-        return self.start + single + select(single < self.head, 0, self.pieces * PIECE)
+    levels: list[Items]
 
 
 class Bags(NamedTuple):
@@ -47,8 +54,8 @@ class Bags(NamedTuple):
     weights: Any
     padding: Any
     complete: bool  # ids outside every bag are bad ones
-    pieces_first: bool = False  # this launch's bags are the pieces
-    in_pieces: bool = False
+    levels: int = 0  # of pieces that are ready
+    makes_pieces: bool = False  # this launch's bags are the pieces of the next level
 
     def for_kernel(self, operand: Callable[[View], Operand]) -> Bags:
         views = {name: getattr(self, name) for name in ("offsets", "weights", "padding")}
@@ -58,46 +65,34 @@ class Bags(NamedTuple):
     def boundary(self, k: Emitter, index: Value) -> Value:
         inside = primitive("minimum", index, self.entries - 1)
         (offset,) = Cursor.start([self.offsets]).moved(0, inside).offsets
-        return select(
-            index < self.entries, k.read_one(self.offsets, offset).astype(INT64), self.total
-        )
+        return select(index < self.entries, k.read_one(self.offsets, offset).astype(INT64), self.total)
 
     def span(self, k: Emitter, bag: Value) -> Span:
-        start, end = (
-            self._piece(k, bag)
-            if self.pieces_first
-            else (self.boundary(k, bag + n) for n in (0, 1))
-        )
+        start, end = self._piece(k, bag) if self.makes_pieces else (self.boundary(k, bag + n) for n in (0, 1))
         good = (start >= 0) & (start <= end) & (end <= self.total)
         start, end = (select(good, edge, 0).astype(bag.dtype) for edge in (start, end))
-        first = (start + (PIECE - 1)) // PIECE
-        pieces = primitive("maximum", end // PIECE - first, 0) * int(self.in_pieces)
-        length = end - start
-        return Span(
-            start, length, first * PIECE - start, length - pieces * PIECE, pieces, first, good
-        )
+        levels, first, count = [], start, end - start
+        for level in range(self.levels + 1):
+            above = (first + (_BRANCHES - 1)) // _BRANCHES
+            whole = primitive("maximum", (first + count) // _BRANCHES - above, 0) * int(level < self.levels)
+            levels.append(Items(first, count - whole * _BRANCHES, above * _BRANCHES - first, whole * _BRANCHES))
+            first, count = above, whole
+        return Span(start, end - start, good, levels)
 
     def _piece(self, k: Emitter, piece: Value) -> tuple[Value, Value]:
         """Its ids, or none if a bag ends among them."""
-        start = piece * PIECE
+        size = _BRANCHES ** (self.levels + 1)
+        start = piece * size
         search = k.variable(start * 0, start * 0 + self.entries)
-        with k.loop(0, self.halvings(k)):
+        halvings = (self.entries.astype(FLOAT32).view(INT32) >> 23) - 126  # log2, rounded up
+        with k.loop(0, halvings):
             low, high = search.get()
             middle = low + (high - low) // 2
             after = self.boundary(k, middle) > start
-            search.set(
-                [
-                    select(after, low, primitive("minimum", middle + 1, high)),
-                    select(after, middle, high),
-                ]
-            )
+            search.set([select(after, low, primitive("minimum", middle + 1, high)), select(after, middle, high)])
         following = search.get()[1]
-        inside = (following > 0) & (self.boundary(k, following) >= start + PIECE)
-        return start, select(inside, start + PIECE, start)
-
-    def halvings(self, k: Emitter) -> Value:
-        """Enough for a binary search of `offsets`: the exponent of their count, plus one."""
-        return ((self.entries.astype(FLOAT32).view(INT32) >> 23) - 126).astype(self.entries.dtype)
+        inside = (following > 0) & (self.boundary(k, following) >= start + size)
+        return start, select(inside, start + size, start)
 
     def element(self, k: Emitter, position: Value, row: Value, live: Value | None) -> Any:
         """A function from a value of the row at `position` to its `Element`."""
@@ -126,23 +121,19 @@ def combine_bags(
     output: View,
 ) -> None:
     """`output` and `operands` are (bags, width). `finish` gets a state, a length, the operands."""
-    if job.skips(output):
-        return
     lookup = Lookup(ids, table.shape[0], tuple(view.strides[0] for view in table.views))
+    pieces: list[list[View]] = []
 
-    def launch(bags: Bags, finish: Bound, *groups: Sequence[View]) -> None:
-        pieces, operands, outputs = ([table.in_blocks(view) for view in group] for group in groups)
+    def launch(bags: Bags, finish: Bound, operands: Sequence[View], outputs: Sequence[View]) -> None:
+        *ready, operands, outputs = ([*map(table.in_blocks, group)] for group in (*pieces, operands, outputs))
         rows = [view.removed(0).inserted(0, outputs[0].shape[0]) for view in table.views]
-        work = Bagging(
-            statistic, finish, rows, table.decoding, lookup, bags, pieces, operands, outputs
-        )
-        job.backend.combine_bags(job, work)
+        bags = bags._replace(levels=len(ready))
+        job.backend.combine_bags(job, Bagging(statistic, finish, rows, table.decoding, lookup, bags, ready, operands, outputs))
 
-    pieces: list[View] = []
-    if bags.total >= 4 * PIECE and (
-        bags.offsets.kind == "memory" or bags.offsets.strides[0] >= 4 * PIECE
-    ):
-        shape = (bags.total // PIECE, output.shape[1])
-        pieces = [job.scratch(shape, part.dtype) for part in statistic.identity]
-        launch(bags._replace(pieces_first=True, complete=False), bound(_unfinished), [], [], pieces)
-    launch(bags._replace(in_pieces=bool(pieces)), finish, pieces, operands, [output])
+    longest = bags.total if bags.offsets.kind == "memory" else bags.offsets.strides[0]
+    for size in (_BRANCHES**level for level in range(1, _MOST_LEVELS + 1)):
+        if longest >= _WORTH_A_LEVEL * size:
+            states = [job.scratch((bags.total // size, output.shape[1]), part.dtype) for part in statistic.identity]
+            launch(bags._replace(makes_pieces=True, complete=False), bound(_unfinished), [], states)
+            pieces.append(states)
+    launch(bags, finish, operands, [output])

@@ -8,12 +8,13 @@ from rowfold.formulas.statistics import Element, Prepared, State
 from rowfold.formulas.tracing import bound
 from rowfold.formulas.values import Value
 from rowfold.planning.backend import Normalization
-from rowfold.planning.gather import gather
+from rowfold.planning.gather import gather, unchanged
 from rowfold.planning.job import Job
-from rowfold.planning.reduce import LONGEST_LANE_STEP, arrange, has_short_runs, reduce
-from rowfold.planning.views import Shape, View, number
+from rowfold.planning.reduce import LONGEST_LANE_STEP, SHORT_RUN, arrange, has_short_runs, reduce
+from rowfold.planning.views import Shape, View, number, outermost_first
 
 STACK_SIZE = 16
+_SPARSE = 16  # elements for each coefficient, at the least
 
 
 def fuses(job: Job, x: View, axes: Shape) -> bool:
@@ -90,6 +91,14 @@ def apply(
     inputs: Sequence[View],
     outputs: Sequence[View],
 ) -> None:
+    x = inputs[0]
+    *_, inner = outermost_first(x, (axis for axis, size in enumerate(x.shape) if size > 1)) or [0]
+    if coefficients[0].shape[inner] == 1 and x.shape[inner] * _SPARSE <= x.size // coefficients[0].size and x.shape[inner] < SHORT_RUN:
+        # Written out along a short innermost axis, they let it merge with the next into long runs.
+        shape = (*coefficients[0].shape[:inner], x.shape[inner], *coefficients[0].shape[inner + 1 :])
+        spread = [job.scratch(shape, view.dtype, x) for view in coefficients]
+        gather(job, bound(unchanged), coefficients, spread)
+        coefficients = spread
     gather(job, bound(_applied, formulas, len(inputs)), [*inputs, *coefficients], outputs)
 
 

@@ -10,8 +10,7 @@ from rowfold.planning.job import Job
 from rowfold.planning.views import Shape, View, ceil_div, outermost_first, positions, regroup
 
 LONGEST_LANE_STEP = 4
-_SHORT_RUN = 128  # elements; a shorter stretch of memory wastes part of each vector or sector
-_FOLDED_WIDTH = 64
+SHORT_RUN = 128  # elements; a shorter stretch of memory wastes part of each vector or sector
 _SCRATCH_SHARE = 100  # partial states take at most one part in this many of the input
 _SMALL_BYTES = 1 << 22
 
@@ -50,8 +49,8 @@ def reduce(
         work = work._replace(statistic=statistic.for_long_runs())
     if _defers_last_axis(work):
         _in_two_stages(job, work, work.inputs, tuple(range(kept, len(work.shape) - 1)))
-    elif _folds_rows(job, work):
-        _with_rows_folded(job, work)
+    elif fold := _folded_rows(job, work):
+        _with_rows_folded(job, work, fold)
     elif work.count >= 2 * (chunk := max(job.backend.chunk_length(work), _least_run(work))):
         _in_chunks(job, work, chunk)
     else:
@@ -73,7 +72,7 @@ def has_short_runs(lead: View, kept: int) -> bool:
     """Whether kept elements lie between short stretches of reduced ones."""
     stretch = lead.shape[-1] * lead.strides[-1]
     several = len(lead.shape) > kept + 1
-    return several and lead.shape[-1] < _SHORT_RUN and lead.strides[kept - 1] == stretch != 0
+    return several and lead.shape[-1] < SHORT_RUN and lead.strides[kept - 1] == stretch != 0
 
 
 def _by_columns(job: Job, lead: View, kept: int, steady: bool) -> bool:
@@ -94,22 +93,23 @@ def _defers_last_axis(work: Reduction) -> bool:
     lead = work.inputs[0]
     if not (work.statistic.commutative and has_short_runs(lead, work.kept)):
         return False
-    small = work.steady or lead.size * lead.dtype.itemsize <= _SMALL_BYTES
-    return work.count // work.shape[-1] >= (16 if small else _least_run(work))
+    return work.count // work.shape[-1] >= _least_outer_count(work)
 
 
-def _folds_rows(job: Job, work: Reduction) -> bool:
-    lead, width = work.inputs[0], work.shape[work.kept - 1]
-    return (
-        work.by_columns
-        and work.statistic.commutative
-        and not work.steady
-        and width < job.backend.narrow_columns
-        and width % 16 != 0
-        and work.shape[-1] >= 4 * _FOLDED_WIDTH
-        and all(v.strides[-1] == width * v.strides[work.kept - 1] for v in work.inputs)
-        and lead.strides[-1] != 0
-    )
+def _least_outer_count(work: Reduction) -> int:
+    """How many elements a first stage must combine into each state."""
+    lead = work.inputs[0]
+    return 16 if work.steady or lead.size * lead.dtype.itemsize <= _SMALL_BYTES else _least_run(work)
+
+
+def _folded_rows(job: Job, work: Reduction) -> int:
+    if work.steady or not (work.by_columns and work.statistic.commutative):
+        return 0
+    width, across = work.shape[work.kept - 1], work.kept - 1
+    if any(view.strides[-1] != width * view.strides[across] for view in work.inputs):
+        return 0
+    fold = job.backend.folded_rows(work)
+    return fold if work.shape[-1] >= fold * _least_outer_count(work) else 0
 
 
 def unfinished(state: State) -> State:
@@ -147,16 +147,16 @@ def _in_two_stages(job: Job, work: Reduction, inputs: Sequence[View], first: Sha
     _merge(job, work, states)
 
 
-def _with_rows_folded(job: Job, work: Reduction) -> None:
+def _with_rows_folded(job: Job, work: Reduction, fold: int) -> None:
     """Treat many narrow rows as one wide one. The rows left over give one more state."""
     last, length = len(work.shape) - 1, work.shape[-1]
-    fold = 16 * max(1, _FOLDED_WIDTH // work.shape[work.kept - 1] // 4)
     whole = length - length % fold
     body = [view.sliced(last, 0, whole).split(last, fold) for view in work.inputs]
     rest = [view.sliced(last, whole, length).inserted(last + 1) for view in work.inputs]
     axes = tuple(range(work.kept, last + 1))
-    states = _partial_states(job, work, body[0].sliced(last + 1, 0, fold + 1), axes)
-    for inputs, start, stop in ((body, 0, fold), (rest, fold, fold + 1)):
+    parts = [(body, 0, fold), (rest, fold, fold + 1)][: 1 + (whole < length)]
+    states = _partial_states(job, work, body[0].sliced(last + 1, 0, parts[-1][2]), axes)
+    for inputs, start, stop in parts:
         targets = [view.sliced(last + 1, start, stop) for view in states]
         reduce(job, work.statistic, inputs, axes, bound(unfinished), (), targets)
     _merge(job, work, states)
@@ -169,7 +169,7 @@ def _in_chunks(job: Job, work: Reduction, length: int) -> None:
         axis, inner = axis - 1, inner * work.shape[axis]
     pieces = max(1, work.shape[axis] * inner // length)
     # Equal chunks, of whole vectors where they run along memory.
-    grain = 256 if inner == 1 and not work.by_columns else 8 if work.by_columns else 1
+    grain = 1 if inner > 1 else 32 if work.by_columns else 256
     chunk = ceil_div(work.shape[axis], pieces * grain) * grain
     start = positions(work.shape, (axis,)).split(axis, chunk)
     inputs = [view.split(axis, chunk) for view in work.inputs]
