@@ -21,6 +21,8 @@ from rowfold.interop.libraries import HOST
 class CompilingDriver:
     number, processors, alarm_address, alarm = 0, 132, 0, ctypes.c_int32()
 
+    several = False
+
     def __init__(self, target):
         self.target, self.kernels, self.is_nvidia = target, [], target.backend == "cuda"
 

@@ -18,7 +18,7 @@ from rowfold.gpu.decode import codebook_entries
 class HostDriver:
     """Stands in for `rowfold.gpu.driver.Driver`. Few processors make small inputs count as large."""
 
-    number, device, processors, is_nvidia = 0, "the interpreter", 1, False
+    number, device, processors, is_nvidia, several = 0, "the interpreter", 1, False, True
 
     def __init__(self):
         self.alarm = ctypes.c_int32()

@@ -80,15 +80,16 @@ def norm_backward(
     groups: int | None = None,
     added: Array = None,
     trains_weight: bool = True,
+    factors: Array = None,
 ) -> Gradients:
     """`added` is a further gradient of x, which joins dx before it is rounded."""
-    arrays = [x, grad, weight, weight_offset or None, added, bias, checked_eps(eps)]
+    arrays = [x, grad, weight, weight_offset or None, added, bias, checked_eps(eps), factors]
     return call(_plan, arrays, (kind, frozen(axis), groups, trains_weight))
 
 
 def _plan(
     job: Job, x: View, grad: View, weight: View | None, weight_offset: View | None,
-    added: View | None, bias: View | None, eps: View,
+    added: View | None, bias: View | None, eps: View, factors: View | None,
     kind: str, axis: Any, groups: Any, trains_weight: bool,
 ) -> tuple[View | None, ...]:  # fmt: skip
     if grad is None or grad.shape != x.shape:
@@ -109,7 +110,7 @@ def _plan(
     formulas = Backward(NORMS[kind], computed(x.dtype), weights, added is not None)
     for cut, axes in cuts:
         parameters = [view and cut(view) for view in spread]
-        differentiate(job, formulas, eps, [*map(cut, inputs)], cut(dx), parameters, axes)
+        differentiate(job, formulas, eps, [*map(cut, inputs)], cut(dx), parameters, axes, factors)
     for view in () if x.size else filter(None, results.values()):
         clear(job, view)
     return dx, *results.values()

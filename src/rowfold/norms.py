@@ -12,7 +12,7 @@ from rowfold.interop.dispatch import public
 from rowfold.interop.libraries import Array
 from rowfold.planning.job import Job
 from rowfold.planning.norm_shapes import Cut, group_cuts, per_channel, repeat_cut
-from rowfold.planning.normalize import normalize, normalize_stack
+from rowfold.planning.normalize import new_factors, normalize, normalize_stack
 from rowfold.planning.views import View, checked_axes
 
 Post = Callable[..., Any] | None
@@ -130,9 +130,9 @@ def norm(
     x: Array, weight: Array, bias: Array, residual: Array,
     kind: str, eps: float, axis: Any, groups: Any, weight_offset: float, out_dtype: Any,
 ) -> Any:  # fmt: skip
-    """Any of the norms, for autograd."""
+    """Any of the norms, for autograd: (y, s or None, factors or None)."""
     arrays = [x, residual, weight, weight_offset or None, bias, checked_eps(eps), None]
-    return call(_plan_norm, arrays, (kind, frozen(axis), groups, False, out_dtype))
+    return call(_plan_norm, arrays, (kind, frozen(axis), groups, False, out_dtype, True))
 
 
 def checked_eps(eps: float) -> float:
@@ -168,7 +168,7 @@ def fitted(view: View, x: View, kind: str, argument: str) -> View:
 def _plan_norm(
     job: Job, x: View, residual: View | None, weight: View | None, weight_offset: View | None,
     bias: View | None, eps: View, out: View | None,
-    kind: str, axis: Any, groups: Any, repeat: bool, out_dtype: Any,
+    kind: str, axis: Any, groups: Any, repeat: bool, out_dtype: Any, for_autograd: bool = False,
 ) -> Any:  # fmt: skip
     given = checked_floats(
         x=x, residual=residual, weight=weight, weight_offset=weight_offset, bias=bias
@@ -189,9 +189,18 @@ def _plan_norm(
         NORMS[kind], dtype, None if residual is None else x.dtype,
         (weight is not None) + (weight_offset is not None), bias is not None, post,
     )  # fmt: skip
+    factors = (
+        new_factors(job, formulas, cuts[0][0](x), cuts[0][1])
+        if for_autograd and len(cuts) == 1
+        else None
+    )
     for cut, axes in cuts:
         views = [ready[name] if name in ready else cut(inputs[name]) for name in given]
-        normalize(job, formulas, eps, [*views, *map(cut, operands)], [*map(cut, outputs)], axes)
+        normalize(
+            job, formulas, eps, [*views, *map(cut, operands)], [*map(cut, outputs)], axes, factors
+        )
+    if for_autograd:
+        return outputs[0], residual and outputs[1], factors
     return outputs[0] if residual is None else tuple(outputs)
 
 

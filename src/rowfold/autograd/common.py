@@ -49,13 +49,13 @@ def mapped(formula: Callable[..., Any], dtype: torch.dtype, first: Tensor, *othe
     return rows.dequantize(first, post=formula, operands=others, out_dtype=dtype)
 
 
-def summed_to(grad: Tensor, like: Tensor) -> Tensor:
+def summed_to(grad: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
     """The gradient of what was broadcast."""
-    extra = grad.ndim - like.ndim
-    axes = tuple(a for a in range(grad.ndim) if a < extra or like.shape[a - extra] != grad.shape[a])
-    if not axes and grad.dtype == like.dtype:
+    extra = grad.ndim - len(shape)
+    axes = tuple(a for a in range(grad.ndim) if a < extra or shape[a - extra] != grad.shape[a])
+    if not axes and grad.dtype == dtype:
         return grad
-    return reductions.sum(grad, axes, out_dtype=like.dtype).reshape(like.shape)
+    return reductions.sum(grad, axes, out_dtype=dtype).reshape(shape)
 
 
 class _Post(torch.autograd.Function):
@@ -73,7 +73,7 @@ class _Post(torch.autograd.Function):
         def of(which: int) -> Tensor:
             arg, formula = args[which], bound(derivatives.gradient, ctx.formula, which)
             dtype = arg.dtype if arg.shape == grad.shape else working_type(arg.dtype)
-            return summed_to(mapped(formula, dtype, grad, *args), arg)
+            return summed_to(mapped(formula, dtype, grad, *args), arg.shape, arg.dtype)
 
         return (
             None,

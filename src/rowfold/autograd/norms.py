@@ -1,4 +1,4 @@
-"""The norms under autograd. Backward measures x again, so nothing but the inputs is saved."""
+"""The norms under autograd. Backward measures x again wherever that costs no pass over memory."""
 
 from __future__ import annotations
 
@@ -17,33 +17,43 @@ from rowfold.norm_gradients import norm_backward
 class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, residual: Any, settings: Any) -> Any:
-        result = norms.norm(x, weight, bias, residual, *settings)
+        y, s, factors = norms.norm(x, weight, bias, residual, *settings)
         ctx.settings = settings
-        if residual is None:
-            ctx.save_for_backward(x, weight, bias)
-        else:
-            ctx.save_for_backward(result[1], weight, bias)
-            ctx.residual = torch.empty(residual.shape, dtype=residual.dtype, device="meta")
-            ctx.set_materialize_grads(False)
-        return result
+        ctx.save_for_backward(x if s is None else s, weight, bias, factors)
+        if s is None:
+            return y
+        ctx.residual = residual.shape, residual.dtype
+        ctx.set_materialize_grads(False)
+        return y, s
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, added: Tensor | None = None) -> tuple[Any, ...]:
         first_order_only()
-        x, weight, bias = ctx.saved_tensors
+        x, weight, bias, factors = ctx.saved_tensors
         kind, eps, axis, groups, offset, _ = ctx.settings
         _, trains_weight, trains_bias, trains_residual, _ = ctx.needs_input_grad
         dx, dweight, dbias = added, None, None
         if grad is not None:
             bias = bias if trains_bias else None
             dx, dweight, dbias = norm_backward(
-                kind, grad, x, weight, bias, eps, axis, offset, groups, added, trains_weight
+                kind,
+                grad,
+                x,
+                weight,
+                bias,
+                eps,
+                axis,
+                offset,
+                groups,
+                added,
+                trains_weight,
+                factors,
             )
         return (
             dx,
             dweight,
             dbias,
-            summed_to(dx, ctx.residual) if trains_residual and dx is not None else None,
+            summed_to(dx, *ctx.residual) if trains_residual and dx is not None else None,
             None,
         )
 

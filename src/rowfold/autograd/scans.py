@@ -188,12 +188,14 @@ class _Recurrence(torch.autograd.Function):
                 )
             before = way.joined(start, way.early(h))
             da = summed_to(
-                mapped(bound(_times), pull.dtype, pull, before, False if cuts is None else cuts), a
+                mapped(bound(_times), pull.dtype, pull, before, False if cuts is None else cuts),
+                a.shape,
+                a.dtype,
             )
         if trains_initial:
             skipped = False if cuts is None else way.first(cuts)
             first = mapped(bound(_times), pull.dtype, way.first(pull), way.first(slopes), skipped)
-            dinitial = summed_to(first.squeeze(way.axis), initial)
+            dinitial = summed_to(first.squeeze(way.axis), initial.shape, initial.dtype)
         return da, pull.to(dtype), dinitial, None, None
 
 

@@ -100,7 +100,10 @@ def combine_bags(k: Cpu, task: Value, tiling: Tiling, work: Arguments) -> None:
             with k.loop(0, count * values, LANES) as start:
                 states[start // LANES] = nothing
             with k.loop(0, span.levels[0].length) as single:
-                position, table = span.levels[0].at(single), Cursor.start(work.table).moved(1, column)
+                position, table = (
+                    span.levels[0].at(single),
+                    Cursor.start(work.table).moved(1, column),
+                )
                 row, upcoming = (
                     id_at(position),
                     id_at(lesser(position + _AHEAD, work.bags.total - 1)),
@@ -119,7 +122,9 @@ def combine_bags(k: Cpu, task: Value, tiling: Tiling, work: Arguments) -> None:
                 with k.loop(0, items.length) as number:
                     piece = Cursor.start(pieces).moved(0, items.at(number))
 
-                    def merge(move: Callable[[Cursor], Cursor], vector: Value, mask: Value | None) -> None:
+                    def merge(
+                        move: Callable[[Cursor], Cursor], vector: Value, mask: Value | None
+                    ) -> None:
                         (found,) = move(piece).read(k, -1, mask)  # noqa: B023
                         states[vector] = statistic.combine(states[vector], found)
 

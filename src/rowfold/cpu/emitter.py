@@ -151,7 +151,12 @@ class Instructions(Emitter):
 
     def call(self, function: Callable[..., Value], *args: Value) -> Value:
         (x, *_) = args
-        if function is elementary.decay and "+avx512dq" in self.features and is_vector(x) and x.dtype == FLOAT32:
+        if (
+            function is elementary.decay
+            and "+avx512dq" in self.features
+            and is_vector(x)
+            and x.dtype == FLOAT32
+        ):
             power = x * math.log2(math.e)
             round_down = I32(9)
             fraction = self._avx512("reduce.ps", power.ref, round_down)
@@ -161,7 +166,9 @@ class Instructions(Emitter):
     def _avx512(self, name: str, first: Any, second: Any) -> Value:
         every_lane, default_rounding = ir.IntType(LANES)(-1), I32(4)
         args = first, second, first.type(None), every_lane, default_rounding
-        return Value(self, FLOAT32, self.intrinsic(f"llvm.x86.avx512.mask.{name}.512", first.type, *args))
+        return Value(
+            self, FLOAT32, self.intrinsic(f"llvm.x86.avx512.mask.{name}.512", first.type, *args)
+        )
 
     def _to_bfloat16(self, value: Value) -> Any:
         def by_hand() -> Value:
@@ -173,7 +180,13 @@ class Instructions(Emitter):
             return by_hand().ref
         # The instruction flushes subnormals, which are rare enough to branch on.
         words, bits = (ir.VectorType(ir.IntType(width), LANES) for width in (16, 1))
-        result = self.variable(Value(self, UINT16, self.intrinsic("llvm.x86.avx512bf16.cvtneps2bf16.512", words, value.ref)))
+        result = self.variable(
+            Value(
+                self,
+                UINT16,
+                self.intrinsic("llvm.x86.avx512bf16.cvtneps2bf16.512", words, value.ref),
+            )
+        )
         subnormal = self.intrinsic("llvm.x86.avx512.fpclass.ps.512", bits, value.ref, I32(0x20))
         with self.builder.if_then(self.any(Value(self, BOOL, subnormal)).ref, likely=False):
             result.set([by_hand()])

@@ -75,7 +75,9 @@ def exp2_of_fraction(x: Value) -> Value:
 @cache
 def _exp2_series() -> list[float]:
     points = (np.polynomial.chebyshev.chebpts1(64) + 1) / 2
-    return np.polynomial.polynomial.polyfit(points, np.expm1(points * math.log(2)) / points, 4, w=points / 2**points).tolist()
+    return np.polynomial.polynomial.polyfit(
+        points, np.expm1(points * math.log(2)) / points, 4, w=points / 2**points
+    ).tolist()
 
 
 def _moderate_expm1(x: Value) -> Value:

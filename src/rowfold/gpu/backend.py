@@ -52,9 +52,11 @@ class GpuBackend:
             )
 
     def _kernel(self, step: Step) -> Launcher:
-        key = (step.launch.skeleton, step.launch.pattern, step.threads, step.wide)
+        key = (step.launch.skeleton, step.launch.pattern, step.threads, step.wide, step.registers)
         if key not in self._kernels:
-            self._kernels.setdefault(key, self.driver.load(compiler.write(*key, self.driver.is_nvidia)))
+            self._kernels.setdefault(
+                key, self.driver.load(compiler.write(*key, self.driver.is_nvidia))
+            )
         return self._kernels[key]
 
     def link(self, job: Job, stream: Callable[[int], int] | None) -> Callable[[list[int]], int]:
@@ -74,8 +76,10 @@ class GpuBackend:
             stream or driver.stream,
         )
 
+        several = driver.several
+
         def run(slots: list[int]) -> int:
-            if current_device() != number:
+            if several and current_device() != number:
                 with driver.selected():
                     return run(slots)
             if alarm is not None and alarm.value:

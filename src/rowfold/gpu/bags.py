@@ -35,7 +35,9 @@ class Arguments(NamedTuple):
 
 def plan(job: Job, work: Bagging) -> None:
     shape, bags = work.outputs[0].shape, work.bags
-    run = run_for(work.table[0], work.table[0] if bags.makes_pieces else work.outputs[0], work.decoding)
+    run = run_for(
+        work.table[0], work.table[0] if bags.makes_pieces else work.outputs[0], work.decoding
+    )
     most, loads = tuning.bag_loads(bags.total / shape[0], run)
     runs = sweep(shape, run, work.decoding is not None, most, None, fallback=False)
     arguments = Arguments(
@@ -79,7 +81,11 @@ def combine_bags(k: Gpu, work: Arguments) -> None:
                 numbers = [(first + n, first + n < items.length) for n in range(work.loads)]
                 # Idle threads take the first id, whose row stays in cache.
                 runs = [read(select(live, items.at(number), 0), live) for number, live in numbers]
-                state.set(several.combine(state.get(), several._replace(statistic=statistic).summarize(runs)))
+                state.set(
+                    several.combine(
+                        state.get(), several._replace(statistic=statistic).summarize(runs)
+                    )
+                )
 
     (ok,), states = sound.get(), iter(several.split(state.get()))
     fill = [filler(k, output) for output in work.outputs]

@@ -22,6 +22,7 @@ class Step(NamedTuple):
     blocks: int
     threads: int
     wide: bool  # counts in 64 bits
+    registers: int | None  # the most for each thread
 
 
 def submit(
@@ -32,13 +33,14 @@ def submit(
     views: Iterable[View],
     *arguments: Any,
     extra_reach: int = 0,
+    registers: int | None = None,
 ) -> None:
     def extent(view: View) -> int:
         reach = max(map(abs, view.reach)) + extra_reach
         return max(view.size, reach * (2 if view.dtype.kind == "c" else 1))
 
     wide = max(map(extent, views)) > _NARROW_LIMIT
-    job.steps.append(Step(launch(skeleton, *arguments), blocks, threads, wide))
+    job.steps.append(Step(launch(skeleton, *arguments), blocks, threads, wide, registers))
 
 
 def operands(views: Iterable[View], lane_axis: int, run: int) -> tuple[Operand, ...]:

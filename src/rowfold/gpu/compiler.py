@@ -24,10 +24,16 @@ class Program(NamedTuple):
     source: str
     parameters: dict[str, str]
     threads: int
+    registers: int | None
 
 
 def write(
-    skeleton: Callable[..., None], pattern: tuple[Any, ...], threads: int, wide: bool, prefetches: bool
+    skeleton: Callable[..., None],
+    pattern: tuple[Any, ...],
+    threads: int,
+    wide: bool,
+    registers: int | None,
+    prefetches: bool,
 ) -> Program:
     holes: list[Number | Slot] = []
     substitute(pattern, holes.append)
@@ -43,7 +49,7 @@ def write(
         skeleton(k, *substitute(pattern, lambda hole: next(by_hole)))
 
     name = k.function(f"rowfold_{skeleton.__name__}", dtypes, body)
-    return Program(name, k.source(), parameters, threads)
+    return Program(name, k.source(), parameters, threads, registers)
 
 
 def define(program: Program) -> Any:
@@ -59,6 +65,7 @@ def build(program: Program, target: Any) -> Any:
     options = {
         "num_warps": max(program.threads // target.warp_size, 1),
         "num_stages": 1,
+        "maxnreg": program.registers,
         "enable_fp_fusion": False,  # formulas say where they want it
         "enable_reflect_ftz": False,
         "sanitize_overflow": False,

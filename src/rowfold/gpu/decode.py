@@ -6,7 +6,7 @@ of a run share, so each is loaded once, as wide as the table's alignment allows.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -41,17 +41,24 @@ class RunDecoder:
         decoding: Decoding,
         planes: Cursor,
         first: Value,
+        gaps: Sequence[int],
         books: Mapping[Codebook, Value],
     ) -> None:
         """`planes` point at the block, and `first` is the index in it of the run's first value."""
         self._k, self._decoding, self._planes, self._books = k, decoding, planes, books
         self._first, self._run, self._formula = first.astype(INT32), k.run, decoding.format.formula
-        self._tables = {n: t.reshape(-1, k.run) for n, t in index_tables(decoding.format).items()}
+        self._offsets = np.add.outer(gaps, np.arange(k.run)).ravel()
+        indices = np.arange(decoding.format.values)
+        firsts = [i for i in indices[:: k.run] if len(gaps) == 1 or i // gaps[1] % len(gaps) == 0]
+        places = np.add.outer(firsts, self._offsets)
+        self._tables = {
+            number: table[places] for number, table in index_tables(decoding.format).items()
+        }
         self._values: dict[tuple[int, int], Value] = {}
         self._loads: dict[tuple[str, ...], list[Value]] = {}
 
     def values(self) -> list[Value]:
-        return [self._value(self._formula.outputs[0], lane) for lane in range(self._run)]
+        return [self._value(self._formula.outputs[0], lane) for lane in range(len(self._offsets))]
 
     def _value(self, number: int, lane: int) -> Value:
         if (number, lane) not in self._values:
@@ -65,8 +72,12 @@ class RunDecoder:
         if table is not None and lane and (table[:, lane] == table[:, lane - 1]).all():
             return self._value(number, lane - 1)
         if node.op == "input":
-            return self._first + lane
-        if node.op == "cast" and node.dtype == FLOAT32 and self._formula.nodes[node.args[0]].dtype == INT32:
+            return self._first + int(self._offsets[lane])
+        if (
+            node.op == "cast"
+            and node.dtype == FLOAT32
+            and self._formula.nodes[node.args[0]].dtype == INT32
+        ):
             return self._as_float(node.args[0], lane)
         if packed := self._packed(number, lane // 4):
             return (packed[0] >> 8 * (lane % 4) & 255).view(INT32)
@@ -78,7 +89,11 @@ class RunDecoder:
         return replay(self._k, node, args)
 
     def _constant(self, number: int) -> int | None:
-        return int(self._tables[number][0, 0]) if self._formula.nodes[number].op == "constant" else None
+        return (
+            int(self._tables[number][0, 0])
+            if self._formula.nodes[number].op == "constant"
+            else None
+        )
 
     def _packed(self, number: int, quad: int) -> tuple[Value, int] | None:
         """Four lanes as the bytes of one word, and the bits that each may have set."""
@@ -87,12 +102,20 @@ class RunDecoder:
             places, read = self._tables[node.args[0]][:, 4 * quad : 4 * quad + 4], node.detail
             if read.signed or (np.diff(places) != 8).any() or (places % 8 + read.width > 8).any():
                 return None
-            mask, word = 2**read.width - 1, self._bits(read._replace(width=24 + read.width), node.args[0], 4 * quad)
+            mask, word = (
+                2**read.width - 1,
+                self._bits(read._replace(width=24 + read.width), node.args[0], 4 * quad),
+            )
             return word.view(UINT32) & mask * _EVERY_BYTE, mask
         left = self._packed(node.args[0], quad) if node.op in ("or", "shl") else None
         if left and node.op == "or" and (right := self._packed(node.args[1], quad)):
             return left[0] | right[0], left[1] | right[1]
-        if left and node.op == "shl" and (shift := self._constant(node.args[1])) and left[1] << shift < 256:
+        if (
+            left
+            and node.op == "shl"
+            and (shift := self._constant(node.args[1]))
+            and left[1] << shift < 256
+        ):
             return left[0] << shift, left[1] << shift
         return None
 
@@ -103,7 +126,9 @@ class RunDecoder:
             number, offset = node.args[0], constant
         packed = self._packed(number, lane // 4)
         if packed is None:
-            return (self._value(number, lane) + _bits_of(1.5 * 2**23)).view(FLOAT32) - (1.5 * 2**23 + offset)
+            return (self._value(number, lane) + _bits_of(1.5 * 2**23)).view(FLOAT32) - (
+                1.5 * 2**23 + offset
+            )
         # The second byte of a half needs no shift: it gets an exponent under which it counts ones.
         shift, half = 8 * (lane % 2), packed[0] >> 16 * (lane % 4 // 2)
         base = 2.0 ** (23 - shift)
@@ -120,9 +145,11 @@ class RunDecoder:
     def _bits(self, read: Bits, position: int, lane: int) -> Value:
         k, (plane, start) = self._k, self._decoding.locate(read.field)
         operand, block = self._planes.operands[plane], self._planes.offsets[plane]
-        places = self._tables[position][:, [0, lane]] + 8 * start
+        table = self._tables[position]
+        lead = 0 if _same_in_every_run(table[:, lane] - table[:, 0]) else lane - lane % self._run
+        places = table[:, [lead, lane]] + 8 * start
         size, words, shifts = _words(places, read.width, min(operand.alignment, 4))
-        anchor: Scalar = self._value(position, 0) + 8 * start
+        anchor: Scalar = self._value(position, lead) + 8 * start
         if _same_in_every_run(places[:, 0]):
             anchor = int(places[0, 0])
         address = operand.base + k.index(block).astype(operand.base.dtype)

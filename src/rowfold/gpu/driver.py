@@ -30,6 +30,8 @@ class Driver:
         self._active, self._runtime = active, torch.get_device_module(kind)
         self.processors: int = self._runtime.get_device_properties(number).multi_processor_count
         self.is_nvidia = active.get_current_target().backend == "cuda"
+        self.several = self._runtime.device_count() > 1
+        self._loaded: list[Any] = []
         self._codebooks: dict[Codebook, torch.Tensor] = {}
 
     def selected(self) -> Any:
@@ -41,7 +43,8 @@ class Driver:
     def load(self, program: compiler.Program) -> Launcher:
         with self.selected():
             kernel = compiler.build(program, self._active.get_current_target())
-            run = kernel.run
+            run, function, metadata = kernel.run, kernel.function, kernel.packed_metadata
+        self._loaded.append(kernel)  # its module is unloaded when it dies
 
         def launch(blocks: int, stream: int, arguments: list[int]) -> None:
             # The three are Triton's profiling hooks.
@@ -50,8 +53,8 @@ class Driver:
                 1,
                 1,
                 stream,
-                kernel.function,
-                kernel.packed_metadata,
+                function,
+                metadata,
                 None,
                 None,
                 None,

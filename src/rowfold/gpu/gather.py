@@ -17,7 +17,7 @@ from rowfold.gpu import tuning
 from rowfold.gpu.blocks import operands, run_length, submit
 from rowfold.gpu.decode import RunDecoder
 from rowfold.gpu.memory import WIDEST_ACCESS, Gpu
-from rowfold.gpu.sweeps import Sweep, sweep
+from rowfold.gpu.sweeps import Sweep, sweep, within_blocks
 from rowfold.formulas.statistics import tree
 from rowfold.planning.arguments import Number, Operand, numbers
 from rowfold.planning.backend import Decoding, Gathering, Lookup
@@ -42,11 +42,16 @@ class Table(NamedTuple):
         good = number.view(UINT64) < self.lookup.rows.view(UINT64)
         return cursor.shifted(self.lookup.steps, select(good, k.index(number), 0)), number, good
 
-    def read(self, k: Gpu, cursor: Cursor, first: Value) -> list[tuple[Any, ...]]:
+    def read(
+        self, k: Gpu, cursor: Cursor, first: Value, gaps: Sequence[int] = (0,)
+    ) -> list[tuple[Any, ...]]:
+        """The run at `first`; of a block, also those `gaps` further on."""
         if self.decoding is None:
             return cursor.read(k, -1)
         books = dict(zip(self.decoding.format.codebooks, self.books, strict=True))
-        return [(value,) for value in RunDecoder(k, self.decoding, cursor, first, books).values()]
+        return [
+            (value,) for value in RunDecoder(k, self.decoding, cursor, first, gaps, books).values()
+        ]
 
     def raise_alarm(self, k: Gpu, where: Value) -> None:
         k.store(Run(self.alarm, INT32, 0, 0), [k.constant(1, INT32)], where)
@@ -86,6 +91,7 @@ class Arguments(NamedTuple):
     others: tuple[Operand, ...]
     outputs: tuple[Operand, ...]
     sweep: Sweep
+    hint: str
 
 
 def _reusing_axis(work: Gathering) -> int | None:
@@ -94,21 +100,40 @@ def _reusing_axis(work: Gathering) -> int | None:
     if work.decoding or work.lookup:
         return None
     varying = [view for view in work.inputs if view.kind == "memory" and view.strides[-1]]
-    saved = [sum(view.strides[axis] == 0 for view in varying) * (size >= 8) for axis, size in enumerate(shape[:-1])]
+    saved = [
+        sum(view.strides[axis] == 0 for view in varying) * (size >= 8)
+        for axis, size in enumerate(shape[:-1])
+    ]
     return max(range(len(saved)), key=lambda axis: (saved[axis], axis)) if any(saved) else None
 
 
 def plan(job: Job, work: Gathering) -> None:
     sources, decodes = len(work.decoding.planes) if work.decoding else 1, work.decoding is not None
     run, axis = run_for(work.inputs[0], work.outputs[0], work.decoding), _reusing_axis(work)
-    runs = sweep(work.outputs[0].shape, run, decodes, tuning.gather_loads(run, decodes, axis is not None), axis)
+    runs = sweep(
+        work.outputs[0].shape,
+        run,
+        decodes,
+        tuning.gather_loads(run, decodes, axis is not None),
+        axis,
+    )
+    if tuning.IN_BLOCK and work.decoding and work.decoding.format.values >= 128:
+        runs = within_blocks(work.outputs[0].shape, run)
     arguments = Arguments(
         work.formula, table_of(job, work.inputs[:sources], work.decoding, work.lookup, run),
-        operands(work.inputs[sources:], -1, run), operands(work.outputs, -1, run), runs,
+        operands(work.inputs[sources:], -1, run), operands(work.outputs, -1, run), runs, tuning.STORE,
     )  # fmt: skip
     views = [*work.inputs, *work.outputs, *([work.lookup.ids] if work.lookup else [])]
     threads = tuning.GATHER_THREADS
-    submit(job, gather, runs.blocks(threads), threads, views, arguments, extra_reach=lookup_reach(work.lookup))
+    submit(
+        job,
+        gather,
+        runs.blocks(threads),
+        threads,
+        views,
+        arguments,
+        extra_reach=lookup_reach(work.lookup),
+    )
 
 
 def filler(k: Gpu, output: Operand, raw_floats: bool = False) -> Scalar:
@@ -121,13 +146,16 @@ def filler(k: Gpu, output: Operand, raw_floats: bool = False) -> Scalar:
 
 def gather(k: Gpu, work: Arguments) -> None:
     table, k.run = work.table, work.sweep.run
-    pending = []
-    for place, exists in work.sweep.places(k):
+    k.store_hint = work.hint
+    pending, runs = [], work.sweep
+    gaps, values = [load * runs.gap for load in range(runs.loads)] if runs.in_block else [0], []
+    for place, exists in runs.places(k):
         cursor, good = Cursor.start(table.planes).at(place), k.constant(True, BOOL)
         if table.lookup is not None:
             cursor, _, good = table.row(k, cursor, Cursor.start([table.lookup.ids]).at(place))
         others = Cursor.start(work.others).at(place).read(k, -1)
-        pairs = zip(table.read(k, cursor, place[-1]), others, strict=True)
+        values = values[k.run :] or table.read(k, cursor, place[-1], gaps)
+        pairs = zip(values, others, strict=False)
         results = [work.formula(*first, *rest) for first, rest in pairs]
         pending.append((Cursor.start(work.outputs).at(place), results, exists, good))
     # Stores come last, since no load can move above one or be shared across it.

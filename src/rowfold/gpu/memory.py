@@ -13,7 +13,6 @@ from rowfold.gpu.emitter import Statements, names, type_name
 from rowfold.planning.emitter import Cursor, Run, is_fixed
 
 WIDEST_ACCESS = 16
-TRANSPOSE = True
 Combine = Callable[[State, State], State]
 
 
@@ -43,6 +42,7 @@ class Upto(NamedTuple):
 class Gpu(Statements):
     run = 1  # how many neighbouring elements a thread reads or writes together
     prefetches = False  # only NVIDIA's GPUs take the hint
+    store_hint = ""
     eviction = ""  # a cache hint for loads
 
     @property
@@ -73,7 +73,7 @@ class Gpu(Statements):
             return 1, [(first, "None" if mask is None else self.spread(mask).ref)]
         vector = min(self.run, max(run.alignment // run.dtype.itemsize, 1)) if step == "1" else 1
         width = vector
-        if isinstance(mask, Upto) and (TRANSPOSE or vector == 1):
+        if isinstance(mask, Upto):
             width = self.run  # Triton reads a wide tile in memory order and then deals it out
 
         def flags(n: int) -> str:
@@ -116,7 +116,9 @@ class Gpu(Statements):
         for n, (where, flags) in enumerate(accesses):
             tile = self._joined(values[n * width : (n + 1) * width])
             shape = (self.threads, width) if width > 1 else (self.threads,)
-            self.line(f"tl.store({where}, tl.reshape({tile.ref}, {shape}), {flags})")
+            self.line(
+                f"tl.store({where}, tl.reshape({tile.ref}, {shape}), {flags}, cache_modifier='{self.store_hint}')"
+            )
 
     def _columns(self, tile: Value, width: int) -> list[Value]:
         if width == 1:
@@ -177,18 +179,27 @@ class Gpu(Statements):
             return state
         is_last = self.place_in(teams)[1] == teams.size - 1
         kinds = [INT32 if v.dtype == BOOL else signed(v.dtype.itemsize) for v in state]
-        bits = [v.astype(kind) if v.dtype == BOOL else v.view(kind) for v, kind in zip(state, kinds, strict=True)]
+        bits = [
+            v.astype(kind) if v.dtype == BOOL else v.view(kind)
+            for v, kind in zip(state, kinds, strict=True)
+        ]
         # `tl.gather` would make Triton change the layout of everything around it.
         alone = tuple(select(is_last, word, 0) for word in bits)
-        shared = self.to_members(teams, self.team_totals(teams, alone, lambda a, b: tuple(map(operator.or_, a, b))))
-        return tuple(w != 0 if v.dtype == BOOL else w.view(v.dtype) for w, v in zip(shared, state, strict=True))
+        shared = self.to_members(
+            teams, self.team_totals(teams, alone, lambda a, b: tuple(map(operator.or_, a, b)))
+        )
+        return tuple(
+            w != 0 if v.dtype == BOOL else w.view(v.dtype)
+            for w, v in zip(shared, state, strict=True)
+        )
 
-    def prefetch(self, cursor: Cursor, mask: Value) -> None:
+    def prefetch(self, cursor: Cursor) -> None:
         """Start bringing a sector of each operand into the L2 cache, where there is a hint for it."""
         for operand, offset in zip(cursor.operands, cursor.offsets, strict=True):
-            if self.prefetches and operand.kind == "memory" and not is_fixed(operand.strides[-1], 0):
-                byte = select(mask, self.index(offset), self.index(operand.offset)).astype(INT64)
-                address = self.spread(operand.base + byte * operand.dtype.itemsize)
+            if self.prefetches:
+                address = self.spread(
+                    operand.base + self.index(offset).astype(INT64) * operand.dtype.itemsize
+                )
                 hint = "'prefetch.global.L2 [$1];', '=r,l'"
                 self.line(f"tl.inline_asm_elementwise({hint}, [{address.ref}], tl.int32, False, 1)")
 

@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from rowfold.dtypes import FLOAT64
+from rowfold.formulas.complexes import choose
 from rowfold.formulas.norms import MOST_GUESSES, Guess, Pass
 from rowfold.formulas.statistics import Element, State
-from rowfold.formulas.values import Scalar, Value, select
+from rowfold.formulas.values import Scalar, Value, primitive, select
 from rowfold.gpu import tuning
 from rowfold.gpu.blocks import Space, operands, run_length, space, submit
 from rowfold.gpu.memory import Gpu, Teams
@@ -34,65 +35,132 @@ class Arguments(NamedTuple):
     loads: int
     whole_loads: int | None  # how many need no mask; None if the row does not fit in registers
     team_count: Any
-    ahead: Any  # how many rows on to prefetch
+    stretch: Any  # where runs may straddle two stretches of a row, their length
+
+
+def _is_flat(view: View, kept: int) -> bool:
+    return regroup([view], range(kept, len(view.shape)))[1] == (1,)
 
 
 def _by_flat_index(views: Sequence[View], kept: int, run: int) -> tuple[Operand, ...]:
     """For the indices that `_shares` gives. A row that is one stretch needs only the last of them."""
 
-    def restrided(view: View) -> View:
+    def one(view: View) -> Operand:
         rank, step = len(view.shape), view.strides[-1]
-        if regroup([view], range(kept, rank))[1] == (1,):
-            return view.with_axes(kept, rank, (1,) * (rank - kept + 1), (*(0,) * (rank - kept), step))
-        return view.with_axes(rank - 1, rank, (1, 1), (-step, step))
+        if _is_flat(view, kept):
+            strides = (*(0,) * (rank - kept), step)
+            return operands([view.with_axes(kept, rank, (1,) * len(strides), strides)], -1, run)[0]
+        restrided = operands([view.with_axes(rank - 1, rank, (1, 1), (-step, step))], -1, run)[0]
+        return restrided._replace(alignment=operands([view], -1, run)[0].alignment)
 
-    pairs = zip(operands(views, -1, run), operands(map(restrided, views), -1, run), strict=True)
-    return tuple(new._replace(alignment=old.alignment) for old, new in pairs)
+    return tuple(map(one, views))
+
+
+def _run_length(work: Normalization) -> int:
+    """Runs may straddle stretches where only per-stretch parameters tell those apart."""
+    x, others = work.inputs[0], work.inputs[work.formulas.measured :]
+    whole = [*work.inputs[: work.formulas.measured], *work.outputs]
+    run = run_length(x, -1)
+    if all(_is_flat(v, work.kept) for v in whole) and all(v.strides[-1] == 0 for v in others):
+        (merged,), _ = regroup([x], range(work.kept, len(x.shape)))
+        return max(run, min(run_length(merged, -1), 1 << x.shape[-1].bit_length() - 1))
+    return run
 
 
 def plan(job: Job, work: Normalization) -> list[View]:
-    shape, run, formulas = work.inputs[0].shape, run_length(work.inputs[0], -1), work.formulas
-    rows, runs = math.prod(shape[: work.kept]), math.prod(shape[work.kept :]) // run
-    teams, loads = tuning.norm_teams(runs, run, work.inputs[0].dtype.itemsize, formulas.column_sums > 0)
-    blocks, threads = ceil_div(rows, teams.rows), teams.rows * teams.columns
+    x, run, formulas = work.inputs[0], _run_length(work), work.formulas
+    kept, row = x.shape[: work.kept], x.shape[work.kept :]
+    runs, straddles = math.prod(row) // run, row[-1] % run != 0
+    teams, loads = tuning.norm_teams(runs, run, x.dtype.itemsize, formulas.column_sums > 0)
+    blocks, threads = ceil_div(math.prod(kept), teams.rows), teams.rows * teams.columns
     if formulas.column_sums:
         processors = job.backend.driver.processors  # type: ignore[attr-defined]
         blocks = min(ceil_div(blocks, 4), tuning.summing_blocks(threads, processors))
-    part_shape = (blocks * teams.rows, *shape[work.kept :])
-    parts = [job.scratch(part_shape, formulas.dtype) for _ in range(formulas.column_sums)]
+    parts = [
+        job.scratch((blocks * teams.rows, *row), formulas.dtype)
+        for _ in range(formulas.column_sums)
+    ]
+    fits = runs <= teams.columns * loads
     arguments = Arguments(
         formulas, operands([work.eps], 0, 1)[0], _by_flat_index(work.inputs, work.kept, run),
-        _by_flat_index(work.outputs, work.kept, run), operands(work.factors, -1, 1), _by_flat_index(parts, 1, run),
-        tuple(map(Slot, work.stack)), space(shape[: work.kept]), space(shape[work.kept :], run),
-        teams, loads, runs // teams.columns if runs <= teams.columns * loads else None,
-        Number(part_shape[0]) if parts else None,
-        Number(part_shape[0]) if parts and tuning.SUMMED_AHEAD else Number(ceil_div(tuning.NORM_AHEAD << 20, runs * run * work.inputs[0].dtype.itemsize)) if tuning.NORM_AHEAD else None,
+        _by_flat_index(work.outputs, work.kept, run), operands(work.factors, -1, 1),
+        _by_flat_index(parts, 1, run), tuple(map(Slot, work.stack)), space(kept),
+        space(row)._replace(total=Number(runs), run=run), teams, loads,
+        runs // teams.columns if fits else None, Number(blocks * teams.rows) if parts else None,
+        Number(row[-1]) if straddles else None,
     )  # fmt: skip
-    submit(job, normalize, blocks, threads, [*work.inputs, *work.outputs], arguments)
+    held_bytes = loads * run * formulas.dtype.itemsize * (1 + formulas.extra_sums)
+    registers = tuning.norm_registers(threads, held_bytes) if fits and not parts else None
+    submit(
+        job,
+        normalize,
+        blocks,
+        threads,
+        [*work.inputs, *work.outputs],
+        arguments,
+        registers=registers,
+    )
     return parts
 
 
-class _Piece(NamedTuple):
-    """One run of a thread's share of a row."""
+class _Share(NamedTuple):
+    """One of a thread's runs in a row."""
 
-    cursor: Cursor
+    first: Value  # the flat index of its first element
     mask: Value | None
+
+    def indices(self, k: Gpu, row: Space, lane: int = 0) -> list[Value]:
+        """The innermost index comes as two flat ones: of the start of its stretch, and its own."""
+        *outer, inner = row._replace(run=1).indices(k, self.first + lane)
+        return [*outer, self.first + lane - inner, self.first + lane]
+
+
+class _Piece(NamedTuple):
+    share: _Share
+    cursor: Cursor
     measured: list[tuple[Any, ...]]
 
 
-def _shares(
-    k: Gpu, work: Arguments, base: Scalar = 0
-) -> Iterator[tuple[list[Value], Value | None]]:
-    """Where in a row each of this thread's runs is, and whether it exists.
-
-    The innermost index comes as two flat ones: of the start of its stretch, and of the run.
-    """
+def _shares(k: Gpu, work: Arguments, base: Scalar = 0) -> Iterator[_Share]:
     _, rank = k.place_in(work.teams)
     for load in range(work.loads):
-        flat = k.index(rank) + (base + load * work.teams.columns)
-        *outer, inner = work.row.indices(k, flat)
-        mask = None if load < (work.whole_loads or 0) else flat < work.row.total
-        yield [*outer, flat * k.run - inner, flat * k.run], mask
+        flat = k.index(rank) + base + load * work.teams.columns
+        yield _Share(
+            flat * k.run, None if load < (work.whole_loads or 0) else flat < work.row.total
+        )
+
+
+def _parameters(k: Gpu, work: Arguments, row: Cursor, share: _Share) -> list[tuple[Any, ...]]:
+    """The inputs that are not measured, for each element of a run."""
+    cursor, axis = row.part(work.formulas.measured, len(work.inputs)), len(work.rows.inner) + 1
+    *_, start, first = indices = share.indices(k, work.row)
+    values = cursor.at(indices, axis).read(k, -1, share.mask)
+    if work.stretch is None:
+        return values
+    beyond = cursor.at(share.indices(k, work.row, k.run - 1), axis).read(k, -1, share.mask)[0]
+    left = work.stretch - (first - start)
+    return [
+        tuple(
+            own if own.weak else choose(left > lane, own, other)
+            for own, other in zip(mine, beyond, strict=True)
+        )
+        for lane, mine in enumerate(values)
+    ]
+
+
+def _prefetch(k: Gpu, work: Arguments, own: Value) -> None:
+    """A block that takes many rows has too few loads in flight, so it asks for the next row early."""
+    varying = [
+        o
+        for o in work.inputs[: work.formulas.measured]
+        if not all(is_fixed(s, 0) for s in o.strides[: len(work.rows.inner) + 1])
+    ]
+    place = work.rows.indices(k, work.rows.clamped(own))
+    for share in _shares(k, work):
+        inside = share._replace(
+            first=primitive("minimum", share.first, (work.row.total - 1) * k.run)
+        )
+        k.prefetch(Cursor.start(varying).at([*place, *inside.indices(k, work.row)]))
 
 
 def normalize(k: Gpu, work: Arguments) -> None:
@@ -106,9 +174,11 @@ def normalize(k: Gpu, work: Arguments) -> None:
     with k.loop(0, work.rows.total - k.block * work.teams.rows, work.team_count) as first:
         _normalize_row(k, work, first + own, totals)
     sums = iter(totals.get())
-    for indices, mask in _shares(k, work):
+    for share in _shares(k, work):
         results = [[next(sums) for _ in work.parts] for _ in range(k.run)]
-        Cursor.start(work.parts).at([own, *indices]).write(k, -1, results, mask)
+        Cursor.start(work.parts).at([own, *share.indices(k, work.row)]).write(
+            k, -1, results, share.mask
+        )
 
 
 def _normalize_row(k: Gpu, work: Arguments, own: Value, totals: Variable | None) -> None:
@@ -117,18 +187,14 @@ def _normalize_row(k: Gpu, work: Arguments, own: Value, totals: Variable | None)
     row = Cursor.start([*stacked(work.inputs, work.stack, place[0]), *work.outputs]).at(place)
 
     def read(base: Scalar) -> list[_Piece]:
-        cursors = [(row.at(indices, len(place)), mask) for indices, mask in _shares(k, work, base)]
-        return [
-            _Piece(c, mask, c.part(0, formulas.measured).read(k, -1, mask)) for c, mask in cursors
-        ]
+        cursors = [(s, row.at(s.indices(k, work.row), len(place))) for s in _shares(k, work, base)]
+        return [_Piece(s, c, c.part(0, formulas.measured).read(k, -1, s.mask)) for s, c in cursors]
 
     held = None if work.whole_loads is None else read(0)
-    if work.ahead is not None and held is not None:
-        later = Cursor.start([o for o in work.inputs[: formulas.measured] if not is_fixed(o.strides[len(place) - 1], 0)])
-        later = later.at(work.rows.indices(k, own + work.ahead))
-        for indices, mask in _shares(k, work):
-            coming = own < work.rows.total - work.ahead
-            k.prefetch(later.at(indices, len(place)), coming if mask is None else coming & mask)
+    if totals is not None:
+        _prefetch(
+            k, work, select(own + work.team_count < work.rows.total, own + work.team_count, own)
+        )
 
     def sweep(visit: Callable[[list[_Piece]], None], eviction: str) -> None:
         if held is not None:
@@ -144,7 +210,9 @@ def _normalize_row(k: Gpu, work: Arguments, own: Value, totals: Variable | None)
         state = k.variable(*k.identity(sums))
 
         def absorb(pieces: list[_Piece]) -> None:
-            tile = [Element((*values, *mine), p.mask) for p in pieces for values in p.measured]
+            tile = [
+                Element((*values, *mine), p.share.mask) for p in pieces for values in p.measured
+            ]
             state.set(sums.combine(state.get(), sums.summarize(tile)))
 
         sweep(absorb, "evict_last")
@@ -168,8 +236,8 @@ def _normalize_row(k: Gpu, work: Arguments, own: Value, totals: Variable | None)
 
     def apply(pieces: list[_Piece]) -> None:
         inputs, terms = len(work.inputs), []
-        others = [p.cursor.part(formulas.measured, inputs).read(k, -1, p.mask) for p in pieces]
-        for (cursor, mask, measured), rest in zip(pieces, others, strict=True):
+        others = [_parameters(k, work, row, piece.share) for piece in pieces]
+        for ((_, mask), cursor, measured), rest in zip(pieces, others, strict=True):
             pairs = zip(measured, rest, strict=True)
             results = [formulas.apply(coefficients, (*first, *second)) for first, second in pairs]
             cursor.part(inputs).write(k, -1, results, exists if mask is None else exists & mask)

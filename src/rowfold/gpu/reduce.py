@@ -13,7 +13,7 @@ from rowfold.gpu.blocks import Several, Space, flattened, operands, run_length, 
 from rowfold.gpu.memory import Gpu, Teams
 from rowfold.planning.arguments import Number, Operand
 from rowfold.planning.backend import Ragged, Reduction
-from rowfold.planning.emitter import Cursor
+from rowfold.planning.emitter import Cursor, is_fixed
 from rowfold.planning.job import Job
 from rowfold.planning.views import ceil_div
 
@@ -50,7 +50,9 @@ def plan(job: Job, work: Reduction) -> None:
     else:
         ends = [work.ragged.end] if work.ragged and len(reduced) == 1 else []
         run = run_length(work.inputs[0], -1, *ends)
-        teams, loads, rows = tuning.row_teams(work.count // run, run * work.inputs[0].dtype.itemsize)
+        teams, loads, rows = tuning.row_teams(
+            work.count // run, run * work.inputs[0].dtype.itemsize, len(work.statistic.identity)
+        )
         rows = rows if work.statistic.commutative else 1
         spaces, inputs = (space(kept), space(reduced, run)), operands(work.inputs, -1, run)
     arguments = Arguments(
@@ -64,6 +66,10 @@ def plan(job: Job, work: Reduction) -> None:
     submit(job, reduce, blocks, teams.rows * teams.columns, views, arguments)
 
 
+def _is_constant(operand: Operand, kept: int) -> bool:
+    return all(is_fixed(stride, 0) for stride in operand.strides[kept:])
+
+
 def _summary(k: Gpu, work: Arguments, several: Several, place: list[Value], base: Value) -> State:
     """Of what this thread reads of one row in one round."""
     teams, by_columns, in_order = work.teams, work.teams.axis == 0, not work.statistic.commutative
@@ -73,17 +79,32 @@ def _summary(k: Gpu, work: Arguments, several: Several, place: list[Value], base
         left = primitive("minimum", work.ragged.end - first, length * work.reduced.run)
         length = primitive("minimum", length, left * work.inner // work.reduced.run)
     runs: list[list[Element]] = []
+    axis = len(place) - 1 if by_columns else -1
     for load in range(work.loads):
         # Loads coalesce best where neighbours go to neighbouring threads, but that reorders.
-        flat = base + (rank * work.loads if in_order else rank) + load * (1 if in_order else teams.size)
+        flat = (
+            base
+            + (rank * work.loads if in_order else rank)
+            + load * (1 if in_order else teams.size)
+        )
         cursor = Cursor.start(work.inputs).at([*place, *work.reduced.indices(k, flat)])
-        elements = cursor.elements(k, len(place) - 1 if by_columns else -1, flat < length)
+        # Unmasked, an operand that is the same all along the row is loaded only once.
+        masks = [None if _is_constant(o, len(place)) else flat < length for o in work.inputs]
+        lanes = zip(
+            *(cursor.part(n, n + 1).read(k, axis, mask) for n, mask in enumerate(masks)),
+            strict=True,
+        )
+        elements = [Element(flattened(values), flat < length) for values in lanes]
         runs += [elements] if by_columns else [[element] for element in elements]
     return several.summarize(runs)
 
 
 def reduce(k: Gpu, work: Arguments) -> None:
-    teams, in_order, (team, rank) = work.teams, not work.statistic.commutative, k.place_in(work.teams)
+    teams, in_order, (team, rank) = (
+        work.teams,
+        not work.statistic.commutative,
+        k.place_in(work.teams),
+    )
     one, every = (Several(work.statistic, work.kept.run * rows) for rows in (1, work.rows))
 
     def row(number: Scalar) -> Value:
@@ -96,7 +117,9 @@ def reduce(k: Gpu, work: Arguments) -> None:
         summary = flattened([_summary(k, work, one, place, base) for place in places])
         summary = k.team_scan(teams, summary, every.combine) if in_order else summary
         state.set(every.combine(state.get(), summary))
-    totals = Several(work.statistic, work.rows).split(state.get() if in_order else every.team_total(k, teams, state.get()))
+    totals = Several(work.statistic, work.rows).split(
+        state.get() if in_order else every.team_total(k, teams, state.get())
+    )
 
     # The members share the team's rows out, from the last member down, and finish them side by side.
     k.run, turn = work.kept.run, teams.size - 1 - rank

@@ -37,8 +37,6 @@ class Arguments(NamedTuple):
     grain: int  # what the length is a multiple of, where runs lie along the axis; else 0
     loops: bool
     relay: Relay | None
-    ahead: Any
-    reread: bool
 
 
 def plan(job: Job, work: Scanning) -> None:
@@ -64,7 +62,6 @@ def plan(job: Job, work: Scanning) -> None:
     arguments = Arguments(
         work.statistic, work.finish, operands(work.inputs, *lane), operands(work.outputs, *lane),
         work.exclusive, lines, Number(length), teams, steps, grain, tiles > 1 and walks, relay,
-        None if not tuning.SCAN_AHEAD or tiles == 1 else Number(teams.size * steps * (1 if walks else ceil_div(tuning.SCAN_AHEAD << 20, lines.total.value * run * lead.dtype.itemsize * teams.size * steps))), tuning.REREAD and relay is not None,
     )  # fmt: skip
     submit(job, scan, blocks, teams.rows * teams.columns, views, arguments)
 
@@ -112,15 +109,9 @@ def scan(k: Gpu, work: Arguments) -> None:
         """Scan one tile. Returns the state at the end of each thread's share."""
         first = k.index(rank) * work.steps + start
         states = list(accumulate(read(first), several.combine))
-        if work.ahead is not None:
-            sector = max(32 // work.inputs[0].dtype.itemsize, 1) if work.grain else 1
-            for n in range(0, work.steps, sector):
-                k.prefetch(line.part(0, count).moved(-1, first + work.ahead + n), first + n < work.length - work.ahead)
         before, through = k.team_prefixes(teams, states[-1], several.combine, several.identity(k))
         if work.relay is not None:
             carry = work.relay.exchange(k, several, teams, tile, own, through)
-        if work.reread:
-            states = list(accumulate(read(first), several.combine))
         before = before if carry is None else several.combine(carry, before)
         if carry is not None or teams.size > 1:
             states = [several.combine(before, state) for state in states]

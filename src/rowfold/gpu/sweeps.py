@@ -15,6 +15,8 @@ from rowfold.planning.arguments import Number
 from rowfold.planning.views import Shape, ceil_div
 
 _LEAST_STRETCH = 16  # runs that neighbouring threads must still take side by side
+_STRIPE = 128  # runs
+_PACKED_TOGETHER, _PACKED_GAP = 4, 32
 
 
 class Sweep(NamedTuple):
@@ -27,40 +29,68 @@ class Sweep(NamedTuple):
     loads: int
     gap: Any
     end: Any
+    stripe: int = 0  # on a long axis, `loads` stripes of this length lie together
 
     def blocks(self, threads: int) -> int:
         return ceil_div(self.starts.total.value * max(self.team, 1), threads)
+
+    @property
+    def in_block(self) -> bool:
+        """Whether a thread's runs lie in one quantized block."""
+        return self.axis > len(self.starts.inner)
 
     def places(self, k: Gpu) -> list[tuple[list[Value], Value]]:
         """The indices of each run, and whether it exists. One that does not repeats another."""
         team = max(self.team, 1)
         flat = k.block * (k.threads // team) + k.thread // team
-        first = self.starts.indices(k, self.starts.clamped(flat))
+        first, exists = self.starts.indices(k, self.starts.clamped(flat)), flat < self.starts.total
         first += [k.index(k.thread % team * self.run)] if self.team else []
-        places = [(first, flat < self.starts.total)]
-        for load in range(1, self.loads):
-            index = first[self.axis] + load * self.gap
-            inside = index < self.end
-            indices = [*first[: self.axis], select(inside, index, first[self.axis]), *first[self.axis + 1 :]]
-            places.append((indices, places[0][1] & inside))
+        start, places = first[self.axis], []
+        if self.stripe:
+            start = start // self.stripe * (self.stripe * self.loads) + start % self.stripe
+        for load in range(self.loads):
+            index, real = start + load * self.gap, exists
+            if not self.in_block and (load or self.stripe):
+                inside = index < self.end
+                index, real = select(inside, index, 0 if self.stripe else start), exists & inside
+            places.append(([*first[: self.axis], index, *first[self.axis + 1 :]], real))
         return places
 
 
-def sweep(shape: Shape, run: int, in_blocks: bool, most: int, axis: int | None, fallback: bool = True) -> Sweep:
+def within_blocks(shape: Shape, run: int) -> Sweep:
+    """Large blocks pack values that lie 32 apart into the same bytes, so one thread takes those."""
+    team = shape[-1] // (run * _PACKED_TOGETHER)
+    return Sweep(
+        space(shape[:-1]),
+        run,
+        team,
+        len(shape) - 1,
+        _PACKED_TOGETHER,
+        _PACKED_GAP,
+        None,
+        _PACKED_GAP,
+    )
+
+
+def sweep(
+    shape: Shape, run: int, in_blocks: bool, most: int, axis: int | None, fallback: bool = True
+) -> Sweep:
     """Along `axis`; or if that is None along the row, unless it is too short and `fallback` holds."""
     team = shape[-1] // run if in_blocks else 0
     shape, unit = (shape[:-1], 1) if in_blocks else (shape, run)
-    last, loads = len(shape) - 1, most
+    last, loads, stripe = len(shape) - 1, most, 0
     if axis is None:
-        axis, count = last, shape[-1] // unit
-        fitting = [n for n in range(2, most + 1) if count // n >= ceil_div(_LEAST_STRETCH, max(team, 1))]
-        if count >= 16 * most * _LEAST_STRETCH // max(team, 1) or (not fitting and last == 0):
-            loads = most
+        axis, count, threads = last, shape[-1] // unit, max(team, 1)
+        fitting = [n for n in range(2, most + 1) if count // n * threads >= _LEAST_STRETCH]
+        if count * threads >= 16 * most * _STRIPE or last == 0:
+            stripe = _STRIPE // threads * unit
         elif fitting:
-            loads = min(fitting, key=lambda n: (ceil_div(count, n) * n / count + 0.25 / n))
+            loads = min(fitting, key=lambda n: ceil_div(count, n) * n / count + 0.25 / n)
         else:
             axis, loads = (last - 1, min(most, 2)) if fallback else (last, 1)
-    unit = unit if axis == last else 1
-    gap = ceil_div(shape[axis], loads * unit) * unit
-    starts = space((*shape[:axis], gap, *shape[axis + 1 :]), 1 if in_blocks else run)
-    return Sweep(starts, run, team, axis, loads, Number(gap), Number(shape[axis]))
+    grain = stripe or (unit if axis == last else 1)
+    share = ceil_div(shape[axis], loads * grain) * grain
+    starts = space((*shape[:axis], share, *shape[axis + 1 :]), 1 if in_blocks else run)
+    return Sweep(
+        starts, run, team, axis, loads, stripe or Number(share), Number(shape[axis]), stripe
+    )

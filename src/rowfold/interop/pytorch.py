@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import mmap
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -42,6 +42,16 @@ def torch_device(device: Device) -> torch.device:
     return torch.device(str(device))
 
 
+def _allocation(device: Device) -> Callable[..., torch.Tensor]:
+    """Compiled PyTorch code allocates through these, at a third of the cost of `empty_strided`."""
+    if device == HOST or (device.kind == "cuda" and torch.cuda.device_count() == 1):
+        return getattr(torch._C._dynamo.guards, f"_empty_strided_{device.kind}")
+    place = torch_device(device)
+    return lambda shape, strides, dtype: torch.empty_strided(
+        shape, strides, dtype=dtype, device=place
+    )
+
+
 def torch_type(dtype: DType) -> torch.dtype:
     return getattr(torch, dtype.name)
 
@@ -73,7 +83,7 @@ class PyTorch(Library):
             shape,
             strides,
             dtype,
-            array.device,
+            array.get_device(),
             address & 15 if address else None,
             pending,
         ), address
@@ -93,11 +103,10 @@ class PyTorch(Library):
 
     def allocator(self, view: View, device: Device) -> Allocator:
         shape, strides, size = view.shape, view.strides, view.size * view.dtype.itemsize
-        dtype, place = torch_type(view.dtype), torch_device(device)
-        empty = torch.empty_strided
+        dtype, empty = torch_type(view.dtype), _allocation(device)
 
         def allocate() -> tuple[Array, int]:
-            tensor = empty(shape, strides, dtype=dtype, device=place)
+            tensor = empty(shape, strides, dtype)
             return tensor, tensor.data_ptr()
 
         # Faulting in small pages takes several times as long as the kernel that fills them.

@@ -119,7 +119,6 @@ class Backend(Protocol):
     longest_summed_row: int  # elements; longer rows get their column sums from a second pass
     longest_lane_row: int  # rows up to this long are reduced with one row to a lane
 
-
     # Orders ids for a gradient, or None where the array library does it.
     group_ids: Callable[[Job, View, int], tuple[View, View]] | None
 

@@ -65,17 +65,29 @@ class Bags(NamedTuple):
     def boundary(self, k: Emitter, index: Value) -> Value:
         inside = primitive("minimum", index, self.entries - 1)
         (offset,) = Cursor.start([self.offsets]).moved(0, inside).offsets
-        return select(index < self.entries, k.read_one(self.offsets, offset).astype(INT64), self.total)
+        return select(
+            index < self.entries, k.read_one(self.offsets, offset).astype(INT64), self.total
+        )
 
     def span(self, k: Emitter, bag: Value) -> Span:
-        start, end = self._piece(k, bag) if self.makes_pieces else (self.boundary(k, bag + n) for n in (0, 1))
+        start, end = (
+            self._piece(k, bag)
+            if self.makes_pieces
+            else (self.boundary(k, bag + n) for n in (0, 1))
+        )
         good = (start >= 0) & (start <= end) & (end <= self.total)
         start, end = (select(good, edge, 0).astype(bag.dtype) for edge in (start, end))
         levels, first, count = [], start, end - start
         for level in range(self.levels + 1):
             above = (first + (_BRANCHES - 1)) // _BRANCHES
-            whole = primitive("maximum", (first + count) // _BRANCHES - above, 0) * int(level < self.levels)
-            levels.append(Items(first, count - whole * _BRANCHES, above * _BRANCHES - first, whole * _BRANCHES))
+            whole = primitive("maximum", (first + count) // _BRANCHES - above, 0) * int(
+                level < self.levels
+            )
+            levels.append(
+                Items(
+                    first, count - whole * _BRANCHES, above * _BRANCHES - first, whole * _BRANCHES
+                )
+            )
             first, count = above, whole
         return Span(start, end - start, good, levels)
 
@@ -89,7 +101,12 @@ class Bags(NamedTuple):
             low, high = search.get()
             middle = low + (high - low) // 2
             after = self.boundary(k, middle) > start
-            search.set([select(after, low, primitive("minimum", middle + 1, high)), select(after, middle, high)])
+            search.set(
+                [
+                    select(after, low, primitive("minimum", middle + 1, high)),
+                    select(after, middle, high),
+                ]
+            )
         following = search.get()[1]
         inside = (following > 0) & (self.boundary(k, following) >= start + size)
         return start, select(inside, start + size, start)
@@ -124,16 +141,28 @@ def combine_bags(
     lookup = Lookup(ids, table.shape[0], tuple(view.strides[0] for view in table.views))
     pieces: list[list[View]] = []
 
-    def launch(bags: Bags, finish: Bound, operands: Sequence[View], outputs: Sequence[View]) -> None:
-        *ready, operands, outputs = ([*map(table.in_blocks, group)] for group in (*pieces, operands, outputs))
+    def launch(
+        bags: Bags, finish: Bound, operands: Sequence[View], outputs: Sequence[View]
+    ) -> None:
+        *ready, operands, outputs = (
+            [*map(table.in_blocks, group)] for group in (*pieces, operands, outputs)
+        )
         rows = [view.removed(0).inserted(0, outputs[0].shape[0]) for view in table.views]
         bags = bags._replace(levels=len(ready))
-        job.backend.combine_bags(job, Bagging(statistic, finish, rows, table.decoding, lookup, bags, ready, operands, outputs))
+        job.backend.combine_bags(
+            job,
+            Bagging(
+                statistic, finish, rows, table.decoding, lookup, bags, ready, operands, outputs
+            ),
+        )
 
     longest = bags.total if bags.offsets.kind == "memory" else bags.offsets.strides[0]
     for size in (_BRANCHES**level for level in range(1, _MOST_LEVELS + 1)):
         if longest >= _WORTH_A_LEVEL * size:
-            states = [job.scratch((bags.total // size, output.shape[1]), part.dtype) for part in statistic.identity]
+            states = [
+                job.scratch((bags.total // size, output.shape[1]), part.dtype)
+                for part in statistic.identity
+            ]
             launch(bags._replace(makes_pieces=True, complete=False), bound(_unfinished), [], states)
             pieces.append(states)
     launch(bags, finish, operands, [output])

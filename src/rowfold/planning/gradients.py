@@ -10,7 +10,7 @@ from rowfold.formulas.values import Value
 from rowfold.planning.backend import Normalization
 from rowfold.planning.gather import unchanged
 from rowfold.planning.job import Job
-from rowfold.planning.normalize import apply, fuses, measure, per_row, row_size
+from rowfold.planning.normalize import apply, fuses, measure, per_row, row_size, unstacked
 from rowfold.planning.reduce import arrange, reduce, unfinished
 from rowfold.planning.views import Shape, View, number
 
@@ -25,13 +25,17 @@ def differentiate(
     dx: View,
     parameters: Sequence[View | None],
     axes: Shape,
+    known: View | None,
 ) -> None:
-    """`parameters` are dweight and dbias broadcast to the shape of x, or None where not wanted."""
+    """`parameters` are dweight and dbias broadcast to the shape of x, or None where not wanted.
+
+    `known` are the factors that the forward pass kept, if it did.
+    """
     x, wanted = inputs[0], [view for view in parameters if view is not None]
     if job.skips(x):
         return
     if not fuses(job, x, axes):
-        _in_stages(job, formulas, eps, inputs, dx, parameters, axes)
+        _in_stages(job, formulas, eps, inputs, dx, parameters, axes, known)
         return
     shared = all(
         axis in _repeated(view)
@@ -74,9 +78,10 @@ def _in_stages(
     dx: View,
     parameters: Sequence[View | None],
     axes: Shape,
+    known: View | None,
 ) -> None:
     x, weights = inputs[0], inputs[2 : formulas.measured]
-    factors = measure(job, formulas, eps, inputs, axes)
+    factors = unstacked(known) if known else measure(job, formulas, eps, inputs, axes)
     terms = bound(_parameter_terms, formulas)
     sources = [*inputs[:2], *(view.broadcast(x.shape) for view in factors)]
     varying = [*weights, *(view for view in parameters if view is not None)]

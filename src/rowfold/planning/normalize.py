@@ -36,6 +36,7 @@ def normalize(
     inputs: Sequence[View],
     outputs: Sequence[View],
     axes: Shape,
+    kept_factors: View | None = None,
 ) -> None:
     if job.skips(inputs[0]):
         return
@@ -46,15 +47,17 @@ def normalize(
             job, Normalization(formulas, eps, views[:count], views[count:], (), kept)
         )
     else:
-        apply(job, formulas, measure(job, formulas, eps, inputs, axes), inputs, outputs)
+        apply(
+            job, formulas, measure(job, formulas, eps, inputs, axes, kept_factors), inputs, outputs
+        )
 
 
 def normalize_stack(job: Job, formulas: Pass, eps: View, xs: Sequence[View], output: View) -> None:
     """Arrays of one layout over their last axis, into `output`, which has one more first axis."""
     axes = (len(xs[0].shape) - 1,)
     if output.size == 0 or not fuses(job, xs[0], axes):
-        for n, x in enumerate(xs):
-            normalize(job, formulas, eps, [x], [output.sliced(0, n, n + 1).removed(0)], axes)
+        for x, target in zip(xs, unstacked(output), strict=True):
+            normalize(job, formulas, eps, [x], [target], axes)
         return
     (x, one), kept = arrange([xs[0], output.removed(0)], axes)
     for start in range(0, len(xs), STACK_SIZE):
@@ -75,9 +78,31 @@ def per_row(job: Job, formulas: Pass, x: View, axes: Shape, count: int) -> list[
     return [job.scratch(shape, formulas.dtype, x) for _ in range(count)]
 
 
-def measure(job: Job, formulas: Pass, eps: View, inputs: Sequence[View], axes: Shape) -> list[View]:
+def new_factors(job: Job, formulas: Pass, x: View, axes: Shape) -> View | None:
+    """A result to keep the `Factors` in, where measuring again would cost a pass over memory."""
+    if job.skips(x) or fuses(job, x, axes):
+        return None
+    shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+    like = x.with_axes(0, 0, (2,), (max(map(abs, x.strides)) + 1,))
+    return job.new((len(Factors._fields), *shape), formulas.dtype, like)
+
+
+def unstacked(view: View) -> list[View]:
+    return [view.sliced(0, n, n + 1).removed(0) for n in range(view.shape[0])]
+
+
+def measure(
+    job: Job,
+    formulas: Pass,
+    eps: View,
+    inputs: Sequence[View],
+    axes: Shape,
+    into: View | None = None,
+) -> list[View]:
     """The `Factors` of every row."""
-    factors = per_row(job, formulas, inputs[0], axes, len(Factors._fields))
+    factors = (
+        unstacked(into) if into else per_row(job, formulas, inputs[0], axes, len(Factors._fields))
+    )
     statistic = Prepared(formulas.norm.statistic(formulas.dtype), bound(_subject, formulas))
     extras, finish = [number(row_size(inputs[0], axes)), eps], bound(_factors, formulas)
     reduce(job, statistic, inputs[: formulas.measured], axes, finish, extras, factors, steady=True)
@@ -93,9 +118,17 @@ def apply(
 ) -> None:
     x = inputs[0]
     *_, inner = outermost_first(x, (axis for axis, size in enumerate(x.shape) if size > 1)) or [0]
-    if coefficients[0].shape[inner] == 1 and x.shape[inner] * _SPARSE <= x.size // coefficients[0].size and x.shape[inner] < SHORT_RUN:
+    if (
+        coefficients[0].shape[inner] == 1
+        and x.shape[inner] * _SPARSE <= x.size // coefficients[0].size
+        and x.shape[inner] < SHORT_RUN
+    ):
         # Written out along a short innermost axis, they let it merge with the next into long runs.
-        shape = (*coefficients[0].shape[:inner], x.shape[inner], *coefficients[0].shape[inner + 1 :])
+        shape = (
+            *coefficients[0].shape[:inner],
+            x.shape[inner],
+            *coefficients[0].shape[inner + 1 :],
+        )
         spread = [job.scratch(shape, view.dtype, x) for view in coefficients]
         gather(job, bound(unchanged), coefficients, spread)
         coefficients = spread

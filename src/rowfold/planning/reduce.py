@@ -99,7 +99,9 @@ def _defers_last_axis(work: Reduction) -> bool:
 def _least_outer_count(work: Reduction) -> int:
     """How many elements a first stage must combine into each state."""
     lead = work.inputs[0]
-    return 16 if work.steady or lead.size * lead.dtype.itemsize <= _SMALL_BYTES else _least_run(work)
+    return (
+        16 if work.steady or lead.size * lead.dtype.itemsize <= _SMALL_BYTES else _least_run(work)
+    )
 
 
 def _folded_rows(job: Job, work: Reduction) -> int:
