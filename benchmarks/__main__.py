@@ -64,7 +64,10 @@ def main():
         if options.json:
             options.json.write_text(json.dumps(records, indent=1))
     print(
-        f"Seed {options.seed}, worst first.\n\n{report.jobs_table(records)}\n\n{report.summary_table(records)}"
+        f"Seed {options.seed}, worst first.",
+        report.jobs_table(records),
+        report.summary_table(records),
+        sep="\n\n",
     )
 
 

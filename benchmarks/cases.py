@@ -223,12 +223,12 @@ def random_blocks(name, rows, width, device):
     data = torch.randint(
         256, (rows, width // format.values, format.block_bytes), dtype=torch.uint8, device=device
     )
-    for field, start in format.starts(tuple(format.fields)).items():
-        if field in ("d", "m"):
+    for part, start in format.starts(tuple(format.fields)).items():
+        if part in ("d", "m"):
             data[..., start + 1] = 0x20
-        elif field == "e":
+        elif part == "e":
             data[..., start] = 120
-        elif name == "IQ1_M" and field == "s":
+        elif name == "IQ1_M" and part == "s":
             data[..., start + 7] &= 0x2F
     return data.view(rows, -1)
 

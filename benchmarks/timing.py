@@ -1,5 +1,6 @@
 """Times one job: rowfold, each peer and the floor, back to back, after checking the answer."""
 
+import math
 import os
 import time
 import warnings
@@ -116,26 +117,31 @@ class Bench:
             10_000
         )
         torch._functorch.config.donated_buffer = False
-        case, times, failed = cases.build(self.job, self.device), {}, {}
+        case, calls, times, failed = cases.build(self.job, self.device), {}, {}, {}
         for name, make in self.contenders(case).items():
             try:
                 with warnings.catch_warnings(action="ignore"):
-                    call = make()
-                    time.sleep(
-                        0.02 if timed and self.device == "cpu" else 0
-                    )  # the last one's threads stop spinning
-                    times[name] = microseconds(call) if timed else _wait(call())
+                    _wait(calls.setdefault(name, make())())
             except Exception as error:
                 if "rowfold" in name:
                     raise
-                failed[name] = repr(error)[:200]
+                failed[name], _ = repr(error)[:200], calls.pop(name, None)
+        # A shared CPU changes speed, so contenders take turns; hopeless ones sit later turns out.
+        for _ in range(timed * (4 if self.device == "cpu" else 1)):
+            for name, call in calls.items():
+                peers = [t for other, t in times.items() if "rowfold" not in other]
+                if name not in times or "rowfold" in name or times[name] < 3 * min(peers):
+                    time.sleep(
+                        0.01 * (self.device == "cpu")
+                    )  # the last one's threads stop spinning
+                    times[name] = min(microseconds(call), times.get(name, math.inf))
         record = (
             self.job | {"times": times, "failed": failed} | (self._checked(case) if timed else {})
         )
-        del case, call
+        used, case, calls, call = set(calls), None, None, None
         if self.device == "cuda":
             torch.cuda.empty_cache()
-            if "cupy" in times:
+            if "cupy" in used:
                 import_module("cupy").get_default_memory_pool().free_all_blocks()
         return record
 

@@ -37,7 +37,7 @@ class CompilingDriver:
 
     def load(self, program):
         self.kernels.append(compiler.build(program, self.target))
-        return lambda *arguments: None
+        return (lambda *arguments: None), ()
 
 
 def empty(*shape, dtype=np.float32):

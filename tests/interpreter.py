@@ -44,12 +44,12 @@ class HostDriver:
         function = compiler.define(program)
         types = [np.dtype(f"int{kind[1:]}") for kind in program.parameters.values()]
 
-        def launch(blocks, stream, arguments):
+        def launch(blocks, y, z, stream, *arguments):
             typed = [dtype.type(value) for dtype, value in zip(types, arguments, strict=True)]
             with np.errstate(all="ignore"):
                 function[(blocks,)](*typed)
 
-        return launch
+        return launch, ()
 
 
 def _tensor(data, dtype):

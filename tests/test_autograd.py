@@ -40,28 +40,69 @@ CASES = {
     "l2_norm": ([X], rf.l2_norm),
     "l2_norm_many": ([X, X], lambda *xs: tuple(rf.l2_norm_many(xs))),
     "group_norm": ([(2, 3, 2), (3,), (3,)], lambda x, w, b: rf.group_norm(x, 2, w, b)),
-    "gated norm": ([X, X], lambda x, g: rf.layer_norm(x, post=lambda y, g: m.silu(g) * y * 0.5, operands=(g,))),
+    "gated norm": (
+        [X, X],
+        lambda x, g: rf.layer_norm(x, post=lambda y, g: m.silu(g) * y * 0.5, operands=(g,)),
+    ),
     "post": ([X, (1,)], lambda x, s: rf.mean(x, 0, post=all_activations, operands=(s,))),
-    **{name: ([X], lambda x, name=name: getattr(rf, name)(x, 1)) for name in ("sum", "mean", "prod", "min", "logsumexp", "var")},
-    **{f"masked {name}": ([X], lambda x, name=name: getattr(rf, name)(x, 0, where=MASK, keepdims=True)) for name in ("mean", "prod", "max", "std")},
-    **{name: ([X], lambda x, name=name: getattr(rf, name)(with_nan(x), 1)) for name in ("nansum", "nanmean", "nanvar", "nanstd", "nanmin", "nanmax")},
-    **{f"norm {p}": ([X], lambda x, p=p: rf.vector_norm(x, 1, ord=p)) for p in (0.5, 1, 2.5, np.inf, -np.inf)},
+    **{
+        name: ([X], lambda x, name=name: getattr(rf, name)(x, 1))
+        for name in ("sum", "mean", "prod", "min", "logsumexp", "var")
+    },
+    **{
+        f"masked {name}": (
+            [X],
+            lambda x, name=name: getattr(rf, name)(x, 0, where=MASK, keepdims=True),
+        )
+        for name in ("mean", "prod", "max", "std")
+    },
+    **{
+        name: ([X], lambda x, name=name: getattr(rf, name)(with_nan(x), 1))
+        for name in ("nansum", "nanmean", "nanvar", "nanstd", "nanmin", "nanmax")
+    },
+    **{
+        f"norm {p}": ([X], lambda x, p=p: rf.vector_norm(x, 1, ord=p))
+        for p in (0.5, 1, 2.5, np.inf, -np.inf)
+    },
     "floored norm": ([X], lambda x: rf.vector_norm(x, 0, eps=2.0)),
     "power sum": ([X], lambda x: rf.vector_norm(x, ord=3, eps=1.0, eps_mode="add", root=False)),
     "hypot": ([X], lambda x: rf.reduce(x, rf.ops.hypot, 1)),
-    **{f"{name} scan": ([X], lambda x, name=name: rf.scan(x, getattr(rf.ops, name), 1)) for name in ("add", "multiply", "maximum", "logaddexp", "hypot")},
+    **{
+        f"{name} scan": ([X], lambda x, name=name: rf.scan(x, getattr(rf.ops, name), 1))
+        for name in ("add", "multiply", "maximum", "logaddexp", "hypot")
+    },
     "exclusive sum": ([X], lambda x: rf.cumulative_sum(x, 0, exclusive=True, reverse=True)),
     "exclusive product": ([X], lambda x: rf.cumulative_prod(x, 1, exclusive=True, reverse=True)),
     "initial product": ([X], lambda x: rf.cumulative_prod(x, 0, include_initial=True)),
-    "reverse minimum": ([X], lambda x: rf.cumulative_min(x, 1, reverse=True, return_indices=True)[0]),
+    "reverse minimum": (
+        [X],
+        lambda x: rf.cumulative_min(x, 1, reverse=True, return_indices=True)[0],
+    ),
     "recurrence": ([ROW, X, (3,)], lambda a, b, h: rf.linear_recurrence(a, b, 1, initial=h)),
-    "reset recurrence": ([X, X, ()], lambda a, b, h: rf.linear_recurrence(a, b, 0, initial=h, reset=MASK, reverse=True)),
+    "reset recurrence": (
+        [X, X, ()],
+        lambda a, b, h: rf.linear_recurrence(a, b, 0, initial=h, reset=MASK, reverse=True),
+    ),
     "discount": ([ROW], lambda b: rf.linear_recurrence(0.9, b, reverse=True)),
-    "get_rows": ([X, ROW], lambda t, s: rf.get_rows(t, IDS, post=lambda y, s: y * s, operands=(s,))),
+    "get_rows": (
+        [X, ROW],
+        lambda t, s: rf.get_rows(t, IDS, post=lambda y, s: y * s, operands=(s,)),
+    ),
     "batched get_rows": ([(2, 3, 2)], lambda t: rf.get_rows(t, [[2, 2], [0, 1]])),
-    "weighted bags": ([X, (6,)], lambda t, w: rf.embedding_bag(t, IDS, OFFSETS, weights=w, padding_idx=1)),
-    **{f"{mode} bags": ([X], lambda t, mode=mode: rf.embedding_bag(t, [[0, 2, 1], [], [1], [2, 2]], mode=mode, padding_idx=1)) for mode in ("mean", "max")},
-}  # fmt: skip
+    "weighted bags": (
+        [X, (6,)],
+        lambda t, w: rf.embedding_bag(t, IDS, OFFSETS, weights=w, padding_idx=1),
+    ),
+    **{
+        f"{mode} bags": (
+            [X],
+            lambda t, mode=mode: rf.embedding_bag(
+                t, [[0, 2, 1], [], [1], [2, 2]], mode=mode, padding_idx=1
+            ),
+        )
+        for mode in ("mean", "max")
+    },
+}
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -109,6 +109,20 @@ def test_every_regime(device, random, name, regime):
     check(device, name, draw(random, shape), axis)
 
 
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((9, 2051), 1), ((3, 70_003), 1), ((3, 2, 2101), (0, 2))]
+)
+@pytest.mark.parametrize(("name", "dtype"), [("sum", np.int8), ("argmax", np.int16), ("var", BF16)])
+def test_narrow_rows_that_start_anywhere(device, random, name, dtype, shape, axis):
+    check(device, name, draw(random, shape, dtype), 1 if name == "argmax" else axis)
+
+
+def test_a_vector_norm_has_the_same_bits_in_any_batch(device, random):
+    x = device(draw(random, (5, 2051), np.float16))
+    batch = host(rf.vector_norm(x, 1, out_dtype=np.float32))
+    assert_same_bits(rf.vector_norm(x[3], out_dtype=np.float32), batch[3])
+
+
 @pytest.mark.parametrize("regime", [r for r in REGIMES if not isinstance(REGIMES[r][1], tuple)])
 def test_first_of_equal_extremes(device, random, regime):
     shape, axis = REGIMES[regime]

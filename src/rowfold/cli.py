@@ -96,7 +96,8 @@ def _gpu_problem(device: str) -> str | None:
     except RuntimeError:
         return "no such kind of device"
     if (wanted.index or 0) >= count:
-        return f"PyTorch {torch.__version__} finds {count} {wanted.type} devices; it needs a GPU build and a driver"
+        found = f"PyTorch {torch.__version__} finds {count} {wanted.type} devices"
+        return found if count else f"{found}; install a GPU build of it, and a driver"
     return None
 
 
@@ -116,7 +117,7 @@ def _embed(options: argparse.Namespace) -> None:
         table = _moved(table, options.device)
     rows = rf.get_rows(table, options.ids, out_dtype=FLOAT32)
     if options.norm is not None:
-        _NORMS[options.norm](rows, out=rows)  # type: ignore[operator]
+        _NORMS[options.norm](rows, out=rows)
     rows = rows if isinstance(rows, np.ndarray) else rows.cpu().numpy()
     if options.output is None:
         for number, row in zip(options.ids, rows, strict=True):

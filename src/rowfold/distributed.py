@@ -51,6 +51,7 @@ class _Split:
             for n, p in enumerate(lead.placements)
             if type(p) is Shard and p.dim in allowed
         ]
+        self.dim: Any
         self.mesh_axis, self.dim = sharded[0] if sharded else (0, None)
 
     def placements(self, own: Any) -> list[Any]:

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rowfold.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT8, INT16, INT32, INT64, UINT8
+from rowfold.dtypes import UINT8, as_dtype
 from rowfold.formulas.formats import FORMATS
 from rowfold.gguf_header import GGUFError, Header, TensorEntry, read_header
 from rowfold.quantized import QuantizedTensor
 
 _DENSE = {
-    0: ("F32", FLOAT32), 1: ("F16", FLOAT16), 24: ("I8", INT8), 25: ("I16", INT16),
-    26: ("I32", INT32), 27: ("I64", INT64), 28: ("F64", FLOAT64), 30: ("BF16", BFLOAT16),
+    0: ("F32", "float32"), 1: ("F16", "float16"), 24: ("I8", "int8"), 25: ("I16", "int16"),
+    26: ("I32", "int32"), 27: ("I64", "int64"), 28: ("F64", "float64"), 30: ("BF16", "bfloat16"),
 }  # fmt: skip
 _QUANTIZED = {format.id: format for format in FORMATS.values()}
 _PART_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
@@ -33,8 +33,8 @@ class TensorInfo(NamedTuple):
 def _describe(entry: TensorEntry) -> TensorInfo:
     count = math.prod(entry.shape)
     if entry.type in _DENSE:
-        name, dtype = _DENSE[entry.type]
-        return TensorInfo(name, entry.shape, count * dtype.itemsize)
+        name = _DENSE[entry.type][0]
+        return TensorInfo(name, entry.shape, count * int(name.lstrip("BFI")) // 8)
     if entry.type in _QUANTIZED:
         format = _QUANTIZED[entry.type]
         return TensorInfo(format.name, entry.shape, count // format.values * format.block_bytes)
@@ -52,7 +52,7 @@ class GGUFFile(Mapping[str, Any]):
                 if entry.name in self._entries:
                     raise GGUFError(part.path, f"it holds two tensors named {entry.name!r}")
                 end = entry.start + (_describe(entry).nbytes or 0)
-                if end > len(part.content) and math.prod(entry.shape):
+                if end > len(part.content) and 0 not in entry.shape:
                     raise GGUFError(
                         part.path,
                         f"it is truncated: tensor {entry.name!r} ends at byte {end:,}, "
@@ -83,7 +83,7 @@ class GGUFFile(Mapping[str, Any]):
             raise GGUFError(part.path, f"tensor {name!r} has the unknown type {entry.type}")
         content = np.frombuffer(part.content, UINT8)[entry.start : entry.start + size]
         if entry.type in _DENSE:
-            return content.view(_DENSE[entry.type][1]).reshape(entry.shape)
+            return content.view(as_dtype(_DENSE[entry.type][1], name)).reshape(entry.shape)
         format = _QUANTIZED[entry.type]
         *rows, width = entry.shape or (1,)
         if width % format.values:

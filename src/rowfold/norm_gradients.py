@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from rowfold.dtypes import FLOATS, computed
+from rowfold.dtypes import computed, is_real_float
 from rowfold.formulas.norms import Backward
 from rowfold.interop.calls import call, frozen
 from rowfold.interop.dispatch import public
@@ -102,7 +102,9 @@ def _plan(
     dx = job.new(x.shape, x.dtype, like=x)
     results = {
         name: view
-        and job.new(view.shape, view.dtype if view.dtype in FLOATS else computed(x.dtype), view)
+        and job.new(
+            view.shape, view.dtype if is_real_float(view.dtype) else computed(x.dtype), view
+        )
         for name, view in (("weight", weight if trains_weight else None), ("bias", bias))
     }
     spread = [view and fitted(view, x, kind, name) for name, view in results.items()]

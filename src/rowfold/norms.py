@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from rowfold.dtypes import FLOATS, computed
+from rowfold.dtypes import computed, is_real_float
 from rowfold.formulas.norms import Forward, Norm
 from rowfold.interop.calls import call, frozen, takes_list
 from rowfold.interop.dispatch import public
@@ -146,7 +146,7 @@ def checked_floats(**views: View | None) -> dict[str, View]:
     given = {name: view for name, view in views.items() if view is not None}
     for name, view in given.items():
         if view.dtype.kind == "c" or (
-            view.dtype not in FLOATS and name in ("x", "grad", "residual")
+            not is_real_float(view.dtype) and name in ("x", "grad", "residual")
         ):
             raise TypeError(f"{name}: got dtype {view.dtype}, expected a real floating-point type")
     if "weight_offset" in given and "weight" not in given:
@@ -176,7 +176,9 @@ def _plan_norm(
     cuts, dtype = cuts_of(x, kind, axis, groups), computed(x.dtype)
     ready: dict[str, View] = {}
     if repeat:
-        parameters = {name: given[name] for name in ("weight", "bias") if name in given}
+        parameters: dict[str, View] = {
+            name: given[name] for name in ("weight", "bias") if name in given
+        }
         cuts[0], ready = repeat_cut(job, x, cuts[0][1], parameters)
     inputs = {
         name: fitted(view, x, kind, name) for name, view in given.items() if name not in ready

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
-
 
 from rowfold.dtypes import BOOL, DType, as_dtype, computed
 from rowfold.formulas import monoids
@@ -239,7 +239,11 @@ def _plan(
         return view
 
     prepare = bound(_prepare, fold.elements, where is not None, skips_nan)
-    (job.stage.reduce if job.stage else plan_reduce)(
+    # Along its row, a norm has the same bits in any batch.
+    steady = (
+        fold.steady and job.backend is not None and 1 in (abs(inputs[0].strides[a]) for a in axes)
+    )
+    (job.stage.reduce if job.stage else partial(plan_reduce, steady=steady))(
         job, Prepared(fold.statistic, prepare), inputs, axes, bound(_finish, fold, len(extras), post),
         [*extras, *map(with_reduced_axes, operands)], list(map(with_reduced_axes, results)),
     )  # fmt: skip

@@ -14,6 +14,16 @@ def _default_threads() -> int:
 
 
 threads = min(_default_threads(), MOST_THREADS)
+forked = False
+
+
+def _note_fork() -> None:
+    global forked
+    forked = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
 
 
 def get_num_threads() -> int:

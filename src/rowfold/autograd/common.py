@@ -18,6 +18,8 @@ from rowfold.interop.libraries import LIBRARIES, Scalars
 from rowfold.interop.pytorch import as_tensor, torch_type
 from rowfold.planning.job import type_after
 
+_READY = {Tensor, torch.nn.Parameter, type(None)}
+
 
 def first_order_only() -> None:
     if torch.is_grad_enabled():
@@ -26,7 +28,7 @@ def first_order_only() -> None:
 
 def tensors(*values: Any) -> list[Any]:
     """Each as a tensor beside the others, or None."""
-    if all(value is None or isinstance(value, Tensor) for value in values):
+    if {*map(type, values)} <= _READY:
         return list(values)
     device = next(value.device for value in values if isinstance(value, Tensor))
     return [

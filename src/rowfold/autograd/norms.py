@@ -58,6 +58,10 @@ class _Norm(torch.autograd.Function):
         )
 
 
+# Past the Python wrapper, which only serves torch.func and takes as long as a small kernel.
+_apply = super(torch.autograd.Function, _Norm).apply
+
+
 def _tiled(parameter: Tensor | None, x: Tensor) -> Tensor | None:
     """Written out, so that autograd sums its repeats. Sizes that do not divide fail later, by name."""
     if parameter is None or parameter.ndim > x.ndim:
@@ -101,7 +105,7 @@ def norm(
         weight_offset,
         out_dtype if fused else working_type(x.dtype),
     )
-    result = _Norm.apply(x, weight, bias, residual, settings)
+    result = _apply(x, weight, bias, residual, settings)
     if fused:
         return result
     y = finished(result if residual is None else result[0], x.dtype, out_dtype, post, operands)

@@ -53,7 +53,8 @@ def emit_give_way(builder: Any) -> None:
     _call(builder, "SwitchToThread" if sys.platform == "win32" else "sched_yield", _INT)
 
 
-load, store, pause, give_way = map(_on_words, (emit_load, emit_store, emit_pause, emit_give_way))
+_SHARED: list[Any] = [emit_load, emit_store, emit_pause, emit_give_way]
+load, store, pause, give_way = (_on_words(emit) for emit in _SHARED)
 
 
 @_on_words
@@ -69,8 +70,14 @@ def fetch_add(builder: Any, address: Any, value: Any) -> Any:
 @_on_words
 def call_task(builder: Any, address: Any, *args: Any) -> Any:
     return builder.call(
-        builder.inttoptr(address, ir.FunctionType(_WORD, [_WORD] * 3).as_pointer()), args
+        builder.inttoptr(address, ir.FunctionType(_WORD, [_WORD] * len(args)).as_pointer()), args
     )
+
+
+@_on_words
+def call_for_int(builder: Any, address: Any) -> Any:
+    function = builder.inttoptr(address, ir.FunctionType(_INT, []).as_pointer())
+    return builder.sext(builder.call(function, []), _WORD)
 
 
 # CPython's own locks are portable, and work without the GIL.

@@ -10,6 +10,7 @@ from rowfold.cpu import bags, gather, normalize, reduce, scan
 from rowfold.cpu.compiler import kernel_address
 from rowfold.cpu.threads import Pool
 from rowfold.planning.arguments import Slot
+from rowfold.planning.backend import Reduction, Runtime
 from rowfold.planning.job import Job
 
 _BYTES_HEADER = bytes.__basicsize__ - 1  # where the contents of a bytes object start
@@ -34,10 +35,13 @@ class CpuBackend:
     def __init__(self) -> None:
         self._pool = Pool()
 
+    def realigns(self, reduction: Reduction) -> bool:
+        return False
+
     def synchronize(self) -> None:
         """Calls on the CPU have finished when they return."""
 
-    def link(self, job: Job, stream: object) -> Callable[[list[int]], int]:
+    def link(self, job: Job, runtime: Runtime) -> Callable[[list[int]], int]:
         words: list[int] = []
         for (skeleton, pattern, values), tasks, threads, in_order in job.steps:
             words += [kernel_address(skeleton, pattern), tasks, threads, in_order, len(values)]
@@ -46,11 +50,14 @@ class CpuBackend:
         pool, slot_count = self._pool, job.slots
         pack, enter, board = struct.Struct(f"{slot_count}q").pack, pool.run, pool.board
         shared = any(step.threads > 1 for step in job.steps)
+        borrows = int(shared and bool(runtime.openmp))
+        if borrows:
+            pool.borrow(runtime.openmp)
 
         def run(slots: list[int]) -> int:
             if shared and pool.threads != settings.threads:
                 pool.resize()
             call = pack(*slots) + steps
-            return enter(board, id(call) + _BYTES_HEADER, slot_count)
+            return enter(board, id(call) + _BYTES_HEADER, slot_count, borrows)
 
         return run

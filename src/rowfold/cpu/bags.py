@@ -50,8 +50,9 @@ def plan(job: Job, work: Bagging) -> None:
     values = block[0] if block else 1
     arguments = Arguments(
         work.statistic, work.finish, operands(work.table, -1), work.decoding,
-        *operands([work.lookup.ids], 0), numbers(work.lookup.steps), _kernel_bags(work.bags),
-        tuple(operands(views, -1) for views in work.pieces), operands(work.operands, -1), operands(work.outputs, -1),
+        operands([work.lookup.ids], 0)[0], numbers(work.lookup.steps), _kernel_bags(work.bags),
+        tuple(operands(views, -1) for views in work.pieces),
+        operands(work.operands, -1), operands(work.outputs, -1),
     )  # fmt: skip
     cell_bytes = 4 * values * (1 + work.bags.total / count)
     submit(

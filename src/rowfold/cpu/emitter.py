@@ -11,7 +11,7 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 
-from rowfold.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT32, INT64, UINT16, UINT32, DType
+from rowfold.dtypes import BOOL, FLOAT16, FLOAT32, INT32, INT64, UINT16, UINT32, DType, is_bfloat16
 from rowfold.formulas import elementary
 from rowfold.formulas.statistics import State
 from rowfold.formulas.values import Scalar, Value, convert, primitive, select
@@ -194,9 +194,9 @@ class Instructions(Emitter):
 
     def _cast(self, value: Value, dtype: DType, kind: ir.Type) -> Any:
         build, source = self.builder, value.dtype
-        if source == BFLOAT16:
+        if is_bfloat16(source):
             return (value.view(UINT16).astype(UINT32) << 16).view(FLOAT32).astype(dtype).ref
-        if dtype == BFLOAT16:
+        if is_bfloat16(dtype):
             return self._to_bfloat16(value)
         if source == FLOAT16 and dtype != FLOAT32:
             return value.astype(FLOAT32).astype(dtype).ref

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from rowfold.cpu.decode import BlockDecoder
@@ -86,7 +87,7 @@ def each_vector(
                 if upcoming is not None and is_fixed(upcoming.operands[0].strides[-1], 1):
                     size = upcoming.operands[0].dtype.itemsize
                     _prefetch(k, upcoming.moved(-1, start), [LANES * size])
-                body(lambda cursor, start=start: cursor.moved(-1, start), start, values, mask)  # type: ignore[misc]
+                body(partial(_moved, [start]), start, values, mask)
 
         along(k, count, 2, vectors)
         return
@@ -100,11 +101,15 @@ def each_vector(
         for start in range(0, decoding.format.values, LANES):
             values = [decoder.vector(start)]
             body(
-                lambda cursor, start=start: cursor.moved(-2, block).moved(-1, start),
+                partial(_moved, [block, start]),
                 block * decoding.format.values + start,
                 values,
                 None,
-            )  # type: ignore[misc]
+            )
+
+
+def _moved(indices: list[Scalar], cursor: Cursor) -> Cursor:
+    return cursor.at(indices, -len(indices))
 
 
 def _prefetch(k: Cpu, cursor: Cursor, widths: Sequence[int]) -> None:

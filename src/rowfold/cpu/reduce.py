@@ -22,8 +22,8 @@ from rowfold.cpu.tasks import (
 from rowfold.formulas.statistics import Element, State, Statistic, tree
 from rowfold.formulas.tracing import Bound
 from rowfold.formulas.values import Scalar, Value
-from rowfold.planning.arguments import Number, Operand, numbers
-from rowfold.planning.backend import Ragged, Reduction
+from rowfold.planning.arguments import Operand, numbers
+from rowfold.planning.backend import Reduction
 from rowfold.planning.emitter import Cursor
 from rowfold.planning.job import Job
 from rowfold.planning.views import ceil_div
@@ -77,7 +77,7 @@ def plan(job: Job, work: Reduction) -> None:
     arguments = Arguments(
         work.statistic, work.finish, operands(work.inputs, across if work.by_columns else -1),
         operands(work.operands, across), operands(work.outputs, across), lengths,
-        work.ragged and Ragged(*operands([work.ragged.start], across), Number(work.ragged.end)),  # type: ignore[arg-type]
+        work.ragged and work.ragged.for_kernel(operands([work.ragged.start], across)[0]),
     )  # fmt: skip
     row_bytes = work.count * bytes_per_element(work.inputs) + 4
     if not work.by_columns:

@@ -145,10 +145,11 @@ def plan(job: Job, work: Scanning) -> None:
         done = job.scratch((lines, 8), INT64).sliced(1, 0, 1)  # a cache line each
         clear(job, done)
         states = [job.scratch((lines, max(piece, LANES)), p.dtype) for p in work.statistic.identity]
-        relay = Relay(*operands([done], -1), operands(states, -1), Number(lines))
+        relay = Relay(operands([done], -1)[0], operands(states, -1), Number(lines))
     count, lane_axis = len(work.inputs), -2 if by_columns else -1
     arguments = Arguments(
-        work.statistic, work.finish, operands(views[:count], lane_axis), operands(views[count:], lane_axis),
+        work.statistic, work.finish, operands(views[:count], lane_axis),
+        operands(views[count:], lane_axis),
         work.exclusive, Number(length), Number(chunk), relay, interleaved, period,
     )  # fmt: skip
     if not by_columns and relay is None:
@@ -179,15 +180,17 @@ class _Lanes:
         reached = self._k.constant(self._place >= shift, BOOL)
         return tuple(select(reached, a, b) for a, b in zip(chosen, other, strict=True))
 
-    def prefixes(self, state: State) -> State:
+    def prefixes(self, *states: State) -> Sequence[State]:
+        """Of several vectors, step by step together: each step waits long for the one before."""
         shift = self._gap
         while shift < self._span:
-            earlier = self._moved(state, (_ORDER - shift) % LANES)
-            state, shift = (
-                self._beyond(shift, self._statistic.combine(earlier, state), state),
-                2 * shift,
+            earlier = [self._moved(state, (_ORDER - shift) % LANES) for state in states]
+            combined = map(self._statistic.combine, earlier, states)
+            states = tuple(
+                self._beyond(shift, *pair) for pair in zip(combined, states, strict=True)
             )
-        return state
+            shift *= 2
+        return states
 
     def delayed(self, prefixes: State, first: State) -> State:
         return self._beyond(self._gap, self._moved(prefixes, (_ORDER - self._gap) % LANES), first)
@@ -199,7 +202,7 @@ class _Lanes:
 def scan_rows(k: Cpu, task: Value, tiling: Tiling, work: Arguments) -> None:
     statistic, lanes = work.statistic, _Lanes(k, work)
     combine, nothing = statistic.combine, k.identity(statistic)
-    unroll = 2 if len(nothing) == 1 else 1
+    unroll = 4 if len(nothing) <= 2 else 2
 
     def before(cursor: Cursor, length: Value, chunk: Value) -> State:
         if work.relay is None:
@@ -208,13 +211,13 @@ def scan_rows(k: Cpu, task: Value, tiling: Tiling, work: Arguments) -> None:
 
         def absorb(starts: list[Value], mask: Value | None) -> None:
             states = [work.lift(k, cursor.moved(-1, start), -1, mask) for start in starts]
-            states = states if statistic.commutative else [lanes.totals(lanes.prefixes(*states))]
+            states = states if statistic.commutative else [lanes.totals(*lanes.prefixes(*states))]
             total.set(combine(total.get(), tree(combine, states)))
 
         along(k, length, 8 if statistic.commutative else 1, absorb, lanes.used)
         held = Stack(k, [part.dtype for part in nothing], 1)
         held[0] = (
-            lanes.totals(lanes.prefixes(total.get())) if statistic.commutative else total.get()
+            lanes.totals(*lanes.prefixes(total.get())) if statistic.commutative else total.get()
         )
         work.relay.exchange(k, task, chunk, statistic, held, 1)
         return held[0]
@@ -229,8 +232,9 @@ def scan_rows(k: Cpu, task: Value, tiling: Tiling, work: Arguments) -> None:
 
             def emit(starts: list[Value], mask: Value | None) -> None:
                 places = [cursor.moved(-1, first + start) for start in starts]
-                for place, lifted in [(place, work.lift(k, place, -1, mask)) for place in places]:
-                    state, earlier = lanes.prefixes(lifted), carry.get()
+                scanned = lanes.prefixes(*(work.lift(k, place, -1, mask) for place in places))
+                for place, prefixes in zip(places, scanned, strict=True):
+                    state, earlier = prefixes, carry.get()
                     if not work.period:
                         carry.set(combine(earlier, lanes.totals(state)))
                         state = combine(earlier, state)

@@ -3,6 +3,9 @@
 Tasks are cut by shape alone, so results do not depend on who runs them. The caller works too, and
 waits only for tasks that have begun: a worker that wakes late or never costs nothing. A second
 caller that finds the pool busy works alone.
+
+Calls on PyTorch tensors borrow PyTorch's OpenMP threads instead. Those spin between its operations,
+and a second pool would only fight them for the cores.
 """
 
 from __future__ import annotations
@@ -10,6 +13,7 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import numba
@@ -19,6 +23,7 @@ from numba.extending import register_jitable
 from rowfold import settings
 from rowfold.cpu.atomics import (
     acquire,
+    call_for_int,
     call_task,
     exchange,
     fetch_add,
@@ -31,15 +36,16 @@ from rowfold.cpu.atomics import (
 from rowfold.cpu.compiler import compiled
 
 # Byte offsets on the board that threads share, grouped by cache line.
-_BUSY, _THREADS = 0, 8
+_BUSY, _THREADS, _PARALLEL, _MOST_THREADS, _THREAD_NUMBER, _JOIN = 0, 8, 16, 24, 32, 40
 _TICKET, _KERNEL, _SLOTS, _NUMBERS, _TEAM, _QUEUES = 128, 136, 144, 152, 160, 168
 _INSIDE, _STATUS = 256, 264
 _SEATS, _SEAT = 384, 128
 # Within each thread's seat.
 _NEXT, _END, _ASLEEP, _LOCK = 0, 8, 64, 72
 
-_PAUSES = 24  # between offers of the core to another thread
-_PATIENCE = 100  # offers before a worker sleeps: about 0.1 ms
+_EAGER = 512  # pauses before a waiting thread starts to offer its core to others
+_PAUSES = 32  # between offers
+_PATIENCE = 2048  # pauses before a worker sleeps: about 0.1 ms
 
 
 @register_jitable
@@ -57,7 +63,7 @@ def _drain(board: int, seat: int) -> None:
 
 
 @register_jitable
-def _share(board: int, step: int, slots: int, team: int) -> int:
+def _post(board: int, step: int, slots: int, team: int) -> None:
     tasks, in_order = load(step + 8), load(step + 24)
     queues = 1 if in_order else team
     for seat in range(queues):
@@ -68,6 +74,10 @@ def _share(board: int, step: int, slots: int, team: int) -> int:
     store(board + _NUMBERS, step + 40)
     store(board + _TEAM, team)
     store(board + _QUEUES, queues)
+
+
+@register_jitable
+def _with_own_workers(board: int, team: int) -> None:
     fetch_add(board + _TICKET, 1)  # odd while workers may join
     for seat in range(1, team):
         place = board + _SEATS + seat * _SEAT
@@ -79,12 +89,17 @@ def _share(board: int, step: int, slots: int, team: int) -> int:
     while load(board + _INSIDE):
         spins += 1
         pause()
-        if spins % 256 == 0:
+        if spins > _EAGER and spins % _PAUSES == 0:
             give_way()
-    return exchange(board + _STATUS, 0) if load(board + _STATUS) else 0
 
 
-def _run(board: int, call: int, slot_count: int) -> int:
+def _join(board: int) -> None:
+    seat = call_for_int(load(board + _THREAD_NUMBER))
+    if seat < load(board + _TEAM):
+        _drain(board, seat)
+
+
+def _run(board: int, call: int, slot_count: int, borrows: int) -> int:
     """`call` holds the slots, then the steps, then a zero.
 
     A step is its kernel, task count, most threads worth using, whether tasks must start in order,
@@ -95,7 +110,18 @@ def _run(board: int, call: int, slot_count: int) -> int:
         team = min(load(step + 16), load(board + _THREADS))
         status = 0
         if team > 1 and not exchange(board + _BUSY, 1):
-            status = _share(board, step, call, team)
+            _post(board, step, call, team)
+            if (
+                borrows
+                and load(board + _PARALLEL)
+                and call_for_int(load(board + _MOST_THREADS)) >= team
+            ):
+                # A team of the default size, since OpenMP ends the threads that a smaller one omits.
+                call_task(load(board + _PARALLEL), load(board + _JOIN), board, 0, 0)
+            else:
+                _with_own_workers(board, team)
+            if load(board + _STATUS):
+                status = exchange(board + _STATUS, 0)
             store(board + _BUSY, 0)
         else:
             for task in range(load(step + 8)):
@@ -120,9 +146,9 @@ def _serve(board: int, seat: int) -> int:
             fetch_add(board + _INSIDE, -1)
         idle += 1
         pause()
-        if idle % _PAUSES == 0:
+        if idle > _EAGER and idle % _PAUSES == 0:
             give_way()
-        if idle > _PAUSES * _PATIENCE:
+        if idle > _PATIENCE:
             exchange(place + _ASLEEP, 1)
             # Work posted just before that flag went up would not wake this thread.
             if load(board + _TICKET) == ticket or not exchange(place + _ASLEEP, 0):
@@ -152,7 +178,7 @@ class Pool:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._words))
         self._words = self._words[-self._words.ctypes.data % 128 // 8 :]
         self.board: int = self._words.ctypes.data
-        self.run = _entry_point(_run, 3)
+        self.run = _entry_point(_run, 4)
         self._forget_workers()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forget_workers)
@@ -162,6 +188,21 @@ class Pool:
         self._lock = threading.Lock()
         self._seated = 1
         self.threads = 0
+
+    def borrow(self, openmp: Sequence[int]) -> None:
+        """`openmp` holds the addresses of GOMP_parallel, omp_get_max_threads, omp_get_thread_num."""
+        with self._lock:
+            # OpenMP does not survive a fork.
+            if not self._words[_PARALLEL // 8] and not settings.forked:
+                self._join = compiled(
+                    lambda f, cache: numba.cfunc(
+                        numba.void(numba.int64), cache=cache, error_model="numpy"
+                    )(f),
+                    _join,
+                )
+                self._words[_JOIN // 8] = self._join.address
+                self._words[[_MOST_THREADS // 8, _THREAD_NUMBER // 8]] = openmp[1:]
+                self._words[_PARALLEL // 8] = openmp[0]
 
     def resize(self) -> None:
         """Follow `set_num_threads`. Surplus workers stay asleep."""

@@ -4,10 +4,9 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-import numpy as np
-
 from rowfold.dtypes import FLOAT32
 from rowfold.formulas.blocks import FORMATS, Block, Codebook, as_half, block_format, real
+from rowfold.formulas.statistics import total_of
 from rowfold.formulas.values import Value, fma, select
 
 __all__ = ["FORMATS"]
@@ -25,23 +24,22 @@ def _gguf_codebook(format: str, attribute: str = "grid") -> Codebook:
     return Codebook(format, partial(_gguf_table, format, attribute))
 
 
-def _even_signs() -> Any:
-    bits = np.arange(128)[:, None] >> np.arange(7) & 1
-    return 1 - 2 * np.column_stack([bits, bits.sum(axis=1) % 2])
-
-
 NON_LINEAR = _gguf_codebook("IQ4_NL", "kvalues")
 DOUBLED_FP4 = _gguf_codebook("MXFP4", "kvalues")
 GRIDS = {
     name: _gguf_codebook(name)
     for name in ("IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")
 }
-# Eight signs from seven bits: the last makes the count of minus signs even.
-EVEN_SIGNS = Codebook("even signs", _even_signs)
 
 
 def _signed(x: Value, negative: Value) -> Value:
     return select(negative != 0, -x, x)
+
+
+def _evenly_signed(x: Value, code: Value, i: Value) -> Value:
+    """Eight signs from seven bits: the last makes the count of minus signs even."""
+    parity = 0x6996 >> ((code ^ code >> 4) & 15) & 1
+    return _signed(x, (code | parity << 7) & 1 << i % 8)
 
 
 def _odd(number: Value) -> Value:
@@ -179,7 +177,7 @@ def nvfp4(block: Block, i: Value) -> Value:
 def _scaled_with_signs(block: Block, i: Value, word: Value, step: float, grid: Value) -> Value:
     """`word` holds four 7-bit sign codes below a 4-bit scale."""
     scale = block.half("d") * _odd(word >> 28 & 15) * step
-    return scale * grid * EVEN_SIGNS[word >> 7 * (i // 8 % 4) & 127]
+    return _evenly_signed(scale * grid, word >> 7 * (i // 8 % 4) & 127, i)
 
 
 @block_format(id=16, values=256, fields={"d": 2, "q": 64})
@@ -192,7 +190,7 @@ def iq2_xxs(block: Block, i: Value) -> Value:
 def iq2_xs(block: Block, i: Value) -> Value:
     scale = block.half("d") * _odd(block.bits("s", 4 * (i // 16), 4)) * 0.125
     code = block.bits("q", 16 * (i // 8), 16)
-    return scale * GRIDS["IQ2_XS"][code & 511] * EVEN_SIGNS[code >> 9]
+    return _evenly_signed(scale * GRIDS["IQ2_XS"][code & 511], code >> 9, i)
 
 
 @block_format(id=22, values=256, fields={"d": 2, "q": 32, "n": 32, "h": 8, "s": 8})
@@ -230,7 +228,7 @@ def iq1_s(block: Block, i: Value) -> Value:
 
 @block_format(id=29, values=256, fields={"q": 32, "h": 16, "s": 8})
 def iq1_m(block: Block, i: Value) -> Value:
-    d = as_half(sum(block.bits("s", 16 * k + 12, 4) << 4 * k for k in range(4)))
+    d = as_half(total_of([block.bits("s", 16 * k + 12, 4) << 4 * k for k in range(4)]))
     scale = d * _odd(block.bits("s", 16 * (i // 64), 16) >> 3 * (i // 16 % 4) & 7)
     high = block.bits("h", 4 * (i // 8), 4)
     return scale * _shifted_ternary(block.byte("q", i // 8) | (high & 7) << 8, high >> 3)

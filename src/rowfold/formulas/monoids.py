@@ -31,6 +31,7 @@ class Fold(NamedTuple):
     elements: tuple[DType, ...]
     results: tuple[DType, ...]
     needs_elements: bool = False  # there is no result for an empty axis
+    steady: bool = False
 
 
 @dataclass(frozen=True)

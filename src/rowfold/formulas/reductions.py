@@ -222,4 +222,4 @@ def vector_norm(lp: Lp, request: Request) -> Fold:
         scaled = WholePowers(dtype, dtype, int(p)) if p in (2, 3, 4) else Powers(dtype, dtype, p)
         statistic = scaled if p == 2 else _of(abs, scaled)
         finish = bound(_scaled_norm, lp, scaled)
-    return Fold(statistic, finish, (elements,), (real_part(elements),), p == -math.inf)
+    return Fold(statistic, finish, (elements,), (real_part(elements),), p == -math.inf, steady=True)

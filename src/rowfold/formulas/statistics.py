@@ -2,20 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
-
-from rowfold.dtypes import FLOAT32, FLOAT64, INT32, DType, signed
-from rowfold.formulas import elementary
-from rowfold.formulas.complexes import flatten, integer_power
-from rowfold.formulas.math import expand
+from rowfold.dtypes import FLOAT32, FLOAT64, INT32, DType
 from rowfold.formulas.tracing import Bound
-from rowfold.formulas.values import Scalar, Value, convert, fma, primitive, select
+from rowfold.formulas.values import Scalar, Value, fma, select
 
 State = tuple[Value, ...]
 T = TypeVar("T")

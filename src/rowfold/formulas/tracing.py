@@ -125,7 +125,7 @@ class Tracer(Scope):
         return self.record("call", args[0].dtype, args, Bound(function))
 
     def finish(self, results: Sequence[Scalar]) -> Formula:
-        scalars = [
+        scalars: list[Scalar] = [
             result if isinstance(result, Proxy) else to_type(self, result, promoted_type(result))
             for result in results
         ]

@@ -48,7 +48,7 @@ def fingerprint(function: Any) -> Hashable | None:
         return None
     seen = [function.__globals__.get(name, function) for name in names]
     seen += [cell.cell_contents for cell in function.__closure__ or ()]
-    parts: list[Hashable] = [function.__code__]
+    parts: list[Any] = [function.__code__]
     for value in (*seen, *(function.__defaults__ or ())):
         if type(value) is float:
             parts.append((value.hex(),))

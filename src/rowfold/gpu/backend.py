@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 from rowfold.gpu import bags, compiler, gather, normalize, reduce, scan, tuning
 from rowfold.gpu.blocks import Step
 from rowfold.gpu.driver import Driver, Launcher
 from rowfold.planning.arguments import Number, Slot
+from rowfold.planning.backend import Runtime
 from rowfold.planning.job import Job
 from rowfold.planning.views import View
 
@@ -21,6 +23,7 @@ class GpuBackend:
 
     is_long_run = staticmethod(tuning.is_long_run)
     chunk_length = staticmethod(reduce.chunk_length)
+    realigns = staticmethod(reduce.realigns)
     folded_rows = staticmethod(tuning.folded_rows)
     combine_bags = staticmethod(bags.plan)
     scan = staticmethod(scan.plan)
@@ -59,21 +62,19 @@ class GpuBackend:
             )
         return self._kernels[key]
 
-    def link(self, job: Job, stream: Callable[[int], int] | None) -> Callable[[list[int]], int]:
-        steps = [
-            (
-                self._kernel(step),
-                step.blocks,
-                [value.index for value in step.launch.values if isinstance(value, Slot)],
-                [value.value for value in step.launch.values if isinstance(value, Number)],
-            )
-            for step in job.steps
-        ]
+    def _linked(self, step: Step) -> tuple[Any, ...]:
+        wanted = [value.index for value in step.launch.values if isinstance(value, Slot)]
+        numbers = tuple(value.value for value in step.launch.values if isinstance(value, Number))
+        pick = itemgetter(*wanted) if len(wanted) > 1 else lambda slots: [slots[n] for n in wanted]
+        return *self._kernel(step), step.blocks, pick, numbers
+
+    def link(self, job: Job, runtime: Runtime) -> Callable[[list[int]], int]:
+        steps = [self._linked(step) for step in job.steps]
         driver, alarm = self.driver, self.driver.alarm if job.indexed else None
         number, current_device, current_stream = (
             driver.number,
             driver.current_device,
-            stream or driver.stream,
+            runtime.stream or driver.stream,
         )
 
         several = driver.several
@@ -85,8 +86,8 @@ class GpuBackend:
             if alarm is not None and alarm.value:
                 self._heed_alarm()
             queue = current_stream(number)
-            for launch, blocks, wanted, numbers in steps:
-                launch(blocks, queue, [slots[slot] for slot in wanted] + numbers)
+            for launch, leading, blocks, pick, numbers in steps:
+                launch(blocks, 1, 1, queue, *leading, *pick(slots), *numbers)
             return 0
 
         return run

@@ -59,9 +59,10 @@ def combine_bags(k: Gpu, work: Arguments) -> None:
     span = bags.span(k, bag)
     state, sound = k.variable(*several.identity(k)), k.variable(k.spread(span.good))
     assert table.lookup is not None
+    all_ids = Cursor.start([table.lookup.ids])
 
     def rows_of_table(position: Value, live: Value) -> list[Element]:
-        ids, found = Cursor.start([table.lookup.ids]).moved(0, position), []
+        ids, found = all_ids.moved(0, position), []
         for place, _ in places:
             cursor, row, good = table.row(k, Cursor.start(table.planes).at(place), ids)
             found += table.read(k, cursor, place[-1])

@@ -95,8 +95,8 @@ class Space(NamedTuple):
                 )
             indices.append(flat - outer * size)
             flat = outer
-        *outer_indices, last = flat, *reversed(indices)
-        return [*outer_indices, last * self.run if self.run > 1 else last]
+        indices = [flat, *reversed(indices)]
+        return [*indices[:-1], indices[-1] * self.run]
 
     def clamped(self, flat: Value) -> Value:
         """Surplus threads repeat the last run, so that their loads need no mask."""

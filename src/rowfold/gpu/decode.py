@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from rowfold.dtypes import BFLOAT16, FLOAT32, INT32, UINT32, unsigned
+from rowfold.dtypes import FLOAT32, INT32, UINT32, bfloat16, unsigned
 from rowfold.formulas.blocks import Bits, Codebook, index_tables
 from rowfold.formulas.tracing import replay
 from rowfold.formulas.values import Scalar, Value
@@ -27,7 +27,7 @@ def _bits_of(number: float) -> int:
 
 def codebook_entries(codebook: Codebook) -> np.ndarray:
     """As the kernels read them: bfloat16 holds these integers exactly and widens by a shift."""
-    return codebook.entries.astype(FLOAT32 if codebook.entries.ndim == 1 else BFLOAT16)
+    return codebook.entries.astype(FLOAT32 if codebook.entries.ndim == 1 else bfloat16())
 
 
 def _same_in_every_run(table: np.ndarray) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +15,12 @@ from rowfold.formulas.blocks import Codebook
 from rowfold.gpu import compiler
 from rowfold.gpu.decode import codebook_entries
 
-Launcher = Callable[..., None]  # (blocks, stream, arguments)
+
+class Launcher(NamedTuple):
+    """Called as `run(blocks, 1, 1, stream, *leading, *arguments)`."""
+
+    run: Callable[..., None]
+    leading: tuple[Any, ...] = ()
 
 
 class Driver:
@@ -46,22 +51,8 @@ class Driver:
             run, function, metadata = kernel.run, kernel.function, kernel.packed_metadata
         self._loaded.append(kernel)  # its module is unloaded when it dies
 
-        def launch(blocks: int, stream: int, arguments: list[int]) -> None:
-            # The three are Triton's profiling hooks.
-            run(
-                blocks,
-                1,
-                1,
-                stream,
-                function,
-                metadata,
-                None,
-                None,
-                None,
-                *arguments,
-            )
-
-        return launch
+        # The three are Triton's profiling hooks.
+        return Launcher(run, (function, metadata, None, None, None))
 
     def codebook(self, book: Codebook) -> int:
         if book not in self._codebooks:

@@ -11,6 +11,7 @@ import numpy as np
 
 from rowfold.dtypes import BOOL, INT32, INT64, UINT64, computed
 from rowfold.formulas.complexes import to_type
+from rowfold.formulas.statistics import tree
 from rowfold.formulas.tracing import Function
 from rowfold.formulas.values import Scalar, Value, select
 from rowfold.gpu import tuning
@@ -18,7 +19,6 @@ from rowfold.gpu.blocks import operands, run_length, submit
 from rowfold.gpu.decode import RunDecoder
 from rowfold.gpu.memory import WIDEST_ACCESS, Gpu
 from rowfold.gpu.sweeps import Sweep, sweep, within_blocks
-from rowfold.formulas.statistics import tree
 from rowfold.planning.arguments import Number, Operand, numbers
 from rowfold.planning.backend import Decoding, Gathering, Lookup
 from rowfold.planning.emitter import Cursor, Run
@@ -91,7 +91,6 @@ class Arguments(NamedTuple):
     others: tuple[Operand, ...]
     outputs: tuple[Operand, ...]
     sweep: Sweep
-    hint: str
 
 
 def _reusing_axis(work: Gathering) -> int | None:
@@ -117,14 +116,14 @@ def plan(job: Job, work: Gathering) -> None:
         tuning.gather_loads(run, decodes, axis is not None),
         axis,
     )
-    if tuning.IN_BLOCK and work.decoding and work.decoding.format.values >= 128:
+    if work.decoding and work.decoding.format.values >= 128:
         runs = within_blocks(work.outputs[0].shape, run)
     arguments = Arguments(
         work.formula, table_of(job, work.inputs[:sources], work.decoding, work.lookup, run),
-        operands(work.inputs[sources:], -1, run), operands(work.outputs, -1, run), runs, tuning.STORE,
+        operands(work.inputs[sources:], -1, run), operands(work.outputs, -1, run), runs,
     )  # fmt: skip
     views = [*work.inputs, *work.outputs, *([work.lookup.ids] if work.lookup else [])]
-    threads = tuning.GATHER_THREADS
+    threads = tuning.THREADS
     submit(
         job,
         gather,
@@ -146,9 +145,9 @@ def filler(k: Gpu, output: Operand, raw_floats: bool = False) -> Scalar:
 
 def gather(k: Gpu, work: Arguments) -> None:
     table, k.run = work.table, work.sweep.run
-    k.store_hint = work.hint
     pending, runs = [], work.sweep
-    gaps, values = [load * runs.gap for load in range(runs.loads)] if runs.in_block else [0], []
+    gaps = [load * runs.gap for load in range(runs.loads)] if runs.in_block else [0]
+    values: list[tuple[Any, ...]] = []
     for place, exists in runs.places(k):
         cursor, good = Cursor.start(table.planes).at(place), k.constant(True, BOOL)
         if table.lookup is not None:

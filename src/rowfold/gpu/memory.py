@@ -42,7 +42,6 @@ class Upto(NamedTuple):
 class Gpu(Statements):
     run = 1  # how many neighbouring elements a thread reads or writes together
     prefetches = False  # only NVIDIA's GPUs take the hint
-    store_hint = ""
     eviction = ""  # a cache hint for loads
 
     @property
@@ -116,9 +115,7 @@ class Gpu(Statements):
         for n, (where, flags) in enumerate(accesses):
             tile = self._joined(values[n * width : (n + 1) * width])
             shape = (self.threads, width) if width > 1 else (self.threads,)
-            self.line(
-                f"tl.store({where}, tl.reshape({tile.ref}, {shape}), {flags}, cache_modifier='{self.store_hint}')"
-            )
+            self.line(f"tl.store({where}, tl.reshape({tile.ref}, {shape}), {flags})")
 
     def _columns(self, tile: Value, width: int) -> list[Value]:
         if width == 1:

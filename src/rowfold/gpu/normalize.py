@@ -243,7 +243,6 @@ def _normalize_row(k: Gpu, work: Arguments, own: Value, totals: Variable | None)
             cursor.part(inputs).write(k, -1, results, exists if mask is None else exists & mask)
             terms += [term for result in results for term in result[len(work.outputs) :]]
         if totals is not None:
-            pairs = zip(totals.get(), terms, strict=True)
-            totals.set([total + select(exists, term, 0) for total, term in pairs])
+            totals.set([a + select(exists, b, 0) for a, b in zip(totals.get(), terms, strict=True)])
 
     sweep(apply, "evict_first")

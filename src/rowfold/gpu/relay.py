@@ -116,4 +116,4 @@ def plan_relay(job: Job, several: Several, blocks: int, tiles: int, teams: Teams
     plane = entries * blocks * teams.count
     board = job.scratch((2 + ceil_div(words * plane, 2) * 2,), UINT64)
     clear(job, board)  # on every launch, so that a graph can be replayed
-    return Relay(*operands([board], 0, 1), Number(blocks), numbers(starts), Number(plane))
+    return Relay(operands([board], 0, 1)[0], Number(blocks), numbers(starts), Number(plane))

@@ -19,16 +19,6 @@ _SMALL_BYTES = 1 << 23  # below this, latency counts for more than bandwidth
 _RESIDENT = 100_000  # threads that are all on the device at once, whatever registers they need
 _COLUMN_LOADS = 8
 _REGISTERS = 1 << 16  # of one multiprocessor
-DECODE_LOADS, DENSE_LOADS, GATHER_THREADS, IN_BLOCK, CAP, SUMMED, COLUMN_STATE, STORE = (
-    4,
-    2,
-    128,
-    True,
-    True,
-    16,
-    256,
-    "",
-)
 
 
 def _power_of_two_below(number: int) -> int:
@@ -105,7 +95,7 @@ def summing_blocks(threads: int, processors: int) -> int:
 def norm_teams(runs: int, run: int, size: int, sums_columns: bool) -> tuple[Teams, int]:
     """A thread holds up to 32 elements, or 64 narrow ones of a wide row; wider rows are streamed."""
     elements = (
-        SUMMED
+        (16 if run > 1 else 32)
         if sums_columns
         else 64
         if size == 2 and runs * run > (2048 if run > 1 else 1024)
@@ -123,14 +113,12 @@ def norm_teams(runs: int, run: int, size: int, sums_columns: bool) -> tuple[Team
 def norm_registers(threads: int, held_bytes: int) -> int | None:
     """A cap under which two large blocks are resident, so that one loads while the other writes."""
     cap = _REGISTERS // (2 * threads)
-    return cap if CAP and threads >= 256 and 2 * held_bytes <= 4 * cap else None
+    return cap if threads >= 256 and 3 * cap < 2 * held_bytes <= 4 * cap else None
 
 
 def gather_loads(run: int, decodes: bool, reuses: bool) -> int:
     """The most runs for one thread."""
-    if decodes:
-        return DECODE_LOADS
-    return (4 if reuses else DENSE_LOADS) * (1 if run > 2 else 2 if reuses else 4)
+    return 8 if run <= 2 else 4 if decodes or reuses else 2
 
 
 def bag_loads(ids_per_bag: float, run: int) -> tuple[int, int]:
@@ -164,12 +152,10 @@ def scan_teams(
     most = (THREADS if across and not scalar_columns else 2 * THREADS) // side
     # Walking needs no relay, but only fills the device if there are enough lines.
     enough = power_of_two_above(ceil_div(512 * processors, lines))
-    steps = (
-        steps_within(COLUMN_STATE, max(64 // run_bytes, 16)) if across else steps_within(128, 32)
-    )
-    walks = enough <= most or length <= 2 * most * steps
+    steps = steps_within(256, max(64 // run_bytes, 16)) if across else steps_within(128, 32)
+    walks = enough <= (most if across else 2 * WARP // side) or length <= 2 * most * steps
     if walks:
-        steps = steps_within(128, steps if across else 16)
+        steps = steps_within(128, steps if across else max(64 // run_bytes, 16))
         most = min(most, max(enough, 1 if across else WARP // side))
     size = min(power_of_two_above(ceil_div(length, steps)), most)
     while walks and size > max(enough, 8) and -length % (size * steps) > length // 4:

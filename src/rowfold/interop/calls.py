@@ -9,6 +9,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cache
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -48,7 +49,7 @@ class Plan:
         library: Library,
         device: Device,
     ) -> None:
-        self.run = job.backend.link(job, library.stream)
+        self.run = job.backend.link(job, library)
         self.allocators = []
         for view in reversed(job.buffers):
             if view.slot == job.scratch_slot:
@@ -96,7 +97,7 @@ def _picker(returned: Any, library: Library) -> Callable[[list[Array]], Any]:
         return lambda arrays: kind([pick(arrays) for pick in pickers])
     slot = returned.slot
     finish = library.finisher(returned) if slot < 0 else None
-    return (lambda arrays: arrays[slot]) if finish is None else lambda arrays: finish(arrays[slot])
+    return itemgetter(slot) if finish is None else lambda arrays: finish(arrays[slot])
 
 
 _plans: dict[Hashable, Plan] = {}
@@ -126,17 +127,12 @@ def call(
     if type(operands) is not tuple and type(operands) is not list:
         raise TypeError(f"operands: got {type(operands).__name__}, expected a tuple")
     arrays += operands
-    layouts: list[Hashable] = [planner, options, post is None]
-    slots = []
+    slots = [0] * len(arrays)
+    layouts: list[Hashable] = [*slots, count, planner, options, post is None]
     try:
-        for array in arrays:
-            if array is None:
-                layouts.append(None)
-                slots.append(0)
-            else:
-                layout, slot = LIBRARIES[type(array)].read(array)
-                layouts.append(layout)
-                slots.append(slot)
+        for place, array in enumerate(arrays):
+            if array is not None:
+                layouts[place], slots[place] = LIBRARIES[type(array)].read(array)
     except Deferred as deferred:
         return deferred.record(planner, arrays, count, options, post)
     key = tuple(layouts)

@@ -35,7 +35,7 @@ class CuPy(Library):
     def device(self, array: Array) -> Device | None:
         return Device("cuda", array.data.device_id)
 
-    def stream(self, number: int) -> int:  # type: ignore[override]
+    def stream(self, number: int) -> int:
         return cupy.cuda.get_current_stream(number).ptr
 
     def allocator(self, view: View, device: Device) -> Allocator:

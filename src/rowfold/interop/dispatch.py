@@ -28,7 +28,7 @@ def public(function: Function, name: str | None = None, doc: str | None = None) 
     @wraps(function)
     def entry(*args: Any, **kwargs: Any) -> Any:
         if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
-            from rowfold.interop import dynamo
+            from rowfold import dynamo
 
             return dynamo.handle(own_name, args, kwargs)
         try:

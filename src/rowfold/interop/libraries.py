@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rowfold.dtypes import BOOL, FLOAT64, INT64, as_dtype
+from rowfold.planning.backend import Runtime
 from rowfold.planning.job import NeedsCopy
 from rowfold.planning.views import View
 
@@ -43,10 +44,7 @@ class Deferred(Exception):
         self.record = record
 
 
-class Library:
-    # The current stream of a GPU, where it is not the one that Triton would take.
-    stream: Callable[[int], int] | None = None
-
+class Library(Runtime):
     def read(self, array: Array) -> tuple[Hashable, int]:
         """All that a plan depends on, and the array's slot. This runs on every call."""
         raise NotImplementedError

@@ -13,17 +13,17 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from rowfold.dtypes import BFLOAT16, DType, as_dtype
+from rowfold.dtypes import DType, as_dtype, is_bfloat16
 from rowfold.interop.libraries import (
     HOST,
     NUMPY,
+    SEQUENCES,
     Allocator,
     Array,
     Device,
     Library,
     Redirect,
     Redirecting,
-    SEQUENCES,
 )
 from rowfold.planning.job import NeedsCopy
 from rowfold.planning.views import View, alignment_of
@@ -57,6 +57,14 @@ def torch_type(dtype: DType) -> torch.dtype:
 
 
 class PyTorch(Library):
+    def __init__(self) -> None:
+        names, linked = (
+            ("GOMP_parallel", "omp_get_max_threads", "omp_get_thread_num"),
+            ctypes.CDLL(torch._C.__file__),
+        )
+        if all(hasattr(linked, name) for name in names):
+            self.openmp = [ctypes.cast(linked[name], ctypes.c_void_p).value or 0 for name in names]
+
     def read(self, array: Array) -> tuple[Hashable, int]:
         if array.requires_grad and _grad_enabled():
             raise Redirect("rowfold.autograd")
@@ -166,7 +174,7 @@ def as_tensor(array: Array, device: Any, non_blocking: bool = False) -> torch.Te
     if isinstance(array, np.ndarray):
         shareable = array.flags.writeable and min(array.strides, default=0) >= 0
         array = array if shareable else NUMPY.clone(array)
-        if array.dtype == BFLOAT16:
+        if is_bfloat16(array.dtype):
             array = torch.from_numpy(array.view(np.uint16)).view(torch.bfloat16)
         array = torch.as_tensor(array, device="cpu")
     elif not isinstance(array, torch.Tensor):

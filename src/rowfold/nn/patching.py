@@ -1,6 +1,7 @@
 """Switches a model's layers by changing their class, so that all else about them stays."""
 
 import logging
+from typing import Any
 
 from torch import nn
 
@@ -15,14 +16,14 @@ _OWN: dict[type, type] = {
 }
 
 
-def _obstacle(layer: nn.Module, replacement: type | None) -> str | None:
+def _obstacle(layer: Any, replacement: type | None) -> str | None:
     if replacement is None:
         return "its class is not one whose arithmetic is known"
     if "forward" in vars(layer):
         return "its forward has been replaced"
     if isinstance(layer, nn.Embedding) and (options := layers.unsupported_options(layer)):
         return f"it uses {', '.join(options)}"
-    if type(layer) not in _OWN and not families.agrees(type(layer)):
+    if type(layer) not in _OWN and not families.agrees(layer.__class__):
         return "this version of its class computes something else"
     return None
 
@@ -42,13 +43,14 @@ def patch(model: nn.Module) -> list[str]:
     changed, skipped = [], dict[tuple[str, str], list[str]]()
     for name, layer in model.named_modules():
         if _is_candidate(layer):
-            replacement = _OWN.get(type(layer)) or families.switched_class(type(layer))
+            kind: Any = type(layer)
+            replacement = _OWN.get(kind) or families.switched_class(kind)
             obstacle = _obstacle(layer, replacement)
             if replacement is not None and obstacle is None:
                 layer.__class__ = replacement
                 changed.append(name)
             else:
                 skipped.setdefault((type(layer).__name__, str(obstacle)), []).append(name)
-    for (kind, obstacle), names in skipped.items():
-        _log.warning("left %s alone, as %s: %s", kind, obstacle, ", ".join(names))
+    for (class_name, reason), names in skipped.items():
+        _log.warning("left %s alone, as %s: %s", class_name, reason, ", ".join(names))
     return changed

@@ -91,7 +91,7 @@ class _Product(torch.autograd.Function):
         first_order_only()
         dx = dbias = None
         if ctx.needs_input_grad[0]:
-            table = rf.QuantizedTensor(*ctx.saved_tensors, ctx.format, layout=ctx.layout)
+            table = rf.QuantizedTensor(ctx.saved_tensors[0], ctx.format, layout=ctx.layout)
             dx = grad @ rf.dequantize(table, out_dtype=grad.dtype)
         if ctx.needs_input_grad[1]:
             dbias = rf.sum(grad, tuple(range(grad.ndim - 1)))

@@ -13,6 +13,7 @@ from rowfold.formulas.blocks import Format
 from rowfold.formulas.norms import Pass
 from rowfold.formulas.statistics import Statistic
 from rowfold.formulas.tracing import Bound, Function
+from rowfold.planning.arguments import Number, Operand
 from rowfold.planning.job import Job
 from rowfold.planning.views import Shape, View
 
@@ -20,8 +21,11 @@ from rowfold.planning.views import Shape, View
 class Ragged(NamedTuple):
     """The first reduced axis is a chunk of a longer one: it starts at `start` and stops at `end`."""
 
-    start: View
-    end: int
+    start: Any
+    end: Any
+
+    def for_kernel(self, start: Operand) -> Ragged:
+        return Ragged(start, Number(self.end))
 
 
 class Reduction(NamedTuple):
@@ -114,13 +118,21 @@ class Bagging(NamedTuple):
     outputs: Sequence[View]
 
 
+class Runtime:
+    """Where an array library runs its own work, so that kernels can run there too."""
+
+    stream: Callable[[int], int] | None = None  # of a GPU, unless it is the one Triton would take
+    openmp: Sequence[int] = ()  # entry points; see `Pool.borrow`
+
+
 class Backend(Protocol):
     longest_fused_row: int  # elements; longer rows are reduced, then mapped
     longest_summed_row: int  # elements; longer rows get their column sums from a second pass
     longest_lane_row: int  # rows up to this long are reduced with one row to a lane
 
     # Orders ids for a gradient, or None where the array library does it.
-    group_ids: Callable[[Job, View, int], tuple[View, View]] | None
+    @property
+    def group_ids(self) -> Callable[[Job, View, int], tuple[View, View]] | None: ...
 
     def is_long_run(self, count: int, by_columns: bool) -> bool: ...
     def chunk_length(self, reduction: Reduction) -> int:
@@ -128,6 +140,9 @@ class Backend(Protocol):
 
     def folded_rows(self, reduction: Reduction) -> int:
         """How many rows of a column-wise reduction to treat as one wide row; 0 for none."""
+
+    def realigns(self, reduction: Reduction) -> bool:
+        """Whether the last axis is read much faster if it is the only one reduced."""
 
     def reduce(self, job: Job, work: Reduction) -> None: ...
     def normalize(self, job: Job, work: Normalization) -> list[View]:
@@ -139,5 +154,5 @@ class Backend(Protocol):
     def gather(self, job: Job, work: Gathering) -> None: ...
     def check_ids(self, job: Job, ids: View, rows: int) -> None: ...
     def synchronize(self) -> None: ...
-    def link(self, job: Job, stream: Callable[[int], int] | None) -> Callable[[list[int]], int]:
+    def link(self, job: Job, runtime: Runtime) -> Callable[[list[int]], int]:
         """A function that runs the job on a call's slots, and returns non-zero for bad indices."""

@@ -150,7 +150,7 @@ class Cursor(NamedTuple):
     def part(self, start: int, stop: int | None = None) -> Cursor:
         return Cursor(self.operands[start:stop], self.offsets[start:stop])
 
-    def read(self, k: Emitter, axis: int, mask: Value | None = None) -> list[tuple[Any, ...]]:
+    def read(self, k: Emitter, axis: int, mask: Any = None) -> list[tuple[Any, ...]]:
         """For each place in a run along `axis`, the values of all operands."""
         runs = [
             k.read(operand, offset, operand.strides[axis], mask)
@@ -158,11 +158,11 @@ class Cursor(NamedTuple):
         ]
         return list(zip(*runs, strict=True)) if runs else [() for _ in k.lanes(0, 0, INT64)]
 
-    def elements(self, k: Emitter, axis: int, mask: Value | None = None) -> list[Element]:
+    def elements(self, k: Emitter, axis: int, mask: Any = None) -> list[Element]:
         return [Element(values, mask) for values in self.read(k, axis, mask)]
 
     def write(
-        self, k: Emitter, axis: int, results: Sequence[Sequence[Any]], mask: Value | None = None
+        self, k: Emitter, axis: int, results: Sequence[Sequence[Any]], mask: Any = None
     ) -> None:
         for n, (operand, offset) in enumerate(zip(self.operands, self.offsets, strict=True)):
             k.write(operand, offset, operand.strides[axis], [row[n] for row in results], mask)

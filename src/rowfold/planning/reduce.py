@@ -11,7 +11,7 @@ from rowfold.planning.views import Shape, View, ceil_div, outermost_first, posit
 
 LONGEST_LANE_STEP = 4
 SHORT_RUN = 128  # elements; a shorter stretch of memory wastes part of each vector or sector
-_SCRATCH_SHARE = 100  # partial states take at most one part in this many of the input
+_SCRATCH_SHARE = 55  # partial states take at most one part in this many of the input
 _SMALL_BYTES = 1 << 22
 
 
@@ -49,6 +49,8 @@ def reduce(
         work = work._replace(statistic=statistic.for_long_runs())
     if _defers_last_axis(work):
         _in_two_stages(job, work, work.inputs, tuple(range(kept, len(work.shape) - 1)))
+    elif len(work.shape) > kept + 1 and job.backend.realigns(work):
+        _in_two_stages(job, work, work.inputs, (len(work.shape) - 1,))
     elif fold := _folded_rows(job, work):
         _with_rows_folded(job, work, fold)
     elif work.count >= 2 * (chunk := max(job.backend.chunk_length(work), _least_run(work))):
@@ -77,9 +79,10 @@ def has_short_runs(lead: View, kept: int) -> bool:
 
 def _by_columns(job: Job, lead: View, kept: int, steady: bool) -> bool:
     across, along = abs(lead.strides[kept - 1]), abs(lead.strides[-1])
+    short = math.prod(lead.shape[kept:]) <= job.backend.longest_lane_row
     if steady:
-        return along > LONGEST_LANE_STEP
-    if math.prod(lead.shape[kept:]) <= job.backend.longest_lane_row:
+        return short or along > LONGEST_LANE_STEP
+    if short:
         return across <= LONGEST_LANE_STEP or across < along
     return across != 0 and (across < along or along == 0)
 

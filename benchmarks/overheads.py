@@ -1,0 +1,135 @@
+"""Fixed costs, and one thread's decoding rate beside ggml's: `python -m benchmarks.overheads`."""
+
+import argparse
+import ctypes
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from statistics import geometric_mean
+
+import gguf
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+import rowfold as rf
+import rowfold.nn
+from benchmarks.cases import random_blocks
+from benchmarks.timing import microseconds
+from rowfold.formulas.formats import FORMATS
+
+_COMPILING = """
+import time, numpy as np, rowfold as rf
+x = np.ones((64, 512), np.float32)
+start = time.perf_counter()
+rf.sum(x[0])
+times = [time.perf_counter() - start]
+for call in (rf.rms_norm, rf.layer_norm, rf.var, rf.cumulative_sum, rf.cumulative_logsumexp):
+    for axis in (0, 1):
+        start = time.perf_counter()
+        call(x, axis=axis)
+        times.append(time.perf_counter() - start)
+print(f"first call {times[0]:.2f} s, slowest of ten further calls {max(times[1:]):.2f} s")
+"""
+_IMPORTING = (
+    "import numpy, time; t = time.perf_counter(); import rowfold; print(time.perf_counter() - t)"
+)
+
+
+def _python(code, **variables):
+    command = [sys.executable, "-c", code]
+    return subprocess.run(
+        command, env=os.environ | variables, capture_output=True, text=True, check=True
+    ).stdout.strip()
+
+
+def _best(*calls):
+    """Interleaved, so that a change in the machine's speed reaches all alike."""
+    rounds = [[microseconds(call) for call in calls] for _ in range(5)]
+    return np.min(rounds, axis=0)
+
+
+def small_calls(device):
+    x, weight = torch.randn(1, 64, device=device), torch.randn(64, device=device)
+    ours, theirs = _best(lambda: rf.rms_norm(x, weight), lambda: F.rms_norm(x, (64,), weight, 1e-6))
+    print(f"rms_norm of a 1 x 64 tensor: {ours:.1f} us, PyTorch {theirs:.1f} us")
+    if device == "cpu":
+        print(
+            "rms_norm of a 1 x 64 NumPy array:",
+            f"{_best(partial(rf.rms_norm, x.numpy(), weight.numpy()))[0]:.1f} us",
+        )
+    xs = [torch.randn(8, 128, device=device) for _ in range(16)]
+    together, apart = _best(lambda: rf.l2_norm_many(xs), lambda: [rf.l2_norm(x) for x in xs])
+    print(f"l2_norm_many of 16 tensors: {together:.0f} us, 16 calls {apart:.0f} us")
+    leaf = torch.randn(8, 512, device=device, requires_grad=True)
+    layers = [module.RMSNorm(512, device=device) for module in (rowfold.nn, torch.nn)]
+    ours, theirs = _best(
+        *(lambda layer=layer: layer(leaf).backward(leaf.detach()) for layer in layers)
+    )
+    print(f"RMSNorm forward and backward, 8 x 512: {ours:.0f} us, PyTorch {theirs:.0f} us")
+
+
+def starting_up(folder):
+    print(f"import rowfold after NumPy: {min(float(_python(_IMPORTING)) for _ in range(5)):.3f} s")
+    for state in ("empty", "filled"):
+        print(f"{state} kernel cache: {_python(_COMPILING, NUMBA_CACHE_DIR=folder)}")
+    writer = gguf.GGUFWriter(path := Path(folder, "vocabulary.gguf"), "test")
+    writer.add_token_list([f"token{n}" for n in range(150_000)])
+    writer.add_token_types([1] * 150_000)
+    writer.add_token_merges([f"to ken{n}" for n in range(150_000)])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    start = time.perf_counter()
+    gguf.GGUFReader(path)
+    theirs, ours = time.perf_counter() - start, microseconds(lambda: rf.open_gguf(path)) / 1e6
+    print(
+        f"opening 150,000 tokens and merges: {ours * 1e3:.0f} ms, "
+        f"GGUFReader {theirs:.1f} s, {theirs / ours:.0f} times"
+    )
+
+
+def decoding(library):
+    """Into a reused float32 array that fits the cache, and into one that does not."""
+    rf.set_num_threads(1)
+    ggml, gains = ctypes.CDLL(library), []
+    print("\n| format | in cache GB/s | ggml | in memory GB/s | ggml |\n|---|---|---|---|---|")
+    for name in FORMATS:
+        function = getattr(ggml, "dequantize_row_" + name.lower().replace("_k", "_K"), None)
+        if function is None:
+            continue
+        rates = []
+        for rows in (32, 8192):
+            data, outs = (
+                random_blocks(name, rows, 4096, "cpu").numpy(),
+                np.zeros((2, rows, 4096), np.float32),
+            )
+            ours = partial(rf.dequantize, rf.QuantizedTensor(data, name), out=outs[0])
+            theirs = partial(
+                function,
+                *(ctypes.c_void_p(a.ctypes.data) for a in (data, outs[1])),
+                ctypes.c_int64(outs[1].size),
+            )
+            rates += [outs[0].nbytes / time / 1e3 for time in _best(ours, theirs)]
+            assert outs[0].tobytes() == outs[1].tobytes(), name
+        gains.append((rates[0] / rates[1], rates[2] / rates[3]))
+        print(f"| {name} | " + " | ".join(f"{rate:.1f}" for rate in rates) + " |")
+    for place, column in zip(("cache", "memory"), zip(*gains, strict=True), strict=True):
+        print(f"in {place}: {geometric_mean(column):.1f} times ggml, at worst {min(column):.2f}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--ggml", help="the path of libggml-base")
+    options = parser.parse_args()
+    small_calls(options.device)
+    if options.device == "cpu":
+        with tempfile.TemporaryDirectory() as scratch:
+            starting_up(scratch)
+    if options.ggml:
+        decoding(options.ggml)

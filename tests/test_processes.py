@@ -1,0 +1,133 @@
+"""What only a fresh process can show: imports, the disk cache, threads, forks and signals."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+PREAMBLE = "import os, sys, threading, numpy as np, rowfold as rf\n"
+SUM = "assert rf.sum(np.ones(1 << 20, np.float32)) == 1 << 20"
+
+
+def start(code, **variables):
+    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+    environment |= {name: str(value) for name, value in variables.items()}
+    command = [sys.executable, "-c", PREAMBLE + textwrap.dedent(code)]
+    return subprocess.Popen(
+        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+
+
+def finish(process):
+    try:
+        output, _ = process.communicate(timeout=300)
+    finally:
+        process.kill()
+    assert process.returncode == 0, output
+    return output
+
+
+def test_import_is_light():
+    heavy = {"torch", "triton", "numba", "gguf", "jax", "ml_dtypes"}
+    assert finish(start(f"print(sorted({heavy} & sys.modules.keys()))")).strip() == "[]"
+
+
+def test_default_thread_count():
+    assert finish(start("print(rf.get_num_threads())", OMP_NUM_THREADS="3,1")).strip() == "3"
+
+
+def test_cache_filled_by_two_at_once_then_reused_then_damaged(tmp_path):
+    for process in [start(SUM, NUMBA_CACHE_DIR=tmp_path) for _ in range(2)]:
+        finish(process)
+    log = finish(start(SUM, NUMBA_CACHE_DIR=tmp_path, NUMBA_DEBUG_CACHE=1))
+    assert "data loaded" in log and "saved" not in log
+    for pattern in ("*.nbc", "*.nbi"):
+        for entry in tmp_path.rglob(pattern):
+            entry.write_bytes(entry.read_bytes()[: entry.stat().st_size // 2])
+        finish(start(SUM, NUMBA_CACHE_DIR=tmp_path))
+
+
+def test_no_writable_cache_folder():
+    refuse = """
+        from numba.core import caching
+        def refuse(self): raise PermissionError
+        caching._CacheLocator.ensure_cache_path = refuse
+    """
+    finish(start(textwrap.dedent(refuse) + SUM))
+
+
+@pytest.mark.parametrize("library", ["np.asarray", "__import__('torch').from_numpy"])
+def test_fork_after_threads_have_run(library):
+    code = f"""
+        x = {library}(np.random.default_rng(0).random(1 << 22, np.float32))
+        before = float(rf.sum(x))
+        if (child := os.fork()) == 0:
+            os._exit(float(rf.sum(x)) != before or float(rf.max(x)) > 1)
+        assert os.waitpid(child, 0)[1] == 0 and float(rf.sum(x)) == before
+    """
+    finish(start(code, OMP_NUM_THREADS=2))
+
+
+def test_many_calls_from_eight_threads_on_a_cold_cache(tmp_path):
+    code = """
+        import resource
+        from concurrent.futures import ThreadPoolExecutor
+        x = np.random.default_rng(0).random((512, 256), np.float32)
+        def bad_id():
+            try:
+                return rf.get_rows(x, [512])
+            except IndexError:
+                return x[0]
+        calls = [
+            lambda: rf.sum(x, 0), lambda: rf.rms_norm(x[:3]), lambda: rf.cumulative_sum(x.ravel())[-9:],
+            lambda: rf.get_rows(x, [1, 2], post=lambda y: y * 2), bad_id,
+        ]
+        def work(rounds):
+            return {tuple(call().tobytes() for call in calls) for _ in range(rounds)}
+        with ThreadPoolExecutor(8) as pool:
+            seen = set().union(*pool.map(work, [100] * 8))
+            before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            seen = seen.union(*pool.map(work, [2500] * 8))
+        assert len(seen) == 1
+        assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < before * 1.05
+    """
+    finish(start(code, NUMBA_CACHE_DIR=tmp_path, OMP_NUM_THREADS=3))
+
+
+def test_interrupt_leaves_the_library_usable():
+    code = f"""
+        import signal
+        x = np.broadcast_to(np.ones(1024, np.float32), (1 << 20, 1024))
+        rf.sum(x)
+        threading.Timer(0.01, os.kill, (os.getpid(), signal.SIGINT)).start()
+        try:
+            while True:
+                rf.sum(x)
+        except KeyboardInterrupt:
+            {SUM}
+    """
+    finish(start(code))
+
+
+def test_vector_tails_stay_inside_their_arrays():
+    finish(start(Path(__file__).with_name("guarded_pages.py").read_text()))
+
+
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="names an x86 processor")
+def test_without_avx512():
+    code = Path(__file__).with_name("guarded_pages.py").read_text()
+    finish(start(code, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma,+f16c"))
+
+
+@pytest.mark.parametrize("target", ["cuda 80 32", "cuda 90 32", "hip gfx942 64"])
+def test_gpu_kernels_compile(target):
+    pytest.importorskip("triton")
+    folder = str(Path(__file__).parent)
+    finish(
+        start(
+            f"sys.path.append({folder!r}); import cross_compile; cross_compile.main(*{target.split()})"
+        )
+    )

@@ -1,0 +1,118 @@
+"""How kernels, caches and scratch memory grow with the input."""
+
+import ctypes
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from devices import BF16, GPU, host
+from test_rows import GOLDEN
+
+import rowfold as rf
+from rowfold.interop import calls, devices
+from rowfold.interop.libraries import HOST
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def jobs(request, monkeypatch):
+    """The jobs that calls draw up. Nothing is compiled or run."""
+    backend, drawn = devices.backend_for(HOST), []
+    if request.param == "gpu":
+        pytest.importorskip("triton")
+        from rowfold.gpu.backend import GpuBackend
+
+        backend = GpuBackend(
+            SimpleNamespace(
+                processors=132, alarm_address=0, alarm=ctypes.c_int32(), codebook=lambda book: 0
+            )
+        )
+        monkeypatch.setitem(devices.BACKENDS, HOST, backend)
+    monkeypatch.setattr(
+        backend, "link", lambda job, runtime: drawn.append(job) or (lambda slots: 0)
+    )
+    calls.forget_plans()
+    yield drawn
+    calls.forget_plans()
+
+
+def empty(*shape):
+    return torch.empty(shape)
+
+
+TABLE = rf.QuantizedTensor(GOLDEN["Q4_K.raw"], "Q4_K")
+BY_LENGTH = {
+    "rms_norm": lambda n: rf.rms_norm(empty(2, n, 768), empty(768)),
+    "layer_norm_backward": lambda n: rf.layer_norm_backward(
+        empty(n, 768), empty(n, 768), empty(768)
+    ),
+    "group_norm": lambda n: rf.group_norm(empty(n, 64, 8, 8), 8),
+    "get_rows": lambda n: rf.get_rows(TABLE, np.zeros((2, n), int)),
+    "get_rows_backward": lambda n: rf.get_rows_backward(
+        empty(n, 64), torch.zeros(n, dtype=int), 999
+    ),
+    "embedding_bag": lambda n: rf.embedding_bag(TABLE, np.zeros((4, n), int)),
+    "sum of each row": lambda n: rf.sum(empty(n, 768), 1),
+    "mean over a sequence": lambda n: rf.mean(empty(4, n, 768), 1),
+    "logsumexp over a sequence": lambda n: rf.logsumexp(empty(32, n), 1),
+    "scan over a sequence": lambda n: rf.cumulative_sum(empty(4, n, 768), 1),
+    "scan along a sequence": lambda n: rf.cumulative_sum(empty(32, n), 1),
+    "scalar operand": lambda n: rf.sum(empty(9), post=lambda y, s: y * s + n / 7, operands=(n,)),
+}
+
+
+@pytest.mark.parametrize("name", BY_LENGTH)
+def test_two_hundred_lengths_need_few_kernels(jobs, name):
+    for length in range(1, 201):
+        BY_LENGTH[name](length)
+    kernels = {(step.launch.skeleton, step.launch.pattern) for job in jobs for step in job.steps}
+    assert 1 <= len(kernels) <= 10
+
+
+@pytest.mark.parametrize(
+    "function", [rf.sum, rf.var, rf.logsumexp, rf.cumulative_sum, rf.cumulative_logsumexp]
+)
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [
+        ((1 << 24,), 0),
+        ((4096, 4096), 0),
+        ((4096, 4096), 1),
+        ((1 << 22, 3), 0),
+        ((1 << 18, 64), 0),
+        ((64, 1000, 255), 1),
+        ((9001, 2001), 0),
+    ],
+)
+def test_scratch_memory_is_under_two_percent(jobs, function, shape, axis):
+    x = np.empty(shape, np.float32)
+    function(x, axis)
+    assert jobs[0].scratch_bytes < 0.02 * x.nbytes
+
+
+def test_lookups_and_norms_need_no_scratch(jobs):
+    rf.layer_norm(rf.get_rows(TABLE, np.zeros(999, int)))
+    assert [job.scratch_bytes for job in jobs] == [0, 0]
+
+
+def test_plans_are_bounded(monkeypatch):
+    monkeypatch.setattr(calls, "MOST_PLANS", 20)
+    assert [rf.sum(np.ones(n)) for n in range(100)] == list(range(100))
+    assert len(calls._plans) <= 20
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", ["cpu", "cuda"][: 1 + (GPU == "cuda")])
+def test_more_than_two_to_the_31_elements(place):
+    x = torch.ones((524289, 4096), dtype=torch.bfloat16, device=place)
+    x[-1] = 2
+    assert rf.sum(x, out_dtype=torch.float64).item() == np.float32(2**31 + 8192)
+    assert rf.sum(x, 1)[-2:].tolist() == [4096, 8192]
+    assert rf.argmax(x).item() == 2**31
+    assert rf.max(x, 0).tolist() == [2] * 4096
+    assert rf.get_rows(x, [524288, 0])[:, -1].tolist() == [2, 1]
+    assert rf.embedding_bag(x, [[524288, 0]])[0, -1].item() == 3
+    assert (host(rf.rms_norm(x)[-1]) == np.ones(1, BF16)).all()
+    assert rf.cumulative_max(x, 0)[-2:, -1].tolist() == [1, 2]
+    assert rf.cumulative_max(x.view(-1))[-4097:-4095].tolist() == [1, 2]
+    assert rf.dequantize(x, post=lambda y: y + 1, out_dtype=torch.int8)[-2:, -1].tolist() == [2, 3]
