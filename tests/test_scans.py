@@ -32,7 +32,7 @@ REGIMES = {
     "rows": ((9, 1000), 1),
     "odd rows": ((7, 4099), 1),
     "rows of three": ((301, 3), 1),
-    "rows of eight": ((301, 8), 1),
+    "rows of eight": ((4101, 8), 1),
     "rows of eleven": ((301, 11), 1),
     "one long row": ((70_001,), 0),
     "long rows": ((2, 69_632), 1),

@@ -14,7 +14,7 @@ from rowfold.dtypes import BOOL, INT64
 from rowfold.formulas.statistics import State, Statistic
 from rowfold.formulas.tracing import Bound
 from rowfold.formulas.values import Scalar, Value
-from rowfold.planning.arguments import Operand, numbers
+from rowfold.planning.arguments import Operand, numbers, operand
 from rowfold.planning.backend import Bagging, Decoding
 from rowfold.planning.bags import Bags
 from rowfold.planning.emitter import Cursor
@@ -42,7 +42,7 @@ def _panel(statistic: Statistic) -> int:
 
 
 def _kernel_bags(bags: Bags) -> Bags:
-    return bags.for_kernel(lambda view: operands([view], 0)[0])
+    return bags.for_kernel(lambda view: operand(view, 0, ()))
 
 
 def plan(job: Job, work: Bagging) -> None:

@@ -76,6 +76,9 @@ def plan(job: Job, work: Reduction) -> None:
         run, rows = _column_run(work), 1
         teams, loads = tuning.column_teams(work, run)
         spaces, inputs = (space(kept, run), space(reduced)), operands(work.inputs, across, run)
+    elif not (work.steady or window) and tuning.is_tiny(math.prod(kept), work.count):
+        teams, loads, rows = tuning.TINY_TEAMS, tuning.TINY_STEPS, 1
+        spaces, inputs = (space(kept), space(reduced)), operands(work.inputs, -1, 1)
     else:
         ends = [work.ragged.end] if work.ragged and len(reduced) == 1 else []
         run = window or run_length(work.inputs[0], -1, *ends)

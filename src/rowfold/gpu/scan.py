@@ -50,18 +50,21 @@ def plan(job: Job, work: Scanning) -> None:
     lines = space(kept, run)
     teams, steps, walks = tuning.scan_teams(
         lines.total.value, length, kept[-1] // run if work.by_columns else 0, across,
-        run * lead.dtype.itemsize, run * state_bytes, processors,
+        run * lead.dtype.itemsize, state_bytes, run, processors,
     )  # fmt: skip
+    tiny = not work.by_columns and tuning.is_tiny(lines.total.value, length)
+    if tiny:
+        teams, steps, walks = tuning.TINY_TEAMS, tuning.TINY_STEPS, True
     blocks, tiles = ceil_div(lines.total.value, teams.count), ceil_div(length, teams.size * steps)
     relay = None
     if tiles > 1 and not walks:
         relay = plan_relay(job, Several(work.statistic, run), blocks, tiles, teams)
         blocks *= tiles
-    grain = 0 if across else math.gcd(length, steps)
+    grain = 0 if across else 1 if tiny else math.gcd(length, steps)
     lane = (-2, run) if across else (-1, grain)
     arguments = Arguments(
         work.statistic, work.finish, operands(work.inputs, *lane), operands(work.outputs, *lane),
-        work.exclusive, lines, Number(length), teams, steps, grain, tiles > 1 and walks, relay,
+        work.exclusive, lines, Number(length), teams, steps, grain, tiny or (tiles > 1 and walks), relay,
     )  # fmt: skip
     submit(job, scan, blocks, teams.rows * teams.columns, views, arguments)
 

@@ -78,6 +78,14 @@ def column_teams(work: Reduction, run: int) -> tuple[Teams, int]:
     return Teams(members, max(THREADS // members, 1), 0), loads
 
 
+def is_tiny(lines: int, length: int) -> bool:
+    """Such a job takes no longer than its launch, so one kernel serves all lengths and alignments."""
+    return lines <= 4096 and length <= 2048 and lines * length <= 1 << 19
+
+
+TINY_TEAMS, TINY_STEPS = Teams(THREADS // WARP, WARP, 1), 8
+
+
 def row_teams(runs: int, run_bytes: int, state_size: int) -> tuple[Teams, int, int]:
     """Teams, loads for each thread and row, and rows for each team: about 64 bytes in flight."""
     loads = min(64 // run_bytes, 4 if runs <= 16 else 8 if runs <= 128 else 32)
@@ -134,6 +142,7 @@ def scan_teams(
     across: bool,
     run_bytes: int,
     state_bytes: int,
+    run: int,
     processors: int,
 ) -> tuple[Teams, int, bool]:
     """Teams, steps for each thread, and whether a team walks its whole line.
@@ -144,12 +153,15 @@ def scan_teams(
 
     def steps_within(held_bytes: int, most: int) -> int:
         return min(
-            power_of_two_above(length), max(_power_of_two_below(held_bytes // state_bytes), 4), most
+            power_of_two_above(length),
+            max(_power_of_two_below(held_bytes // (run * state_bytes)), 4),
+            most,
         )
 
     scalar_columns = across and run_bytes <= 4
     side = min(power_of_two_above(columns), max(_LINE // run_bytes, 1), WARP) if columns else 1
     most = (THREADS if across and not scalar_columns else 2 * THREADS) // side
+    most *= 2 if across and state_bytes > 4 else 1  # taller tiles keep the relay's memory small
     # Walking needs no relay, but only fills the device if there are enough lines.
     enough = power_of_two_above(ceil_div(512 * processors, lines))
     steps = steps_within(256, max(64 // run_bytes, 16)) if across else steps_within(128, 32)

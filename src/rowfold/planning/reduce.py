@@ -11,7 +11,7 @@ from rowfold.planning.views import Shape, View, ceil_div, outermost_first, posit
 
 LONGEST_LANE_STEP = 4
 SHORT_RUN = 128  # elements; a shorter stretch of memory wastes part of each vector or sector
-_SCRATCH_SHARE = 55  # partial states take at most one part in this many of the input
+_SCRATCH_SHARE = 100  # partial states take at most one part in this many of the input
 _SMALL_BYTES = 1 << 22
 
 
@@ -96,7 +96,7 @@ def _defers_last_axis(work: Reduction) -> bool:
     lead = work.inputs[0]
     if not (work.statistic.commutative and has_short_runs(lead, work.kept)):
         return False
-    return work.count // work.shape[-1] >= _least_outer_count(work)
+    return work.count // work.shape[-1] >= max(16, 0.55 * _least_outer_count(work))
 
 
 def _least_outer_count(work: Reduction) -> int:
