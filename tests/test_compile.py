@@ -107,7 +107,7 @@ def test_opcheck_passes_and_eager_calls_bypass_the_op():
     nodes = graph.graph.find_nodes(op="call_function", target=torch.ops.rowfold.call.default)
     assert len(nodes) == 3
     for node in nodes:
-        torch.library.opcheck(node.target, (node.args[0], [inputs[n] for n in node.args[1]]))
+        torch.library.opcheck(node.target, (node.args[0], [inputs[n] for n in node.args[1]], []))
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         rf.layer_norm(*args[:2])
     assert not any("rowfold" in event.name for event in profile.events())

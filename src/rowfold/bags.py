@@ -73,7 +73,9 @@ def get_rows_backward(
     out_dtype: Any = None,
 ) -> Array:
     """The gradient of a table, (num_rows, width): for each id, the sum of its rows of `grad`."""
-    if operator.index(num_rows) < 0:
+    if not hasattr(num_rows, "__index__"):
+        raise TypeError(f"num_rows: got {num_rows!r}, expected an int")
+    if num_rows < 0:
         raise ValueError(f"num_rows: got {num_rows}, expected a number that is not negative")
     ids, order, offsets = ids_beside(grad, ids, num_rows), None, None
     if backend_for(device_of(ids) or HOST).group_ids is None:

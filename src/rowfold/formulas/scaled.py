@@ -31,10 +31,16 @@ def _largest(values: Sequence[Value]) -> Value:
     return tree(lambda a, b: primitive("maximum", a, b), values)
 
 
+def largest_magnitude(*values: Value) -> Value:
+    """By their bits, which order NaN above all at no cost."""
+    patterns = [abs(value).view(signed(value.dtype.itemsize)) for value in values]
+    return _largest(patterns).view(values[0].dtype)
+
+
 def _exponent_above(values: Sequence[Value]) -> Value:
     """About log2 of the largest magnitude, such that its `unit` is a normal number."""
     info = np.finfo(values[0].dtype)
-    top = _largest([abs(value).view(signed(info.bits // 8)) for value in values])
+    top = values[0].scope.call(largest_magnitude, *values).view(signed(info.bits // 8))
     return primitive("minimum", (top >> info.nmant) - (info.maxexp - 1), info.maxexp - 2)
 
 

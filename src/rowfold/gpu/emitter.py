@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from rowfold.dtypes import BOOL, FLOAT32, DType, signed
-from rowfold.formulas import elementary
-from rowfold.formulas.statistics import State
+from rowfold.formulas import elementary, scaled
+from rowfold.formulas.statistics import State, tree
 from rowfold.formulas.values import Scalar, Value, convert
 from rowfold.planning.emitter import Emitter, Variable
 
@@ -127,6 +127,8 @@ class Statements(Emitter):
             return self.pure(FLOAT32, f"tl.exp2({(args[0] * math.log2(math.e)).ref})")
         if function is elementary.log and args[0].dtype == FLOAT32:
             return self.pure(FLOAT32, f"tl.log({args[0].ref})")
+        if function is scaled.largest_magnitude:  # here float instructions are the faster ones
+            return tree(lambda a, b: self.apply("maximum", a.dtype, a, b), [*map(abs, args)])
         return function(*args)
 
     def spread(self, value: Value) -> Value:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from rowfold.dtypes import FLOAT64
+from rowfold.dtypes import FLOAT64, DType
 from rowfold.formulas.complexes import choose
 from rowfold.formulas.norms import MOST_GUESSES, Guess, Pass
 from rowfold.formulas.statistics import Element, State
@@ -19,6 +19,8 @@ from rowfold.planning.backend import Normalization
 from rowfold.planning.emitter import Cursor, Variable, is_fixed, stacked
 from rowfold.planning.job import Job
 from rowfold.planning.views import View, ceil_div, regroup
+
+_FLOAT32_TERMS = 32
 
 
 class Arguments(NamedTuple):
@@ -36,6 +38,7 @@ class Arguments(NamedTuple):
     whole_loads: int | None  # how many need no mask; None if the row does not fit in registers
     team_count: Any
     stretch: Any  # where runs may straddle two stretches of a row, their length
+    summed: DType
 
 
 def _is_flat(view: View, kept: int) -> bool:
@@ -71,11 +74,13 @@ def plan(job: Job, work: Normalization) -> list[View]:
     x, run, formulas = work.inputs[0], _run_length(work), work.formulas
     kept, row = x.shape[: work.kept], x.shape[work.kept :]
     runs, straddles = math.prod(row) // run, row[-1] % run != 0
-    teams, loads = tuning.norm_teams(runs, run, x.dtype.itemsize, formulas.column_sums > 0)
+    teams, loads = tuning.norm_teams(runs, run, x.dtype.itemsize, formulas.column_sums)
     blocks, threads = ceil_div(math.prod(kept), teams.rows), teams.rows * teams.columns
+    summed = FLOAT64 if tuning.sums_in_float64(runs * run, formulas.column_sums) else formulas.dtype
     if formulas.column_sums:
         processors = job.backend.driver.processors  # type: ignore[attr-defined]
-        blocks = min(ceil_div(blocks, 4), tuning.summing_blocks(threads, processors))
+        fewest = 1 if summed == FLOAT64 else ceil_div(blocks, _FLOAT32_TERMS)
+        blocks = max(min(ceil_div(blocks, 4), tuning.summing_blocks(threads, processors)), fewest)
     parts = [
         job.scratch((blocks * teams.rows, *row), formulas.dtype)
         for _ in range(formulas.column_sums)
@@ -87,7 +92,7 @@ def plan(job: Job, work: Normalization) -> list[View]:
         _by_flat_index(parts, 1, run), tuple(map(Slot, work.stack)), space(kept),
         space(row)._replace(total=Number(runs), run=run), teams, loads,
         runs // teams.columns if fits else None, Number(blocks * teams.rows) if parts else None,
-        Number(row[-1]) if straddles else None,
+        Number(row[-1]) if straddles else None, summed,
     )  # fmt: skip
     held_bytes = loads * run * formulas.dtype.itemsize * (1 + formulas.extra_sums)
     registers = tuning.norm_registers(threads, held_bytes) if fits and not parts else None
@@ -170,7 +175,7 @@ def normalize(k: Gpu, work: Arguments) -> None:
         _normalize_row(k, work, own, None)
         return
     count = work.loads * k.run * len(work.parts)
-    totals = k.variable(*[k.spread(k.constant(0, FLOAT64))] * count)
+    totals = k.variable(*[k.spread(k.constant(0, work.summed))] * count)
     with k.loop(0, work.rows.total - k.block * work.teams.rows, work.team_count) as first:
         _normalize_row(k, work, first + own, totals)
     sums = iter(totals.get())

@@ -52,7 +52,8 @@ def realigns(work: Reduction) -> bool:
         and lead.dtype.itemsize < 4
         and (lead.alignment, lead.strides[-1]) == (WIDEST_ACCESS, 1)
         and lead.reach[0] >= 0
-        and lead.shape[-1] >= 128 * run
+        and lead.shape[-1]
+        >= 4 * run * run  # a team then has a member for each element of a last run
         and any(
             n % run
             for n in (

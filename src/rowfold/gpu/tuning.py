@@ -45,7 +45,9 @@ def _is_small(work: Reduction) -> bool:
 
 def column_run(statistic: Statistic, run: int) -> int:
     """Columns for one thread, which holds a state for each."""
-    return run if len(statistic.identity) == 1 else min(run, 4)
+    return min(
+        run, 16 if len(statistic.identity) == 1 else 8 if len(statistic.identity) == 2 else 4
+    )
 
 
 def _most_members(work: Reduction, run: int) -> int:
@@ -95,20 +97,21 @@ def row_teams(runs: int, run_bytes: int, state_size: int) -> tuple[Teams, int, i
     return Teams(max(THREADS // members, 1), members, 1), loads, rows
 
 
+def sums_in_float64(width: int, column_sums: int) -> bool:
+    """Whether such column sums fit in registers beside the row."""
+    return width * column_sums <= 8192
+
+
 def summing_blocks(threads: int, processors: int) -> int:
     """Blocks that keep column sums take many rows each; two rounds of them even out."""
     return processors * max(1024 // threads, 1)
 
 
-def norm_teams(runs: int, run: int, size: int, sums_columns: bool) -> tuple[Teams, int]:
+def norm_teams(runs: int, run: int, size: int, column_sums: int) -> tuple[Teams, int]:
     """A thread holds up to 32 elements, or 64 narrow ones of a wide row; wider rows are streamed."""
-    elements = (
-        (16 if run > 1 else 32)
-        if sums_columns
-        else 64
-        if size == 2 and runs * run > (2048 if run > 1 else 1024)
-        else 32
-    )
+    elements = 64 if size == 2 and runs * run > (2048 if run > 1 else 1024) else 32
+    if column_sums:
+        elements = 32 if run == 1 else 24 if column_sums == 1 else 16
     most = max(elements // max(run, 2), 1)
     members = max(
         power_of_two_above(ceil_div(runs, most)), min(power_of_two_above(runs) // 2, 8), 1
@@ -172,10 +175,13 @@ def scan_teams(
     size = min(power_of_two_above(ceil_div(length, steps)), most)
     while walks and size > max(enough, 8) and -length % (size * steps) > length // 4:
         size //= 2  # more rounds, but fewer idle threads in the last
-    # Unaligned rows are best written in wide strips, which have few ragged edges.
-    threads = max(
-        size * side, 4 * THREADS if scalar_columns and (walks or run_bytes == 4) else THREADS
-    )
+    threads = max(size * side, THREADS)
+    if scalar_columns and (walks or (run_bytes == 4 and columns > 512)):
+        threads = (
+            4 * THREADS
+        )  # unaligned rows are best written in wide strips, with few ragged edges
+    elif scalar_columns and not walks:
+        size, threads = 4 * THREADS // side, 4 * THREADS
     return (
         Teams(size, threads // size, 0) if columns else Teams(threads // size, size, 1),
         steps,

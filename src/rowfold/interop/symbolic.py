@@ -30,7 +30,7 @@ class _Recipe(NamedTuple):
     planner: calls.Planner
     numbers: tuple[Any, ...]  # for each array; `Tensor` where a tensor goes
     arrays: int
-    options: tuple[Any, ...]
+    options: tuple[Any, ...]  # `SymInt` where a symbolic size goes
     post: Any
 
     def filled(self, tensors: Sequence[Tensor]) -> list[Any]:
@@ -45,8 +45,14 @@ class _Recipe(NamedTuple):
             for name, a in zip(names, given, strict=True)
         ]
 
-    def outline(self, arrays: list[Any]) -> Any:
-        return calls.draw_up(None, self.planner, arrays, self.arrays, self.options, self.post)[2]
+    def with_sizes(self, sizes: Sequence[int]) -> tuple[Any, ...]:
+        rest = iter(sizes)
+        return tuple(next(rest) if option is torch.SymInt else option for option in self.options)
+
+    def outline(self, arrays: list[Any], sizes: Sequence[int]) -> Any:
+        return calls.draw_up(
+            None, self.planner, arrays, self.arrays, self.with_sizes(sizes), self.post
+        )[2]
 
 
 @lru_cache(calls.MOST_PLANS)
@@ -63,12 +69,16 @@ def _views(returned: Any) -> list[View]:
 
 
 @torch.library.custom_op("rowfold::call", mutates_args=())
-def call_op(recipe: str, tensors: list[Tensor]) -> list[Tensor]:
+def call_op(recipe: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
     known = _decoded(recipe)
     arrays = known.filled(tensors)
     with torch.no_grad():
         result = calls.call(
-            known.planner, arrays[: known.arrays], known.options, known.post, arrays[known.arrays :]
+            known.planner,
+            arrays[: known.arrays],
+            known.with_sizes(sizes),
+            known.post,
+            arrays[known.arrays :],
         )
     return (
         [result]
@@ -78,14 +88,14 @@ def call_op(recipe: str, tensors: list[Tensor]) -> list[Tensor]:
 
 
 @call_op.register_fake
-def _(recipe: str, tensors: list[Tensor]) -> list[Tensor]:
+def _(recipe: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
     known = _decoded(recipe)
     arrays = known.filled(tensors)
     return [
         arrays[v.slot]
         if v.slot >= 0
         else tensors[0].new_empty_strided(v.shape, v.strides, dtype=torch_type(v.dtype))
-        for v in _views(known.outline(arrays))
+        for v in _views(known.outline(arrays, sizes))
     ]
 
 
@@ -132,16 +142,22 @@ class Symbolic(PyTorch):
             if isinstance(array, list | tuple | np.ndarray):
                 arrays[n] = self.upload(np.asarray(array), device)
         numbers = tuple(Tensor if isinstance(array, Tensor) else array for array in arrays)
-        recipe = _Recipe(planner, numbers, count, _concrete(options), post)
+        sizes = [option for option in options if isinstance(option, torch.SymInt)]
+        fixed = tuple(
+            torch.SymInt if isinstance(o, torch.SymInt) else _concrete(o) for o in options
+        )
+        recipe = _Recipe(planner, numbers, count, fixed, post)
         tensors = [array for array in arrays if isinstance(array, Tensor)]
-        results = iter(call_op(base64.b64encode(pickle.dumps(recipe)).decode(), tensors))
+        results = iter(call_op(base64.b64encode(pickle.dumps(recipe)).decode(), tensors, sizes))
 
         def delivered(view: Any) -> Any:
             if not isinstance(view, View):
                 return view
             return next(results) if view.slot < 0 else arrays[view.slot].copy_(next(results))
 
-        return tree_map(delivered, recipe.outline(arrays), is_leaf=lambda x: isinstance(x, View))
+        return tree_map(
+            delivered, recipe.outline(arrays, sizes), is_leaf=lambda x: isinstance(x, View)
+        )
 
 
 SYMBOLIC = Symbolic()

@@ -10,7 +10,15 @@ from rowfold.formulas.values import Value
 from rowfold.planning.backend import Normalization
 from rowfold.planning.gather import unchanged
 from rowfold.planning.job import Job
-from rowfold.planning.normalize import apply, fuses, measure, per_row, row_size, unstacked
+from rowfold.planning.normalize import (
+    apply,
+    fuses,
+    measure,
+    per_row,
+    row_size,
+    unstacked,
+    written_out,
+)
 from rowfold.planning.reduce import arrange, reduce, unfinished
 from rowfold.planning.views import Shape, View, number
 
@@ -83,7 +91,8 @@ def _in_stages(
     x, weights = inputs[0], inputs[2 : formulas.measured]
     factors = unstacked(known) if known else measure(job, formulas, eps, inputs, axes)
     terms = bound(_parameter_terms, formulas)
-    sources = [*inputs[:2], *(view.broadcast(x.shape) for view in factors)]
+    spread = written_out(job, factors, x)
+    sources = [*inputs[:2], *(view.broadcast(x.shape) for view in spread)]
     varying = [*weights, *(view for view in parameters if view is not None)]
     inner = tuple(axis for axis in axes if all(axis in _repeated(view) for view in varying))
     if inner != axes and row_size(x, inner) >= _WORTH_A_STAGE:
@@ -108,7 +117,7 @@ def _in_stages(
     finish = bound(_corrections, formulas)
     reduce(job, statistic, [*sources, *weights], axes, finish, extras, corrections, steady=True)
     _parameter_sums(job, formulas, terms, sources, parameters)
-    apply(job, formulas, [*factors, *corrections], inputs, [dx])
+    apply(job, formulas, [*spread, *corrections], inputs, [dx])
 
 
 def _repeated(view: View) -> Shape:

@@ -109,6 +109,21 @@ def measure(
     return factors
 
 
+def written_out(job: Job, per_row: Sequence[View], x: View) -> list[View]:
+    """Repeated along a short innermost axis of x, so that it merges with the next into long runs."""
+    *_, inner = outermost_first(x, (axis for axis, size in enumerate(x.shape) if size > 1)) or [0]
+    size = x.shape[inner]
+    sources = [
+        v
+        for v in per_row
+        if v.shape[inner] < size < SHORT_RUN and v.size * size * _SPARSE <= x.size
+    ]
+    copies = {v: job.scratch(v.sliced(inner, 0, size).shape, v.dtype, x) for v in sources}
+    if copies:
+        gather(job, bound(unchanged), list(copies), list(copies.values()))
+    return [copies.get(view, view) for view in per_row]
+
+
 def apply(
     job: Job,
     formulas: Pass,
@@ -116,22 +131,7 @@ def apply(
     inputs: Sequence[View],
     outputs: Sequence[View],
 ) -> None:
-    x = inputs[0]
-    *_, inner = outermost_first(x, (axis for axis, size in enumerate(x.shape) if size > 1)) or [0]
-    if (
-        coefficients[0].shape[inner] == 1
-        and x.shape[inner] * _SPARSE <= x.size // coefficients[0].size
-        and x.shape[inner] < SHORT_RUN
-    ):
-        # Written out along a short innermost axis, they let it merge with the next into long runs.
-        shape = (
-            *coefficients[0].shape[:inner],
-            x.shape[inner],
-            *coefficients[0].shape[inner + 1 :],
-        )
-        spread = [job.scratch(shape, view.dtype, x) for view in coefficients]
-        gather(job, bound(unchanged), coefficients, spread)
-        coefficients = spread
+    coefficients = written_out(job, coefficients, inputs[0])
     gather(job, bound(_applied, formulas, len(inputs)), [*inputs, *coefficients], outputs)
 
 
