@@ -35,7 +35,7 @@ from rowfold.planning.backend import Scanning
 from rowfold.planning.emitter import Cursor
 from rowfold.planning.gather import clear
 from rowfold.planning.job import Job
-from rowfold.planning.views import View, ceil_div
+from rowfold.planning.views import as_one_axis, ceil_div
 
 _ORDER = np.arange(LANES)
 _PACKED = LANES // 2  # rows or columns up to this size share vectors
@@ -106,21 +106,12 @@ class Arguments(NamedTuple):
         cursor.part(len(self.inputs)).write(k, axis, [self.finish(state)], mask)
 
 
-def _as_one_axis(views: Sequence[View], outer: int, inner: int) -> list[View] | None:
-    """With the last two axes as one, if they are in every view."""
-    size = views[0].shape[inner]
-    if size > _PACKED or any(view.strides[outer] != size * view.strides[inner] for view in views):
-        return None
-    rank, length = len(views[0].shape), size * views[0].shape[outer]
-    return [view.with_axes(rank - 2, rank, (1, length), (0, view.strides[inner])) for view in views]
-
-
 def plan(job: Job, work: Scanning) -> None:
     views, shape, by_columns = [*work.inputs, *work.outputs], work.inputs[0].shape, work.by_columns
     interleaved, period = 1, 0
-    if by_columns and (packed := _as_one_axis(views, -1, -2)):
+    if by_columns and (packed := as_one_axis(views, -1, -2, _PACKED)):
         views, interleaved, by_columns = packed, shape[-2], False
-    elif not by_columns and (packed := _as_one_axis(views, -2, -1)):
+    elif not by_columns and (packed := as_one_axis(views, -2, -1, _PACKED)):
         views, period = packed, shape[-1]
     *kept, length = views[0].shape
     cost = bytes_per_element(views)

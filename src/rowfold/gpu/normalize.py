@@ -74,7 +74,7 @@ def plan(job: Job, work: Normalization) -> list[View]:
     x, run, formulas = work.inputs[0], _run_length(work), work.formulas
     kept, row = x.shape[: work.kept], x.shape[work.kept :]
     runs, straddles = math.prod(row) // run, row[-1] % run != 0
-    teams, loads = tuning.norm_teams(runs, run, x.dtype.itemsize, formulas.column_sums)
+    teams, loads = tuning.norm_teams(runs, run, x.dtype.itemsize, formulas)
     blocks, threads = ceil_div(math.prod(kept), teams.rows), teams.rows * teams.columns
     summed = FLOAT64 if tuning.sums_in_float64(runs * run, formulas.column_sums) else formulas.dtype
     if formulas.column_sums:

@@ -70,28 +70,21 @@ class Relay(NamedTuple):
     ) -> State:
         """The state before this tile. Only the last member's `total` counts."""
         nothing, (_, rank) = several.identity(k), k.place_in(teams)
-        publishes, carry, count = rank == teams.size - 1, None, len(_packed(total))
-
-        def siblings_at(start: Value, tile: Scalar) -> tuple[list[str], Value]:
-            entry = start + tile - tile % teams.size + rank
-            pointers = [self._pointer(k, teams, n, entry, line) for n in range(count)]
-            return pointers, k.index(rank) < tile % teams.size
-
-        # The upper levels are usually ready, so all are asked for at once.
-        sources = [
-            siblings_at(start, tile // teams.size**n) for n, start in enumerate(self.level_starts)
-        ]
-        early = [_look(k, *source) for source in sources[1:]]
-        for start, (pointers, wanted), seen in zip(
-            self.level_starts, sources, [None, *early], strict=True
-        ):
-            for n, word in enumerate(_packed(total)):
-                pointer, mask = self._pointer(k, teams, n, start + tile, line), k.spread(publishes)
-                k.line(f"tl.atomic_xchg({pointer}, {word.ref}, {mask.ref}, sem='relaxed')")
+        publishes, carry = rank == teams.size - 1, None
+        for start in self.level_starts:
+            words = _packed(total)
+            for n, word in enumerate(words):
+                pointer = self._pointer(k, teams, n, start + tile, line)
+                k.line(
+                    f"tl.atomic_xchg({pointer}, {word.ref}, {k.spread(publishes).ref}, sem='relaxed')"
+                )
             earlier = tile % teams.size
-            found = _unpacked(
-                _wait_for(k, pointers, wanted, seen), [part.dtype for part in nothing]
-            )
+            wanted = k.index(rank) < earlier
+            pointers = [
+                self._pointer(k, teams, n, start + tile - earlier + rank, line)
+                for n in range(len(words))
+            ]
+            found = _unpacked(_wait_for(k, pointers, wanted), [part.dtype for part in nothing])
             found = tuple(select(wanted, a, b) for a, b in zip(found, nothing, strict=True))
             siblings = several.team_total(k, teams, found)
             carry = siblings if carry is None else several.combine(siblings, carry)
@@ -101,20 +94,16 @@ class Relay(NamedTuple):
         return carry
 
 
-def _look(k: Gpu, pointers: list[str], wanted: Value) -> State:
-    loads = (f"tl.load({pointer}, {wanted.ref}, {_READY}, volatile=True)" for pointer in pointers)
-    return tuple(k.let(UINT64, load) for load in loads)
-
-
-def _wait_for(k: Gpu, pointers: list[str], wanted: Value, seen: State | None) -> State:
-    def missing(words: State) -> Value:
-        return k.any((tree(lambda a, b: a & b, words) >> 32).astype(UINT32) == 0)
-
-    words = k.variable(*(seen or _look(k, pointers, wanted)))
-    waiting = k.variable(missing(words.get()))
+def _wait_for(k: Gpu, pointers: list[str], wanted: Value) -> State:
+    words = k.variable(*[k.spread(k.constant(0, UINT64))] * len(pointers))
+    waiting = k.variable(k.constant(True, BOOL))
     with k.repeat_while(waiting):
-        words.set(_look(k, pointers, wanted))
-        waiting.set([missing(words.get())])
+        loads = (
+            f"tl.load({pointer}, {wanted.ref}, {_READY}, volatile=True)" for pointer in pointers
+        )
+        seen = [k.let(UINT64, load) for load in loads]
+        words.set(seen)
+        waiting.set([k.any((tree(lambda a, b: a & b, seen) >> 32).astype(UINT32) == 0)])
     return words.get()
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from rowfold.formulas.statistics import Element, State, Statistic
 from rowfold.formulas.tracing import Bound
-from rowfold.formulas.values import Scalar, Value, select
+from rowfold.formulas.values import Scalar, Value, primitive, select
 from rowfold.gpu import tuning
 from rowfold.gpu.blocks import Several, Space, flattened, operands, run_length, space, submit
 from rowfold.gpu.memory import Gpu, Teams, Upto
@@ -21,7 +21,7 @@ from rowfold.planning.arguments import Number, Operand
 from rowfold.planning.backend import Scanning
 from rowfold.planning.emitter import Cursor
 from rowfold.planning.job import Job
-from rowfold.planning.views import ceil_div
+from rowfold.planning.views import as_one_axis, ceil_div, power_of_two_above
 
 
 class Arguments(NamedTuple):
@@ -34,44 +34,54 @@ class Arguments(NamedTuple):
     length: Any
     teams: Teams
     steps: int  # along the axis, for each thread
+    interleaved: int  # how many sequences alternate along the axis, each with a step in turn
     grain: int  # what the length is a multiple of, where runs lie along the axis; else 0
     loops: bool
     relay: Relay | None
 
 
 def plan(job: Job, work: Scanning) -> None:
-    lead, views = work.inputs[0], [*work.inputs, *work.outputs]
+    views, by_columns, interleaved = [*work.inputs, *work.outputs], work.by_columns, 1
+    if by_columns and (packed := as_one_axis(views, -1, -2, tuning.NARROW_SCAN)):
+        views, by_columns, interleaved = packed, False, views[0].shape[-2]
+    lead, count = views[0], len(work.inputs)
     kept, length = lead.shape[:-1], lead.shape[-1]
     processors = job.backend.driver.processors  # type: ignore[attr-defined]
     state_bytes = sum(max(part.itemsize, 4) for part in work.statistic.identity)
-    across = work.by_columns and kept[-1] > tuning.NARROW_SCAN
-    run = min(run_length(lead, -2), max(32 // state_bytes, 1), 4) if across else 1
-    run = 1 << run.bit_length() - 1
+    across = by_columns and kept[-1] > tuning.NARROW_SCAN
+    run = (
+        min(run_length(lead, -2), 4 if state_bytes <= 8 else 2 if state_bytes <= 16 else 1)
+        if across
+        else 1
+    )
     lines = space(kept, run)
     teams, steps, walks = tuning.scan_teams(
-        lines.total.value, length, kept[-1] // run if work.by_columns else 0, across,
+        lines.total.value, length, kept[-1] // run if by_columns else 0, across,
         run * lead.dtype.itemsize, state_bytes, run, processors,
     )  # fmt: skip
-    tiny = not work.by_columns and tuning.is_tiny(lines.total.value, length)
+    tiny = not by_columns and tuning.is_tiny(lines.total.value, length)
     if tiny:
         teams, steps, walks = tuning.TINY_TEAMS, tuning.TINY_STEPS, True
+    if interleaved > 1:
+        steps = max(steps, 8) // interleaved * interleaved
     blocks, tiles = ceil_div(lines.total.value, teams.count), ceil_div(length, teams.size * steps)
     relay = None
     if tiles > 1 and not walks:
-        relay = plan_relay(job, Several(work.statistic, run), blocks, tiles, teams)
+        relay = plan_relay(job, Several(work.statistic, run * interleaved), blocks, tiles, teams)
         blocks *= tiles
-    grain = 0 if across else 1 if tiny else math.gcd(length, steps)
+    grain = 0 if across else 1 if tiny else math.gcd(length, steps, power_of_two_above(steps))
     lane = (-2, run) if across else (-1, grain)
     arguments = Arguments(
-        work.statistic, work.finish, operands(work.inputs, *lane), operands(work.outputs, *lane),
-        work.exclusive, lines, Number(length), teams, steps, grain, tiny or (tiles > 1 and walks), relay,
+        work.statistic, work.finish, operands(views[:count], *lane), operands(views[count:], *lane),
+        work.exclusive, lines, Number(length), teams, steps, interleaved, grain,
+        tiny or (tiles > 1 and walks), relay,
     )  # fmt: skip
     submit(job, scan, blocks, teams.rows * teams.columns, views, arguments)
 
 
 def scan(k: Gpu, work: Arguments) -> None:
     statistic, teams = work.statistic, work.teams
-    several, (team, rank) = Several(statistic, work.kept.run), k.place_in(teams)
+    several, (team, rank) = Several(statistic, work.kept.run * work.interleaved), k.place_in(teams)
     tile, block = (0, k.block) if work.relay is None else work.relay.take_ticket(k)
     own = block * teams.count + team
     exists, count = own < work.kept.total, len(work.inputs)
@@ -79,14 +89,18 @@ def scan(k: Gpu, work: Arguments) -> None:
         work.kept.indices(k, work.kept.clamped(own))
     )
 
+    def own_steps(left: Value) -> Upto:
+        return Upto(
+            left if k.run == work.steps else primitive("minimum", left, work.steps), work.grain
+        )
+
     def read(first: Value) -> list[State]:
         """The thread's lifted elements, step by step."""
         cursor = line.part(0, count).moved(-1, first)
         if work.grain:
-            k.run = work.steps
-            rows = [
-                [values] for values in cursor.read(k, -1, Upto(work.length - first, work.grain))
-            ]
+            k.run = power_of_two_above(work.steps)
+            run = cursor.read(k, -1, own_steps(work.length - first))
+            rows = [run[n : n + work.interleaved] for n in range(0, work.steps, work.interleaved)]
         else:
             k.run = work.kept.run
             rows = [
@@ -101,8 +115,11 @@ def scan(k: Gpu, work: Arguments) -> None:
         cursor, left = line.part(count).moved(-1, first), select(exists, work.length - first, 0)
         results = [[work.finish(state) for state in several.split(row)] for row in states]
         if work.grain:
-            k.run = work.steps
-            cursor.write(k, -1, [row[0] for row in results], Upto(left, work.grain))
+            k.run, run = (
+                power_of_two_above(work.steps),
+                [result for row in results for result in row],
+            )
+            cursor.write(k, -1, run + run[: k.run - work.steps], own_steps(left))
             return
         k.run = work.kept.run
         for n, row in enumerate(results):

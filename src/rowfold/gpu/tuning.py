@@ -5,6 +5,7 @@ A rule that shapes a norm may look at one row, never at how many there are.
 
 import math
 
+from rowfold.formulas.norms import Pass
 from rowfold.formulas.statistics import Statistic
 from rowfold.gpu.memory import WIDEST_ACCESS, Teams
 from rowfold.planning.backend import Reduction
@@ -93,6 +94,10 @@ def row_teams(runs: int, run_bytes: int, state_size: int) -> tuple[Teams, int, i
     loads = min(64 // run_bytes, 4 if runs <= 16 else 8 if runs <= 128 else 32)
     most = 2 * THREADS if state_size <= 2 and runs * run_bytes >= 1 << 17 else THREADS
     members = min(power_of_two_above(ceil_div(runs, loads)), most)
+    if state_size > 1:  # merging such states across a team is dear, so each thread takes more
+        members = min(
+            members, max(power_of_two_above(ceil_div(runs, 4 * loads)), 8 if run_bytes < 16 else 16)
+        )
     rows = min(max(64 // (loads * run_bytes), 1), 8) if runs <= members * loads else 1
     return Teams(max(THREADS // members, 1), members, 1), loads, rows
 
@@ -107,17 +112,18 @@ def summing_blocks(threads: int, processors: int) -> int:
     return processors * max(1024 // threads, 1)
 
 
-def norm_teams(runs: int, run: int, size: int, column_sums: int) -> tuple[Teams, int]:
+def norm_teams(runs: int, run: int, size: int, formulas: Pass) -> tuple[Teams, int]:
     """A thread holds up to 32 elements, or 64 narrow ones of a wide row; wider rows are streamed."""
     elements = 64 if size == 2 and runs * run > (2048 if run > 1 else 1024) else 32
-    if column_sums:
-        elements = 32 if run == 1 else 24 if column_sums == 1 else 16
+    if formulas.extra_sums:  # a gradient holds three arrays, and perhaps column sums
+        few_sums = formulas.column_sums == 1 or runs * run > 4096
+        elements = (32 if run == 1 else 24) if few_sums and formulas.column_sums else 16
     most = max(elements // max(run, 2), 1)
     members = max(
         power_of_two_above(ceil_div(runs, most)), min(power_of_two_above(runs) // 2, 8), 1
     )
-    if members * elements > 1 << 15:
-        return Teams(1, 1024, 1), max(64 // size // max(run, 2), 1)
+    if members > min(1024, (1 << 15) // elements):
+        return Teams(1, 1024, 1), max((16 if formulas.extra_sums else 64) // size // max(run, 2), 1)
     return Teams(max(2 * WARP // members, 1), members, 1), ceil_div(runs, members)
 
 
@@ -170,7 +176,7 @@ def scan_teams(
     steps = steps_within(256, max(64 // run_bytes, 16)) if across else steps_within(128, 32)
     walks = enough <= (most if across else 2 * WARP // side) or length <= 2 * most * steps
     if walks:
-        steps = steps_within(128, steps if across else max(64 // run_bytes, 16))
+        steps = steps_within(128, steps if across else 16)
         most = min(most, max(enough, 1 if across else WARP // side))
     size = min(power_of_two_above(ceil_div(length, steps)), most)
     while walks and size > max(enough, 8) and -length % (size * steps) > length // 4:

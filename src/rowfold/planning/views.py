@@ -197,3 +197,12 @@ def regroup(views: Sequence[View], *groups: Sequence[int]) -> tuple[list[View], 
 
 def alignment_of(address: int) -> int:
     return math.gcd(address, 16)
+
+
+def as_one_axis(views: Sequence[View], outer: int, inner: int, most: int) -> list[View] | None:
+    """With the last two axes as one, after an axis of size 1, if `inner` is short and all allow it."""
+    size = views[0].shape[inner]
+    if size > most or any(view.strides[outer] != size * view.strides[inner] for view in views):
+        return None
+    rank, length = len(views[0].shape), size * views[0].shape[outer]
+    return [view.with_axes(rank - 2, rank, (1, length), (0, view.strides[inner])) for view in views]
