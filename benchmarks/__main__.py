@@ -63,6 +63,8 @@ def main():
         records.append(submit(number, True).result())
         if options.json:
             options.json.write_text(json.dumps(records, indent=1))
+    for worker in workers:
+        worker.shutdown()
     print(
         f"Seed {options.seed}, worst first.",
         report.jobs_table(records),

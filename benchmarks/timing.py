@@ -51,7 +51,7 @@ def copy_rate(device):
     """Bytes read plus written in a microsecond, by a large copy into memory that is already in use."""
     source = torch.rand(1 << (28 if device == "cuda" else 26), device=device)
     target = torch.empty_like(source)
-    return 2 * source.nbytes / microseconds(lambda: target.copy_(source))
+    return 2 * source.nbytes / min(microseconds(lambda: target.copy_(source)) for _ in range(4))
 
 
 def to_numpy(tensor):
@@ -178,9 +178,11 @@ class Bench:
         if self.device == "cuda" or self.job["size"] == "small":
             return {"floor": floor}
         sizes = [t.nbytes for t in results]
-        filling = microseconds(
-            lambda: [torch.from_numpy(np.empty(size, np.uint8)).fill_(1) for size in sizes]
-        )
+
+        def fill():
+            return [torch.from_numpy(np.empty(size, np.uint8)).fill_(1) for size in sizes]
+
+        filling = min(microseconds(fill) for _ in range(4))
         return {"floor": floor, "allocating floor": max(floor, filling + read / copy_rate("cpu"))}
 
 

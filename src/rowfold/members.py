@@ -1,12 +1,15 @@
-"""The arrays of a call with a user's monoid, whose state may be a tuple."""
+"""The inputs of a reduction or scan: several arrays, where a monoid's state is a tuple."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from rowfold.dtypes import as_dtype
+from rowfold.dtypes import DType, as_dtype, computed
+from rowfold.formulas.casts import check_cast
 from rowfold.formulas.monoids import Fold, Monoid
 from rowfold.interop.libraries import Array
+from rowfold.planning.views import View
 
 
 def members_of(
@@ -32,3 +35,11 @@ def members_of(
         raise ValueError(f"x: got members of shapes {shapes}, expected one shape")
     dtypes = tuple(as_dtype(member.dtype, "x") for member in typed)
     return op.fold(dtypes, None if dtype is None else as_dtype(dtype, "dtype")), xs, outs
+
+
+def element_casts(fold: Fold, inputs: Sequence[View]) -> tuple[DType, ...]:
+    """What each input is cast to. A 16-bit float that has the right type needs no rounding."""
+    pairs = list(zip(inputs, fold.elements, strict=False))
+    for view, dtype in pairs:
+        check_cast(view.dtype, dtype, "dtype")
+    return tuple(computed(dtype) if view.dtype == dtype else dtype for view, dtype in pairs)

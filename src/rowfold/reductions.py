@@ -10,7 +10,7 @@ from typing import Any
 from rowfold.dtypes import BOOL, DType, as_dtype, computed
 from rowfold.formulas import monoids
 from rowfold.formulas import reductions as recipes
-from rowfold.formulas.casts import cast, check_cast
+from rowfold.formulas.casts import cast
 from rowfold.formulas.math import isnan
 from rowfold.formulas.monoids import Fold, Monoid, Operator, Winner
 from rowfold.formulas.statistics import Element, Prepared, State
@@ -19,7 +19,7 @@ from rowfold.formulas.values import Scalar
 from rowfold.interop.calls import call, frozen, takes_list
 from rowfold.interop.dispatch import public
 from rowfold.interop.libraries import Array
-from rowfold.members import members_of
+from rowfold.members import element_casts, members_of
 from rowfold.planning.job import Job
 from rowfold.planning.reduce import reduce as plan_reduce
 from rowfold.planning.views import View, checked_axes, number, positions
@@ -220,8 +220,6 @@ def _plan(
     out_dtype: Any, several: bool = False,
 ) -> list[View]:  # fmt: skip
     full = inputs[0].shape
-    for view, dtype in zip(inputs, fold.elements, strict=False):
-        check_cast(view.dtype, dtype, "dtype")
     if fold.needs_elements and 0 in (full[axis] for axis in axes):
         raise ValueError(f"x: got shape {full}, but this reduction has no result for an empty axis")
     if where is not None:
@@ -238,7 +236,7 @@ def _plan(
             view = view.inserted(axis)
         return view
 
-    prepare = bound(_prepare, fold.elements, where is not None, skips_nan)
+    prepare = bound(_prepare, element_casts(fold, inputs), where is not None, skips_nan)
     # Along its row, a norm has the same bits in any batch.
     steady = (
         fold.steady and job.backend is not None and 1 in (abs(inputs[0].strides[a]) for a in axes)

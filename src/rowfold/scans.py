@@ -9,7 +9,7 @@ import numpy as np
 
 from rowfold.dtypes import BOOL, INT64, UINT8, DType, as_dtype, computed
 from rowfold.formulas import monoids
-from rowfold.formulas.casts import cast, check_cast
+from rowfold.formulas.casts import cast
 from rowfold.formulas.monoids import Fold, Monoid, Operator, Winner
 from rowfold.formulas.scans import Affine
 from rowfold.formulas.statistics import Element, Prepared, State, Swapped
@@ -18,7 +18,7 @@ from rowfold.formulas.values import Value, select
 from rowfold.interop.calls import call, takes_list
 from rowfold.interop.dispatch import public
 from rowfold.interop.libraries import Array
-from rowfold.members import members_of
+from rowfold.members import element_casts, members_of
 from rowfold.planning.gather import gather
 from rowfold.planning.job import Job
 from rowfold.planning.scan import scan as plan_scan
@@ -174,8 +174,6 @@ def _plan(
             "include_initial: given together with exclusive, expected only one of them"
         )
     x, axis = inputs[0], scanned_axis(axis, len(inputs[0].shape))
-    for view, dtype in zip(inputs, fold.elements, strict=True):
-        check_cast(view.dtype, dtype, "dtype")
     length = x.shape[axis]
     shape = (*x.shape[:axis], length + (1 if include_initial else 0), *x.shape[axis + 1 :])
     results = targets = [
@@ -190,7 +188,7 @@ def _plan(
     statistic = (
         Swapped(fold.statistic) if reverse and not fold.statistic.commutative else fold.statistic
     )
-    statistic = Prepared(statistic, bound(_cast, fold.elements))
+    statistic = Prepared(statistic, bound(_cast, element_casts(fold, inputs)))
     (job.stage.scan if job.stage else plan_scan)(
         job, statistic, bound(_finish, fold), inputs, targets, axis, reverse, exclusive
     )

@@ -18,7 +18,6 @@ _BYTES_HEADER = bytes.__basicsize__ - 1  # where the contents of a bytes object 
 
 class CpuBackend:
     longest_fused_row = longest_summed_row = 1 << 18
-    longest_lane_row = 4
 
     is_long_run = staticmethod(reduce.is_long_run)
     chunk_length = staticmethod(reduce.chunk_length)
@@ -34,6 +33,10 @@ class CpuBackend:
 
     def __init__(self) -> None:
         self._pool = Pool()
+
+    def longest_lane_row(self, state_size: int) -> int:
+        """Gathering elements is slow, but merging large states across lanes is slower."""
+        return 4 if state_size == 1 else 12 if state_size == 2 else 40
 
     def realigns(self, reduction: Reduction) -> bool:
         return False

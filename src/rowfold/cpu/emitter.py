@@ -133,9 +133,9 @@ class Instructions(Emitter):
             floats = build.fcmp_unordered if op == "ne" else build.fcmp_ordered
             ref = (floats, build.icmp_signed, build.icmp_unsigned)[family](_COMPARISONS[op], *refs)
         elif op in ("minimum", "maximum"):
-            a, b = args
-            extreme = select(b < a if op == "minimum" else a < b, b, a)
-            return select(b != b, b, extreme) if family == 0 else extreme
+            name = (op, f"s{op[:3]}", f"u{op[:3]}")[family]
+            ref = self.intrinsic(f"llvm.{name}.{type_name(kind)}", kind, *refs)
+            ref.fastmath.update(() if family else ("nsz",))  # ordering zeros would double the cost
         elif op == "abs" and family:
             return select(args[0] < 0, -args[0], args[0])
         elif op in ("abs", "sqrt", "fma"):

@@ -15,7 +15,7 @@ from rowfold.formulas.statistics import State
 from rowfold.formulas.values import Scalar, Value
 from rowfold.planning.emitter import Run, is_fixed
 
-# Steps that become whole-vector accesses and shuffles; any other is a gather or scatter.
+# Steps that become whole-vector accesses and shuffles; any other goes lane by lane.
 FIXED_STEPS = (-1, 1, 2, 3, 4)
 _ORDER = np.arange(LANES)
 
@@ -84,10 +84,14 @@ class Cpu(Instructions):
             return [self._reversed(value)]
         if is_fixed(run.step, 1) and mask is not None:
             return [self._masked(run, run.offset, mask, None)]
-        if mask is not None or not is_fixed(run.step, *FIXED_STEPS):
-            return [
-                self._masked(run, None, self.constant(True, BOOL) if mask is None else mask, None)
-            ]
+        if mask is not None:
+            return [self._masked(run, None, mask, None)]
+        if not is_fixed(run.step, *FIXED_STEPS):  # gather instructions are slower than this
+            vector = ir.VectorType(element_type(run.dtype), LANES)(ir.Undefined)
+            for lane in range(LANES):
+                element = self.fetch(run.base, run.dtype, run.offset + lane * run.step)
+                vector = self.builder.insert_element(vector, element.ref, I32(lane))
+            return [Value(self, run.dtype, vector)]
         result = None
         for start, within, wanted in _windows(run.step):
             window = self.fetch(run.base, run.dtype, run.offset + start, LANES)
@@ -109,8 +113,11 @@ class Cpu(Instructions):
             self.put(run.base, run.offset, value)
         elif is_fixed(run.step, 1) and mask is not None:
             self._masked(run, run.offset, mask, value)
-        elif mask is not None or not is_fixed(run.step, *FIXED_STEPS):
-            self._masked(run, None, self.constant(True, BOOL) if mask is None else mask, value)
+        elif mask is not None:
+            self._masked(run, None, mask, value)
+        elif not is_fixed(run.step, *FIXED_STEPS):
+            for lane in range(LANES):
+                self.put(run.base, run.offset + lane * run.step, self.lane(value, lane))
         else:
             for start, within, wanted in _windows(run.step):
                 picks, used = np.zeros(LANES, int), np.zeros(LANES, bool)

@@ -15,6 +15,7 @@ from rowfold.cpu.tasks import (
     each_piece,
     each_position,
     operands,
+    prefetch,
     submit,
 )
 from rowfold.dtypes import FLOAT64
@@ -22,7 +23,7 @@ from rowfold.formulas.norms import MOST_GUESSES, Guess, Pass, Settled
 from rowfold.formulas.values import Value
 from rowfold.planning.arguments import Number, Operand, Slot, numbers
 from rowfold.planning.backend import Normalization
-from rowfold.planning.emitter import Cursor, is_fixed, stacked
+from rowfold.planning.emitter import Cursor, stacked
 from rowfold.planning.job import Job
 from rowfold.planning.views import View, ceil_div
 
@@ -116,7 +117,8 @@ def normalize_rows(k: Cpu, task: Value, tiling: Tiling, work: Arguments) -> None
                 def apply(starts: list[Value], mask: Value | None) -> None:
                     places = [line.moved(axis, start) for start in starts]
                     for place in places:
-                        _prefetch(k, place.part(0, formulas.measured).moved(across, count), axis)
+                        # Reading the next rows while these are written keeps memory busy.
+                        prefetch(k, place.part(0, formulas.measured).moved(across, count), axis)
                     reads = [place.part(0, inputs).read(k, axis, mask)[0] for place in places]
                     for place, values in zip(places, reads, strict=True):
                         results = formulas.apply(own, values)
@@ -127,10 +129,3 @@ def normalize_rows(k: Cpu, task: Value, tiling: Tiling, work: Arguments) -> None
                         place.part(inputs).write(k, axis, [results[:outputs] + totals], mask)
 
                 along(k, work.lengths[-1], 2, apply)
-
-
-def _prefetch(k: Cpu, cursor: Cursor, axis: int) -> None:
-    """Reading the next rows while these are written keeps memory busy in both directions."""
-    for operand, offset in zip(cursor.operands, cursor.offsets, strict=True):
-        if operand.kind == "memory" and is_fixed(operand.strides[axis], 1):
-            k.prefetch(operand.base, offset * operand.dtype.itemsize)

@@ -17,6 +17,7 @@ from rowfold.cpu.tasks import (
     each_piece,
     each_position,
     operands,
+    prefetch,
     submit,
 )
 from rowfold.formulas.statistics import Element, State, Statistic, tree
@@ -30,6 +31,7 @@ from rowfold.planning.views import ceil_div
 
 TILE = 8  # vectors that are summarized together
 _PANEL_STATE_BYTES = 1 << 14  # leaves most of the first-level cache to the input
+_AHEAD = 4096  # bytes; hardware prefetchers stop at the end of a page
 _CHUNK = 1 << 15
 
 
@@ -116,6 +118,9 @@ def sweep_row(
     with each_position(k, cursor, axis + 1 - len(lengths), lengths[:-1]) as line:
 
         def absorb(starts: list[Value], mask: Value | None) -> None:
+            size = cursor.operands[0].dtype.itemsize
+            for start in starts[:: max(4 // size, 1)]:
+                prefetch(k, line.moved(axis, start), axis, _AHEAD)
             reads = (line.moved(axis, start).read(k, axis, mask)[0] for start in starts)
             tile = [Element((*values, *extra), mask) for values in reads]
             if statistic.commutative:

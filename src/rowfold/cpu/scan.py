@@ -38,7 +38,7 @@ from rowfold.planning.job import Job
 from rowfold.planning.views import as_one_axis, ceil_div
 
 _ORDER = np.arange(LANES)
-_PACKED = LANES // 2  # rows or columns up to this size share vectors
+_PACKED = LANES // 2  # up to this many columns, several rows share a vector
 _STRETCH = 128  # steps that are summed on their own, so that small terms are not lost
 _ROWS_AT_ONCE = 4
 _ENOUGH_TASKS = 32
@@ -111,7 +111,7 @@ def plan(job: Job, work: Scanning) -> None:
     interleaved, period = 1, 0
     if by_columns and (packed := as_one_axis(views, -1, -2, _PACKED)):
         views, interleaved, by_columns = packed, shape[-2], False
-    elif not by_columns and (packed := as_one_axis(views, -2, -1, _PACKED)):
+    elif not by_columns and (packed := as_one_axis(views, -2, -1, LANES)):
         views, period = packed, shape[-1]
     *kept, length = views[0].shape
     cost = bytes_per_element(views)

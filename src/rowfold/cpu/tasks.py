@@ -12,7 +12,7 @@ from rowfold.cpu.memory import FIXED_STEPS, Cpu
 from rowfold.dtypes import INT64, UINT64
 from rowfold.formulas.values import Scalar, Value, primitive, select
 from rowfold.planning.arguments import Launch, Number, Operand, launch, numbers, operand
-from rowfold.planning.emitter import Cursor
+from rowfold.planning.emitter import Cursor, is_fixed
 from rowfold.planning.job import Job
 from rowfold.planning.views import Shape, View, ceil_div
 
@@ -135,3 +135,10 @@ def along(
         done = stop
     with k.when(done < count):
         body([done], k.first_lanes(count - done))
+
+
+def prefetch(k: Cpu, cursor: Cursor, axis: int, bytes_on: int = 0) -> None:
+    """For the operands that lie along memory on `axis`."""
+    for source, offset in zip(cursor.operands, cursor.offsets, strict=True):
+        if source.kind == "memory" and is_fixed(source.strides[axis], 1):
+            k.prefetch(source.base, offset * source.dtype.itemsize + bytes_on)

@@ -17,8 +17,7 @@ from rowfold.planning.views import View
 
 class GpuBackend:
     longest_fused_row = 1 << 17
-    longest_lane_row = 1
-    longest_summed_row = 1 << 13
+    longest_summed_row = 10240
     group_ids = None
 
     is_long_run = staticmethod(tuning.is_long_run)
@@ -34,6 +33,9 @@ class GpuBackend:
     def __init__(self, driver: Driver) -> None:
         self.driver = driver
         self._kernels: dict[Any, Launcher] = {}
+
+    def longest_lane_row(self, state_size: int) -> int:
+        return 1
 
     def check_ids(self, job: Job, ids: View, rows: int) -> None:
         """Kernels check each id as they use it."""

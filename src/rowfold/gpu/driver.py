@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,6 +37,10 @@ class Driver:
         self.several = self._runtime.device_count() > 1
         self._loaded: list[Any] = []
         self._codebooks: dict[Codebook, torch.Tensor] = {}
+        # A flag in host memory that kernels can set, and that is read without waiting.
+        self._alarm_memory = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=True)
+        self.alarm_address = self._alarm_memory.data_ptr()
+        self.alarm = ctypes.c_int32.from_address(self.alarm_address)
 
     def selected(self) -> Any:
         return self._runtime.device(self.number)
@@ -59,16 +62,3 @@ class Driver:
             entries = torch.from_numpy(codebook_entries(book).view(np.uint8))
             self._codebooks.setdefault(book, entries.to(self.device))
         return self._codebooks[book].data_ptr()
-
-    @cached_property
-    def _alarm_memory(self) -> torch.Tensor:
-        return torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=True)
-
-    @property
-    def alarm_address(self) -> int:
-        """Of a flag in host memory that kernels can set, and that is read without waiting."""
-        return self._alarm_memory.data_ptr()
-
-    @cached_property
-    def alarm(self) -> ctypes.c_int32:
-        return ctypes.c_int32.from_address(self.alarm_address)

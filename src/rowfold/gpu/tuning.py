@@ -117,7 +117,7 @@ def norm_teams(runs: int, run: int, size: int, formulas: Pass) -> tuple[Teams, i
     elements = 64 if size == 2 and runs * run > (2048 if run > 1 else 1024) else 32
     if formulas.extra_sums:  # a gradient holds three arrays, and perhaps column sums
         few_sums = formulas.column_sums == 1 or runs * run > 4096
-        elements = (32 if run == 1 else 24) if few_sums and formulas.column_sums else 16
+        elements = 16 if not few_sums else 32 if run == 1 else 24 if formulas.column_sums else 16
     most = max(elements // max(run, 2), 1)
     members = max(
         power_of_two_above(ceil_div(runs, most)), min(power_of_two_above(runs) // 2, 8), 1
@@ -173,7 +173,11 @@ def scan_teams(
     most *= 2 if across and state_bytes > 4 else 1  # taller tiles keep the relay's memory small
     # Walking needs no relay, but only fills the device if there are enough lines.
     enough = power_of_two_above(ceil_div(512 * processors, lines))
-    steps = steps_within(256, max(64 // run_bytes, 16)) if across else steps_within(128, 32)
+    steps = (
+        steps_within(256, 32 if run_bytes * state_bytes <= 8 else 16)
+        if across
+        else steps_within(128, 32)
+    )
     walks = enough <= (most if across else 2 * WARP // side) or length <= 2 * most * steps
     if walks:
         steps = steps_within(128, steps if across else 16)
@@ -183,13 +187,9 @@ def scan_teams(
         size //= 2  # more rounds, but fewer idle threads in the last
     threads = max(size * side, THREADS)
     if scalar_columns and (walks or (run_bytes == 4 and columns > 512)):
-        threads = (
-            4 * THREADS
-        )  # unaligned rows are best written in wide strips, with few ragged edges
+        # Unaligned rows are best written in wide strips, which have few ragged edges.
+        threads = 4 * THREADS
     elif scalar_columns and not walks:
         size, threads = 4 * THREADS // side, 4 * THREADS
-    return (
-        Teams(size, threads // size, 0) if columns else Teams(threads // size, size, 1),
-        steps,
-        walks,
-    )
+    teams = Teams(size, threads // size, 0) if columns else Teams(threads // size, size, 1)
+    return teams, steps, walks

@@ -30,11 +30,16 @@ class Device(NamedTuple):
 HOST = Device()
 
 
-class Redirect(Exception):
+class Redirect(TypeError):
     """An argument needs more than a kernel: `module.handle` is to serve the whole call."""
 
     def __init__(self, module: str) -> None:
         self.module = module
+
+    def __str__(self) -> str:
+        return (
+            "got a DTensor or JAX array beside a plain tensor that requires grad, expected one kind"
+        )
 
 
 class Deferred(Exception):

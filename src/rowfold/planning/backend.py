@@ -128,11 +128,13 @@ class Runtime:
 class Backend(Protocol):
     longest_fused_row: int  # elements; longer rows are reduced, then mapped
     longest_summed_row: int  # elements; longer rows get their column sums from a second pass
-    longest_lane_row: int  # rows up to this long are reduced with one row to a lane
 
     # Orders ids for a gradient, or None where the array library does it.
     @property
     def group_ids(self) -> Callable[[Job, View, int], tuple[View, View]] | None: ...
+
+    def longest_lane_row(self, state_size: int) -> int:
+        """Rows up to this long are reduced with one row to a lane."""
 
     def is_long_run(self, count: int, by_columns: bool) -> bool: ...
     def chunk_length(self, reduction: Reduction) -> int:

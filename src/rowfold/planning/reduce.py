@@ -40,7 +40,9 @@ def reduce(
     )
     first_output = len(inputs) + len(operands)
     if by_columns is None:
-        by_columns = _by_columns(job, views[0], kept, steady)
+        by_columns = _by_columns(
+            job.backend.longest_lane_row(len(statistic.identity)), views[0], kept, steady
+        )
     work = Reduction(
         statistic, finish, views[: len(inputs)], views[len(inputs) : first_output],
         views[first_output:], kept, by_columns, steady,
@@ -77,13 +79,13 @@ def has_short_runs(lead: View, kept: int) -> bool:
     return several and lead.shape[-1] < SHORT_RUN and lead.strides[kept - 1] == stretch != 0
 
 
-def _by_columns(job: Job, lead: View, kept: int, steady: bool) -> bool:
+def _by_columns(lane_row: int, lead: View, kept: int, steady: bool) -> bool:
     across, along = abs(lead.strides[kept - 1]), abs(lead.strides[-1])
-    short = math.prod(lead.shape[kept:]) <= job.backend.longest_lane_row
+    short = math.prod(lead.shape[kept:]) <= lane_row
     if steady:
         return short or along > LONGEST_LANE_STEP
     if short:
-        return across <= LONGEST_LANE_STEP or across < along
+        return across <= lane_row or across < along
     return across != 0 and (across < along or along == 0)
 
 
