@@ -1,15 +1,16 @@
 """The sets of jobs: the fixed workloads, freshly drawn ones, and sweeps over formats and widths."""
 
 import json
-import math
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.cases import FAMILIES
+from benchmarks.sweep import drawn, length, shape_and_axis
 from rowfold.formulas.formats import FORMATS
 
 ELEMENTS = {"gpu": 1 << 27, "cpu": 1 << 24, "small": 1 << 17}
+_DETAILS = ("axis", "repeats", "arrays", "mode")
 _WORKLOADS = json.loads(Path(__file__).with_name("workloads.json").read_text())
 
 
@@ -20,12 +21,6 @@ def workloads(size, random):
     ]
 
 
-def _length(random, low, high):
-    """Log-uniform; half are odd, half are multiples of 8."""
-    length = int(math.exp(random.uniform(math.log(low), math.log(high))))
-    return length | 1 if random.random() < 0.5 or length < 16 else length // 8 * 8
-
-
 def _redrawn(job, size, random):
     op, elements = job["op"], int(ELEMENTS[size] * random.uniform(0.6, 1.1))
     job = {
@@ -33,7 +28,7 @@ def _redrawn(job, size, random):
         "dtype": str(random.choice(["float32", "bfloat16", "float16"], p=[0.5, 0.35, 0.15])),
     }
     if "group_norm" in op:
-        side = _length(random, 7, 16 if size == "small" else 128)
+        side = length(random, 7, 16 if size == "small" else 128)
         channels = 32 * int(random.integers(2, 17))
         return job | {"shape": [max(elements // (channels * side * side), 1), channels, side, side]}
     if op.startswith("get_rows"):
@@ -44,29 +39,23 @@ def _redrawn(job, size, random):
             return job | {"format": name, "shape": [max(2 * count, 5000), width, count]}
         return job | {"shape": [2 * count, width - int(random.integers(2)), count]}
     if FAMILIES[op] == "norm":
-        width = _length(random, 64, 16384)
+        width = length(random, 64, 16384)
         rows = max(elements // width, 4)
         return job | {"shape": [4, rows // 4, width] if op == "rms_mul_add" else [rows, width]}
     if op == "mean_relu_mul_int8":
-        side, channels = int(random.integers(3, 15)), _length(random, 64, 512)
+        side, channels = int(random.integers(3, 15)), length(random, 64, 512)
         return job | {"shape": [max(elements // (channels * side * side), 1), channels, side, side]}
-    rank = int(random.choice([2, 2, 3]))
-    shape = [
-        _length(random, 2, elements ** (1 / (rank - 0.3)) if rank > 2 else elements / 8)
-        for _ in range(rank - 1)
-    ]
-    shape.insert(int(random.integers(rank)), max(elements // math.prod(shape), 2))
-    axis = (
-        [0, 2]
-        if rank == 3 and FAMILIES[op] == "reduce" and random.random() < 0.4
-        else int(random.integers(rank))
-    )
-    return job | {"shape": shape, "axis": axis}
+    return job | shape_and_axis(random, elements, FAMILIES[op] == "reduce")
 
 
 def fresh(size, random):
     """As many as the workloads, of the same operations, with other types, shapes and axes."""
     return [_redrawn(job, size, random) for job in _WORKLOADS]
+
+
+def sweep(size, random):
+    most = 1 << 20 if size == "small" else ELEMENTS[size]
+    return [drawn(random, 100 if size == "small" else most // 2, most) for _ in range(150)]
 
 
 def formats(size, random):
@@ -126,7 +115,7 @@ def extras(size, random):
     ]
 
 
-SETS = {set_.__name__: set_ for set_ in (workloads, fresh, formats, widths, extras)}
+SETS = {set_.__name__: set_ for set_ in (workloads, fresh, sweep, formats, widths, extras)}
 
 
 def chosen(sets, sizes, seed):
@@ -146,5 +135,6 @@ def title(job):
         job["dtype"],
         "x".join(map(str, job["shape"])),
     ]
-    parts += [f"{key}={job[key]}".replace(" ", "") for key in ("axis", "repeats") if key in job]
+    parts += [f"{key}={job[key]}".replace(" ", "") for key in _DETAILS if key in job]
+    parts += [job.get("order") != "plain" and job.get("order"), job.get("via")]
     return " ".join(filter(None, parts))

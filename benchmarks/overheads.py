@@ -18,7 +18,7 @@ import torch.nn.functional as F
 
 import rowfold as rf
 import rowfold.nn
-from benchmarks.cases import random_blocks
+from benchmarks.cases.rows import random_blocks
 from benchmarks.timing import microseconds
 from rowfold.formulas.formats import FORMATS
 

@@ -7,8 +7,8 @@ from benchmarks.jobs import title
 
 
 def ours(record):
-    """Through NumPy where the job can run that way; otherwise through PyTorch."""
-    return record["times"].get("rowfold numpy", record["times"]["rowfold"])
+    """On NumPy or CuPy arrays where the job ran that way; otherwise on tensors."""
+    return record["times"].get("rowfold array", record["times"]["rowfold"])
 
 
 def best_peer(record):
@@ -55,10 +55,10 @@ def jobs_table(records):
 
 
 def summary_table(records):
-    """Geometric means, and the worst job of each group."""
+    """Geometric means, each group's worst job, and how many are over 10% plus 5 us behind a peer."""
     lines = [
-        "| size | set | family | jobs | / floor | worst | speed-up | worst | on tensors |",
-        "|---" * 9 + "|",
+        "| size | set | family | jobs | / floor | worst | speed-up | worst | on tensors | behind |",
+        "|---" * 10 + "|",
     ]
 
     def group(record):
@@ -74,5 +74,7 @@ def summary_table(records):
                 [speedup(r, lambda r: r["times"]["rowfold"]) for r in raced],
             )
             figures[2:] = geometric_mean(gains), min(gains), geometric_mean(tensors)
-        lines.append("| " + " | ".join([*key, str(len(members)), *map(_figure, figures)]) + " |")
+        behind = sum(ours(r) > 1.1 * best_peer(r)[1] + 5 for r in raced)
+        cells = [*key, str(len(members)), *map(_figure, figures), str(behind)]
+        lines.append("| " + " | ".join(cells) + " |")
     return "\n".join(lines)

@@ -12,6 +12,7 @@ import ml_dtypes
 import numpy as np
 import torch
 
+import rowfold.nn
 from benchmarks import cases
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -64,12 +65,24 @@ def _tuple(result):
     return result if isinstance(result, tuple) else (result,)
 
 
-def _backward(function, inputs, grad=None):
+def _backward(function, inputs):
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
     y = function(*leaves)
     # Any values will do as the gradient, as long as they are not those of x or y.
-    grad = torch.empty_like(y).copy_(inputs[0].flip(0, 1)) if grad is None else grad
+    grad = (torch.arange(y.numel(), device=y.device) % 17 / 8 - 1).view(y.shape)
+    grad = torch.empty_like(y).copy_(grad)
     return lambda: torch.autograd.grad(y, leaves, grad, retain_graph=True)
+
+
+def _in_layer(nn, case):
+    layer, x = case.module(nn, *case.inputs)
+    return partial(layer.to(x.device, case.inputs[0].dtype).requires_grad_(False), x)
+
+
+def _exact(tensor):
+    if tensor.is_floating_point() or tensor.is_complex():
+        return tensor.to(torch.promote_types(tensor.dtype, torch.float64))
+    return tensor.long()
 
 
 class Bench:
@@ -84,26 +97,34 @@ class Bench:
         bind = (
             (lambda f: _backward(f, inputs)) if case.backward else (lambda f: partial(f, *inputs))
         )
+        library, via = "numpy" if on_cpu else "cupy", self.job.get("via")
+        has_arrays = not case.backward and (on_cpu or find_spec("cupy"))
+        lends = all(tensor.dtype != torch.bfloat16 for tensor in inputs)
+
+        def with_arrays(function):
+            convert = to_numpy if on_cpu else import_module("cupy").from_dlpack
+            return lambda: partial(function, *map(convert, inputs))
+
         found = {"rowfold": lambda: bind(case.ours)}
-        if on_cpu and not case.backward:
-            found["rowfold numpy"] = lambda: partial(case.ours, *map(to_numpy, inputs))
-            found |= {
-                name: lambda f=f: partial(f, *map(to_numpy, inputs))
-                for name, f in case.others.items()
-            }
+        if has_arrays and (via in (None, "array") if on_cpu else via == "array" and lends):
+            found["rowfold array"] = with_arrays(case.ours)
+        if on_cpu:
+            found |= {name: with_arrays(function) for name, function in case.others.items()}
         if case.torch:
             found["eager"] = lambda: bind(case.torch)
             found["compile"] = lambda: bind(
                 self.compiled.setdefault("torch", torch.compile(case.torch, dynamic=False))
             )
+        if via == "module":  # a layer is raced against a layer
+            found["rowfold"] = lambda: _in_layer(rowfold.nn, case)
+            found["eager"] = lambda: _in_layer(torch.nn, case)
         if case.liger:
             found["liger"] = lambda: bind(case.liger)
         if case.array and not case.backward:
-            library = "numpy" if on_cpu else "cupy"
-            if all(tensor.dtype != torch.bfloat16 for tensor in inputs) and find_spec(library):
-                xp = import_module(library)
-                found[library] = lambda: partial(case.array, xp, *map(xp.from_dlpack, inputs))
-            if find_spec("jax"):
+            if has_arrays and lends:
+                found[library] = with_arrays(partial(case.array, import_module(library)))
+            # JAX would narrow 64-bit types, and so move half the bytes.
+            if find_spec("jax") and inputs[0].itemsize // (1 + inputs[0].is_complex()) < 8:
                 jax = import_module("jax")
                 jitted = self.compiled.setdefault("jax", jax.jit(partial(case.array, jax.numpy)))
                 narrow = [t.int() if t.dtype == torch.int64 else t for t in inputs]
@@ -151,29 +172,26 @@ class Bench:
         )
         if case.reference:
             expected, step = case.reference(*case.inputs)
-            pairs = [(results[0][::step].cpu(), expected)]
+            pairs = [(results[0][::step].to(expected.device), expected)]
         else:
-            exact = [t.double() if t.is_floating_point() else t for t in case.inputs]
+            exact = list(map(_exact, case.inputs))
             pairs = zip(
                 results,
                 _tuple(_backward(case.torch, exact)() if case.backward else case.torch(*exact)),
                 strict=True,
             )
         for got, expected in pairs:
-            scale = expected.double().abs().max().item()
-            limit = (
-                scale * max(torch.finfo(got.dtype).eps, 2e-5) * 1.5
-                if got.is_floating_point()
-                else got.dtype == torch.int8
-            )
-            error = (got.double() - expected.double()).abs().max().item()
+            scale, limit = _exact(expected).abs().max().item(), got.dtype == torch.int8
+            if got.is_floating_point() or got.is_complex():
+                expected = expected.clamp(-65504, 65504) if got.dtype == torch.float16 else expected
+                scale += 1e-3  # a gradient may cancel to nothing
+                limit = scale * max(torch.finfo(got.dtype).eps, 2e-5) * 1.5
+                got = got.clamp(-65504, 65504) if got.dtype == torch.float16 else got
+            error = (_exact(got) - _exact(expected)).abs().max().item()
             if not error <= limit:
-                raise AssertionError(
-                    f"wrong answer for {self.job}: off by {error} at scale {scale}"
-                )
-        read = (
-            case.read or sum(t.nbytes for t in case.inputs) + case.backward * case.inputs[0].nbytes
-        )
+                raise AssertionError(f"wrong answer for {self.job}: off by {error} at {scale}")
+        read = case.read or sum(t.nbytes for t in case.inputs)
+        read += case.backward * _tuple(case.ours(*case.inputs))[0].nbytes
         floor = (read + sum(t.nbytes for t in results)) / copy_rate(self.device)
         if self.device == "cuda" or self.job["size"] == "small":
             return {"floor": floor}

@@ -100,6 +100,7 @@ def test_many_calls_from_eight_threads_on_a_cold_cache(tmp_path):
 def test_interrupt_leaves_the_library_usable():
     code = f"""
         import signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
         x = np.broadcast_to(np.ones(1024, np.float32), (1 << 20, 1024))
         rf.sum(x)
         threading.Timer(0.01, os.kill, (os.getpid(), signal.SIGINT)).start()

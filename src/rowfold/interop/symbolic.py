@@ -49,7 +49,7 @@ class _Recipe(NamedTuple):
         rest = iter(sizes)
         return tuple(next(rest) if option is torch.SymInt else option for option in self.options)
 
-    def outline(self, arrays: list[Any], sizes: Sequence[int]) -> Any:
+    def outline(self, arrays: list[Any], sizes: Sequence[Any]) -> Any:
         return calls.draw_up(
             None, self.planner, arrays, self.arrays, self.with_sizes(sizes), self.post
         )[2]

@@ -183,11 +183,12 @@ def _in_chunks(job: Job, work: Reduction, length: int) -> None:
     reduced = range(axis + 1, len(start.shape))
     states = _partial_states(job, work, inputs[0], reduced, work.by_columns)
 
-    kept = list(range(axis + 1))
-    if work.by_columns:
-        kept.append(kept.pop(work.kept - 1))
+    # Lanes keep their own axis even where it has size 1: across chunks they would differ in length.
+    lanes = [work.kept - 1] * work.by_columns
+    kept = list(filter(None, ([a for a in range(axis + 1) if a not in lanes], lanes)))
     views = [*inputs, *(view.broadcast(start.shape) for view in states), start]
-    views, (count, *_) = regroup(views, kept, reduced[:1], *([reduced[1:]] if inner > 1 else []))
+    views, counts = regroup(views, *kept, reduced[:1], *([reduced[1:]] if inner > 1 else []))
+    count = sum(counts[: len(kept)])
     stage = work._replace(
         finish=bound(unfinished), inputs=views[: len(inputs)], operands=(),
         outputs=views[len(inputs) : -1], kept=count, ragged=Ragged(views[-1], work.shape[axis]),
