@@ -3,6 +3,8 @@
 torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/sharded.py
 """
 
+import os
+
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -23,5 +25,7 @@ normalized = rf.rms_norm(x)  # nothing
 torch.testing.assert_close(variance.full_tensor(), whole.var(0, correction=0))
 torch.testing.assert_close(running.full_tensor(), whole.cumsum(0))
 if dist.get_rank() == 0:
-    print(variance.to_local(), running.placements, normalized.placements)
+    print(variance.to_local(), running.placements, normalized.placements, flush=True)
+dist.barrier()
 dist.destroy_process_group()
+os._exit(0)  # PyTorch's gloo threads sometimes abort a process while Python shuts down

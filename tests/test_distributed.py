@@ -1,5 +1,6 @@
 import datetime
 import itertools
+import os
 
 import numpy as np
 import pytest
@@ -90,7 +91,8 @@ def on_each_rank(rank, world, store):
     mesh = init_device_mesh("cpu", (world,))
     for check in (check_values, check_gradients, check_traffic_and_tables):
         check(mesh)
-    dist.destroy_process_group()
+    dist.barrier()
+    os._exit(0)  # PyTorch's gloo threads sometimes abort a process while Python shuts down
 
 
 @pytest.mark.parametrize("world", [2, 3])

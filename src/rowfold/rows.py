@@ -121,7 +121,8 @@ def _plan_rows(
         check_ids(job, source.shape, ids)
     shape = source.shape if ids is None else (*ids.shape, source.shape[-1])
     post, operands = job.post(computed(source.dtype), shape)
-    result = target = job.result(shape, source.dtype, out, out_dtype)
+    like = table if ids is None and source.decoding is None else None
+    result = target = job.result(shape, source.dtype, out, out_dtype, like)
     if job.skips(result):
         return result
     verbatim = post is None and source.decoding is None and result.dtype == table.dtype and shape

@@ -50,7 +50,7 @@ class _Direction(NamedTuple):
     def pulled_back(self, grad: Tensor, links: Any, cuts: Tensor | None = None) -> Tensor:
         """p[t] = grad[t] + links[t] p[t + 1], where `links` and `cuts` lie between the steps."""
         back = self.turned()
-        result = torch.empty(grad.shape, dtype=working_type(grad.dtype), device=grad.device)
+        result = torch.empty_like(grad, dtype=working_type(grad.dtype))
         last = back.first(result).copy_(back.first(grad)).squeeze(self.axis).clone()
         scans.linear_recurrence(
             links,

@@ -18,6 +18,7 @@ _BYTES_HEADER = bytes.__basicsize__ - 1  # where the contents of a bytes object 
 
 class CpuBackend:
     longest_fused_row = longest_summed_row = 1 << 18
+    sums_lines = True
 
     is_long_run = staticmethod(reduce.is_long_run)
     chunk_length = staticmethod(reduce.chunk_length)

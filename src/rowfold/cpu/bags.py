@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -21,7 +22,8 @@ from rowfold.planning.emitter import Cursor
 from rowfold.planning.job import Job
 from rowfold.planning.views import View, ceil_div
 
-_AHEAD = 4
+_TILE = 4  # rows that are added up before they meet the states
+_AHEAD = 24
 
 
 class Arguments(NamedTuple):
@@ -74,6 +76,21 @@ def combine_bags(k: Cpu, task: Value, tiling: Tiling, work: Arguments) -> None:
         (offset,) = Cursor.start([work.ids]).moved(0, position).offsets
         return k.read_one(work.ids, offset).astype(INT64)
 
+    def absorb_rows(table: Cursor, positions: list[Value], count: Value) -> None:
+        ids = list(map(id_at, positions))
+        later = [id_at(lesser(position + _AHEAD, work.bags.total - 1)) for position in positions]
+        elements = [work.bags.element(k, *pair, None) for pair in zip(positions, ids, strict=True)]
+        rows, upcoming = (
+            Cursor.joined([table.shifted(work.steps, n) for n in numbers])
+            for numbers in (ids, later)
+        )
+
+        def absorb(move: Any, start: Value, found: Sequence[Any], mask: Value | None) -> None:
+            summary = statistic.summarize(list(map(operator.call, elements, found)))
+            states[start // LANES] = statistic.combine(states[start // LANES], summary)
+
+        each_vector(k, work.decoding, rows, count, absorb, upcoming)
+
     with each_piece(k, task, tiling) as ((bag, column), count):
         span = work.bags.span(k, bag)
 
@@ -100,25 +117,14 @@ def combine_bags(k: Cpu, task: Value, tiling: Tiling, work: Arguments) -> None:
         with k.when(span.length > 0):
             with k.loop(0, count * values, LANES) as start:
                 states[start // LANES] = nothing
-            with k.loop(0, span.levels[0].length) as single:
-                position, table = (
-                    span.levels[0].at(single),
-                    Cursor.start(work.table).moved(1, column),
-                )
-                row, upcoming = (
-                    id_at(position),
-                    id_at(lesser(position + _AHEAD, work.bags.total - 1)),
-                )
-                element = work.bags.element(k, position, row, None)
-
-                def absorb(
-                    move: Any, start: Value, found: Sequence[Any], mask: Value | None
-                ) -> None:
-                    summary = statistic.summarize([element(found[0])])
-                    states[start // LANES] = statistic.combine(states[start // LANES], summary)
-
-                rows = (table.shifted(work.steps, number) for number in (row, upcoming))
-                each_vector(k, work.decoding, next(rows), count, absorb, next(rows))
+            singles, table = span.levels[0], Cursor.start(work.table).moved(1, column)
+            tile = 1 if work.decoding else _TILE  # a decoder is too much code to repeat
+            tiled = singles.length - singles.length % tile
+            for rows, first, stop in [(tile, 0, tiled), (1, tiled, singles.length)][
+                : 1 + (tile > 1)
+            ]:
+                with k.loop(first, stop, rows) as single:
+                    absorb_rows(table, [singles.at(single + n) for n in range(rows)], count)
             for pieces, items in zip(work.pieces, span.levels[1:], strict=True):
                 with k.loop(0, items.length) as number:
                     piece = Cursor.start(pieces).moved(0, items.at(number))
@@ -177,13 +183,19 @@ def counting_sort(
         k.put(offsets.base, offsets.offset + index, before + amount)
         return before
 
+    def expect(position: Value) -> None:
+        later = id_at(lesser(position + _AHEAD, count - 1))
+        k.prefetch(offsets.base, (offsets.offset + later + 1) * INT64.itemsize)
+
     with k.loop(0, rows + 2) as index:
         k.put(offsets.base, offsets.offset + index, k.index(0))
     # Counted two places on, an id's start ends up one place on, and filling turns it into its end.
     with k.loop(0, count) as position:
+        expect(position)
         add(id_at(position) + 2, 1)
     total = k.variable(k.index(0))
     with k.loop(2, rows + 2) as index:
         total.set([total.get()[0] + add(index, total.get()[0])])
     with k.loop(0, count) as position:
+        expect(position)
         k.put(order.base, order.offset + add(id_at(position) + 1, 1), position)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from rowfold.cpu.decode import BlockDecoder
 from rowfold.cpu.emitter import LANES, lesser
-from rowfold.cpu.memory import Cpu
+from rowfold.cpu.memory import FIXED_STEPS, Cpu
 from rowfold.cpu.tasks import (
     TASK_BYTES,
     Tiling,
@@ -19,16 +19,18 @@ from rowfold.cpu.tasks import (
     submit,
 )
 from rowfold.dtypes import BOOL, INT64, UINT64
-from rowfold.formulas.tracing import Function
+from rowfold.formulas.tracing import Function, bound
 from rowfold.formulas.values import Scalar, Value
 from rowfold.planning.arguments import Number, Operand, numbers
 from rowfold.planning.backend import Decoding, Gathering, Lookup
 from rowfold.planning.emitter import Cursor, is_fixed
+from rowfold.planning.gather import unchanged
 from rowfold.planning.job import Job
-from rowfold.planning.views import View, ceil_div, regroup
+from rowfold.planning.views import View, ceil_div, power_of_two_above, regroup
 
 _LINE = 64
 _PREFETCH_BYTES = 2048
+_GROUP_BYTES = 1 << 13
 
 
 class Arguments(NamedTuple):
@@ -38,9 +40,38 @@ class Arguments(NamedTuple):
     decoding: Decoding | None
     lookup: Lookup | None
     ahead: Any  # how many ids on to prefetch
+    rows: Any  # the size of the axis outside a row
+    group: Any  # how many rows make one piece
+
+
+def _changed(work: Gathering, change: Callable[[View], View]) -> Gathering:
+    return work._replace(inputs=[*map(change, work.inputs)], outputs=[*map(change, work.outputs)])
+
+
+def _in_narrow_words(work: Gathering) -> Gathering:
+    """Lanes that are masked off still touch memory, so a short row is copied in smaller pieces."""
+    (table, *_), (target, *_), lookup = work.inputs, work.outputs, work.lookup
+    copies = work.formula == bound(unchanged) and table.dtype == target.dtype
+    size = power_of_two_above(ceil_div(target.shape[-1] * target.dtype.itemsize, LANES))
+    pieces, last = target.dtype.itemsize // size, len(target.shape) - 1
+    if not (lookup and copies and pieces > 1 and table.strides[-1] == target.strides[-1] == 1):
+        return work
+    row = (target.shape[-1] * pieces,)
+    work = _changed(work, lambda view: view.as_words(size).with_axes(last, last + 2, row, (1,)))
+    return work._replace(lookup=lookup._replace(steps=(lookup.steps[0] * pieces,)))
+
+
+def _turned(view: View) -> View:
+    rank = len(view.shape)
+    return view.with_axes(rank - 2, rank, view.shape[:-3:-1], view.strides[:-3:-1])
 
 
 def plan(job: Job, work: Gathering) -> None:
+    if len(work.outputs[0].shape) == 1 + (work.decoding is not None):
+        work = _changed(work, lambda view: view.inserted(0))
+    *_, rows, width = work.outputs[0].shape
+    turns = not (work.lookup or work.decoding) and width <= max(FIXED_STEPS) < rows
+    work = _changed(work, _turned) if turns else _in_narrow_words(work)
     shape, lookup = work.outputs[0].shape, work.lookup
     cell_bytes = bytes_per_element([*work.inputs, *work.outputs])
     read_bytes = work.inputs[0].dtype.itemsize if work.inputs else 1
@@ -50,17 +81,15 @@ def plan(job: Job, work: Gathering) -> None:
     if lookup is not None:
         (ids,) = operands([lookup.ids], -1)
         lookup = Lookup(ids, None, numbers(lookup.steps))
-    ahead = Number(ceil_div(_PREFETCH_BYTES, shape[-1] * read_bytes))
+    *outer, rows, width = shape
+    group = rows if turns else min(ceil_div(_GROUP_BYTES, width * cell_bytes), rows)
     arguments = Arguments(
-        work.formula,
-        operands(work.inputs, -1),
-        operands(work.outputs, -1),
-        work.decoding,
-        lookup,
-        ahead,
-    )
-    piece = ceil_div(shape[-1], ceil_div(shape[-1] * cell_bytes, TASK_BYTES) * LANES) * LANES
-    submit(job, gather_rows, shape, piece, cell_bytes, arguments)
+        work.formula, operands(work.inputs, -1), operands(work.outputs, -1), work.decoding, lookup,
+        *numbers((ceil_div(_PREFETCH_BYTES, width * read_bytes), rows, group)),
+    )  # fmt: skip
+    piece = ceil_div(width, ceil_div(width * cell_bytes * group, TASK_BYTES) * LANES) * LANES
+    grid = (*outer, ceil_div(rows, group), width)
+    submit(job, gather_rows, grid, piece, cell_bytes * group, arguments)
 
 
 def read_id(k: Cpu, ids: Cursor) -> Value:
@@ -80,13 +109,15 @@ def each_vector(
     `move` takes any other cursor to the same place. `upcoming` is prefetched on the way.
     """
     if decoding is None:
+        source = table.operands[0]
+        ahead = upcoming if upcoming and is_fixed(source.strides[-1], 1) else Cursor((), ())
+        _prefetch(k, ahead.moved(-1, count - 1), [1] * len(ahead.operands))
 
         def vectors(starts: list[Value], mask: Value | None) -> None:
+            width = len(starts) * LANES * source.dtype.itemsize
+            _prefetch(k, ahead.moved(-1, starts[0]), [width] * len(ahead.operands))
             reads = [table.moved(-1, start).read(k, -1, mask)[0] for start in starts]
             for start, values in zip(starts, reads, strict=True):
-                if upcoming is not None and is_fixed(upcoming.operands[0].strides[-1], 1):
-                    size = upcoming.operands[0].dtype.itemsize
-                    _prefetch(k, upcoming.moved(-1, start), [LANES * size])
                 body(partial(_moved, [start]), start, values, mask)
 
         along(k, count, 2, vectors)
@@ -121,7 +152,12 @@ def _prefetch(k: Cpu, cursor: Cursor, widths: Sequence[int]) -> None:
 def gather_rows(k: Cpu, task: Value, tiling: Tiling, work: Arguments) -> None:
     decoding, lookup = work.decoding, work.lookup
     sources = len(decoding.planes) if decoding else 1 if lookup else len(work.inputs)
-    with each_piece(k, task, tiling) as (indices, count):
+    sizes = (*tiling.sizes[:-2], work.rows)
+    with (
+        each_piece(k, task, tiling) as ((*outer, group, column), count),
+        k.loop(group * work.group, lesser((group + 1) * work.group, work.rows)) as row,
+    ):
+        indices = [*outer, row, column]
         table = Cursor.start(work.inputs[:sources]).at(indices)
         others = Cursor.start(work.inputs[sources:]).at(indices)
         outputs = Cursor.start(work.outputs).at(indices)
@@ -130,7 +166,7 @@ def gather_rows(k: Cpu, task: Value, tiling: Tiling, work: Arguments) -> None:
             ids = Cursor.start([lookup.ids]).at(indices)
             axis = max(a for a, s in enumerate((1, *lookup.ids.strides)) if not is_fixed(s, 0)) - 1
             if axis >= 0:
-                ahead = lesser(work.ahead, tiling.sizes[axis] - 1 - indices[axis])
+                ahead = lesser(work.ahead, sizes[axis] - 1 - indices[axis])
                 upcoming = table.shifted(lookup.steps, read_id(k, ids.moved(axis, ahead)))
             table = table.shifted(lookup.steps, read_id(k, ids))
 

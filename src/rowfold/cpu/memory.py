@@ -10,9 +10,12 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from rowfold.cpu.emitter import I32, LANES, Instructions, element_type, is_vector, type_name
-from rowfold.dtypes import BOOL, INT64, UINT8, DType
+from rowfold.dtypes import BOOL, INT64, UINT8, DType, real_part
+from rowfold.formulas.casts import stored
+from rowfold.formulas.complexes import Complex, flatten
 from rowfold.formulas.statistics import State
 from rowfold.formulas.values import Scalar, Value
+from rowfold.planning.arguments import Operand
 from rowfold.planning.emitter import Run, is_fixed
 
 # Steps that become whole-vector accesses and shuffles; any other goes lane by lane.
@@ -82,9 +85,11 @@ class Cpu(Instructions):
             forward = run._replace(offset=run.offset - (LANES - 1), step=1)
             (value,) = self.load(forward, None if mask is None else self._reversed(mask))
             return [self._reversed(value)]
+        if is_fixed(run.step, 1) and mask is None:
+            return [self.fetch(run.base, run.dtype, run.offset, LANES)]
         if is_fixed(run.step, 1) and mask is not None:
             return [self._masked(run, run.offset, mask, None)]
-        if mask is not None:
+        if mask is not None and not is_fixed(run.step, *FIXED_STEPS):
             return [self._masked(run, None, mask, None)]
         if not is_fixed(run.step, *FIXED_STEPS):  # gather instructions are slower than this
             vector = ir.VectorType(element_type(run.dtype), LANES)(ir.Undefined)
@@ -94,7 +99,8 @@ class Cpu(Instructions):
             return [Value(self, run.dtype, vector)]
         result = None
         for start, within, wanted in _windows(run.step):
-            window = self.fetch(run.base, run.dtype, run.offset + start, LANES)
+            flags = None if mask is None else self._window_mask(mask, within, wanted)
+            (window,) = self.load(run._replace(offset=run.offset + start, step=1), flags)
             picks = np.where(wanted, LANES + within, _ORDER)
             result = self.shuffle(window if result is None else result, window, picks)
         assert result is not None
@@ -113,17 +119,56 @@ class Cpu(Instructions):
             self.put(run.base, run.offset, value)
         elif is_fixed(run.step, 1) and mask is not None:
             self._masked(run, run.offset, mask, value)
+        elif is_fixed(run.step, *FIXED_STEPS):
+            for start, within, wanted in _windows(run.step):
+                window = self.shuffle(value, value, _lanes_at(within, wanted) % LANES)
+                flags = self._window_mask(mask, within, wanted)
+                self._masked(run, run.offset + start, flags, window)
         elif mask is not None:
             self._masked(run, None, mask, value)
-        elif not is_fixed(run.step, *FIXED_STEPS):
+        else:
             for lane in range(LANES):
                 self.put(run.base, run.offset + lane * run.step, self.lane(value, lane))
-        else:
-            for start, within, wanted in _windows(run.step):
-                picks, used = np.zeros(LANES, int), np.zeros(LANES, bool)
-                picks[within[wanted]], used[within[wanted]] = _ORDER[wanted], True
-                window = self.shuffle(value, value, picks)
-                self._masked(run, run.offset + start, self.constant(used, BOOL), window)
+
+    def _window_mask(self, mask: Value | None, within: np.ndarray, wanted: np.ndarray) -> Value:
+        lanes = _lanes_at(within, wanted)
+        if mask is None:
+            return self.constant(lanes < LANES, BOOL)
+        return self.shuffle(self.spread(mask), self.constant([False] * LANES, BOOL), lanes)
+
+    def _pairs(self, operand: Operand, offset: Scalar, mask: Value | None) -> list[tuple[Run, Any]]:
+        """Neighbouring complex numbers as two plain vectors, and the mask of each."""
+        flags = mask if mask is None else self.spread(mask)
+        return [
+            (
+                Run(operand.base, real_part(operand.dtype), 2 * offset + first, 1),
+                None if flags is None else self.shuffle(flags, flags, (first + _ORDER) // 2),
+            )
+            for first in (0, LANES)
+        ]
+
+    def read(self, operand: Operand, offset: Scalar, step: Scalar, mask: Value | None) -> list[Any]:
+        if operand.dtype.kind != "c" or not is_fixed(step, 1):
+            return super().read(operand, offset, step, mask)
+        (low,), (high,) = (self.load(*half) for half in self._pairs(operand, offset, mask))
+        return [Complex(*(self.shuffle(low, high, 2 * _ORDER + part) for part in (0, 1)))]
+
+    def write(
+        self, operand: Operand, offset: Scalar, step: Scalar, values: Sequence[Any], mask: Any
+    ) -> None:
+        if operand.dtype.kind != "c" or not is_fixed(step, 1):
+            return super().write(operand, offset, step, values, mask)
+        real, imaginary = map(self.spread, flatten([stored(values[0], operand.dtype)]))
+        for half, (run, flags) in enumerate(self._pairs(operand, offset, mask)):
+            picks = (half * LANES + _ORDER) // 2 + _ORDER % 2 * LANES
+            self.store(run, [self.shuffle(real, imaginary, picks)], flags)
+
+
+def _lanes_at(within: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """For each place in a window, the lane that it holds, or `LANES` for none."""
+    lanes = np.full(LANES, LANES)
+    lanes[within[wanted]] = _ORDER[wanted]
+    return lanes
 
 
 def _windows(step: int) -> list[tuple[int, np.ndarray, np.ndarray]]:

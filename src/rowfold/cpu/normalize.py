@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from rowfold.cpu.emitter import LANES
 from rowfold.cpu.memory import Cpu, Stack
-from rowfold.cpu.reduce import RowStates, is_long_run, sweep_row
+from rowfold.cpu.reduce import RowStates, fold, is_long_run, sweep_row
 from rowfold.cpu.tasks import (
     Tiling,
     along,
@@ -20,14 +21,18 @@ from rowfold.cpu.tasks import (
 )
 from rowfold.dtypes import FLOAT64
 from rowfold.formulas.norms import MOST_GUESSES, Guess, Pass, Settled
+from rowfold.formulas.statistics import Element, State, Sums
+from rowfold.formulas.tracing import bound
 from rowfold.formulas.values import Value
 from rowfold.planning.arguments import Number, Operand, Slot, numbers
 from rowfold.planning.backend import Normalization
-from rowfold.planning.emitter import Cursor, stacked
+from rowfold.planning.emitter import Cursor, is_fixed, stacked
+from rowfold.planning.gather import unchanged
 from rowfold.planning.job import Job
-from rowfold.planning.views import View, ceil_div
+from rowfold.planning.views import View, ceil_div, dense_strides
 
 _GROUP_ELEMENTS = 2048
+_APART = 520  # a page between tasks' sums, or prefetchers take lines from the other thread
 
 
 class Arguments(NamedTuple):
@@ -38,6 +43,7 @@ class Arguments(NamedTuple):
     outputs: tuple[Operand, ...]
     factors: tuple[Operand, ...]
     parts: tuple[Operand, ...]  # of the column sums, one row for each task
+    line_sums: tuple[Operand, ...]
     stack: tuple[Any, ...]
     lengths: tuple[Any, ...]
     width: Any
@@ -48,18 +54,20 @@ def plan(job: Job, work: Normalization) -> list[View]:
     width = math.prod(row)
     group = min(max(1, _GROUP_ELEMENTS // width), LANES)
     row_bytes = width * bytes_per_element([*work.inputs, *work.outputs])
-    tasks = None
-    if work.formulas.column_sums:
+    tasks, column_sums = None, work.formulas.column_sums - len(work.line_sums)
+    if column_sums:
         groups = math.prod(kept[:-1]) * ceil_div(kept[-1], group)
         wanted = min(
             math.prod(kept) // (16 if width <= 8192 else 64), math.prod(kept) * row_bytes >> 18, 32
         )
         tasks = ceil_div(groups, ceil_div(groups, max(wanted, 1)))
-    parts = [job.scratch((tasks or 0, *row), FLOAT64) for _ in range(work.formulas.column_sums)]
+    padded = (job.scratch((tasks or 0, width + _APART), FLOAT64) for _ in range(column_sums))
+    parts = [view.with_axes(1, 2, row, dense_strides(row)) for view in padded]
     arguments = Arguments(
         work.formulas, is_long_run(width // 4, False), operands([work.eps], 0)[0],
         operands(work.inputs, -1), operands(work.outputs, -1), operands(work.factors, work.kept - 1),
-        operands(parts, -1), tuple(map(Slot, work.stack)), numbers(row), Number(width),
+        operands([view.with_axes(1, 1, kept, (0,) * len(kept)) for view in parts], -1),
+        operands(work.line_sums, -1), tuple(map(Slot, work.stack)), numbers(row), Number(width),
     )  # fmt: skip
     submit(job, normalize_rows, kept, group, row_bytes, arguments, tasks=tasks)
     return parts
@@ -67,27 +75,23 @@ def plan(job: Job, work: Normalization) -> list[View]:
 
 def normalize_rows(k: Cpu, task: Value, tiling: Tiling, work: Arguments) -> None:
     formulas, across = work.formulas, len(tiling.sizes) - 1
-    axis = across + len(work.lengths)
     sums = formulas.sums(work.long)
     states, guesses = RowStates(k, sums), Stack(k, [formulas.dtype] * 2, 1)
 
-    inputs, outputs = len(work.inputs), len(work.outputs)
-    parts = Cursor.start(work.parts).moved(0, task)
+    starts = Cursor.start(work.parts).moved(0, task).offsets
+    parts = Cursor(tuple(part._replace(strides=part.strides[1:]) for part in work.parts), starts)
+
+    def clear(columns: list[Value], mask: Value | None) -> None:
+        for part, start in zip(work.parts, starts, strict=True):
+            k.write(part, start + columns[0], 1, [k.constant(0, FLOAT64)], mask)
+
     if work.parts:
-        # With the axes of the other operands, so that they all move together.
-        lined_up = (
-            part._replace(strides=(0,) * (across + 1) + part.strides[1:]) for part in work.parts
-        )
-        parts = Cursor(tuple(lined_up), parts.offsets)
-        with k.loop(0, work.width) as column:
-            for part, offset in zip(parts.operands, parts.offsets, strict=True):
-                k.put(part.base, offset + column, k.constant(0, FLOAT64))
+        along(k, work.width, 1, clear)
 
     with each_piece(k, task, tiling) as (indices, count):
-        group = Cursor.start([*stacked(work.inputs, work.stack, indices[0]), *work.outputs]).at(
-            indices
-        )
-        group = Cursor(group.operands + parts.operands, group.offsets + parts.offsets)
+        inputs = stacked(work.inputs, work.stack, indices[0])
+        group = Cursor.start([*inputs, *work.outputs, *work.line_sums]).at(indices)
+        group = Cursor.joined([group, parts])
 
         def measure(guess: Guess) -> Settled:
             with k.loop(0, count) as row:
@@ -112,20 +116,45 @@ def normalize_rows(k: Cpu, task: Value, tiling: Tiling, work: Arguments) -> None
         )
         with k.loop(0, count) as row:
             own = coefficients.lane(row)
-            with each_position(k, group.moved(across, row), across + 1, work.lengths[:-1]) as line:
+            _map_row(k, work, group.moved(across, row), own, across, count)
 
-                def apply(starts: list[Value], mask: Value | None) -> None:
-                    places = [line.moved(axis, start) for start in starts]
-                    for place in places:
-                        # Reading the next rows while these are written keeps memory busy.
-                        prefetch(k, place.part(0, formulas.measured).moved(across, count), axis)
-                    reads = [place.part(0, inputs).read(k, axis, mask)[0] for place in places]
-                    for place, values in zip(places, reads, strict=True):
-                        results = formulas.apply(own, values)
-                        (totals,) = place.part(inputs + outputs).read(k, axis, mask)
-                        totals = tuple(
-                            a + b for a, b in zip(totals, results[outputs:], strict=True)
-                        )
-                        place.part(inputs).write(k, axis, [results[:outputs] + totals], mask)
 
-                along(k, work.lengths[-1], 2, apply)
+def _map_row(k: Cpu, work: Arguments, row: Cursor, own: State, across: int, ahead: Value) -> None:
+    """`row` has the inputs, the outputs, and then the parts or the line sums."""
+    formulas, inputs, outputs = work.formulas, len(work.inputs), len(work.outputs)
+    axis, adding = (
+        across + len(work.lengths),
+        Sums(bound(unchanged), (FLOAT64,) * len(work.line_sums)),
+    )
+    # The axes of a line need not be one stretch of memory.
+    strides = work.line_sums[0].strides[across + 1 : axis] if work.line_sums else ()
+    outer = len(work.lengths) - 1 - len([*takewhile(lambda s: is_fixed(s, 0), strides[::-1])])
+
+    with each_position(k, row, across + 1, work.lengths[:outer]) as start:
+        totals = k.variable(*k.identity(adding))
+        with each_position(k, start, across + 1 + outer, work.lengths[outer:-1]) as line:
+
+            def apply(starts: list[Value], mask: Value | None) -> None:
+                places = [line.moved(axis, start) for start in starts]
+                for place in places:
+                    # Reading the next rows while these are written keeps memory busy.
+                    prefetch(k, place.part(0, formulas.measured).moved(across, ahead), axis)
+                reads = [place.part(0, inputs).read(k, axis, mask)[0] for place in places]
+                terms = []
+                for place, values in zip(places, reads, strict=True):
+                    results = formulas.apply(own, values)
+                    terms.append(Element(results[outputs:], mask))
+                    place.part(inputs, inputs + outputs).write(k, axis, [results], mask)
+                    if work.parts:
+                        parts = place.part(inputs + outputs)
+                        sums = adding.combine(parts.read(k, axis, mask)[0], results[outputs:])
+                        parts.write(k, axis, [sums], mask)
+                if work.line_sums:
+                    totals.set(adding.combine(totals.get(), adding.summarize(terms)))
+
+            along(k, work.lengths[-1], 2, apply)
+        if work.line_sums:
+            total = totals.get()
+            for _ in range(LANES.bit_length() - 1):
+                total = fold(k, adding, total, total)
+            start.part(inputs + outputs).write(k, axis, [total])

@@ -26,16 +26,16 @@ from rowfold.cpu.tasks import (
     operands,
     submit,
 )
-from rowfold.dtypes import BOOL, INT64
+from rowfold.dtypes import FLOAT32, INT32, INT64
 from rowfold.formulas.statistics import State, Statistic, tree
 from rowfold.formulas.tracing import Bound
-from rowfold.formulas.values import Scalar, Value, primitive, select
+from rowfold.formulas.values import Scalar, Value, convert, primitive, select
 from rowfold.planning.arguments import Number, Operand
 from rowfold.planning.backend import Scanning
 from rowfold.planning.emitter import Cursor
 from rowfold.planning.gather import clear
 from rowfold.planning.job import Job
-from rowfold.planning.views import as_one_axis, ceil_div
+from rowfold.planning.views import as_one_axis, ceil_div, power_of_two_above
 
 _ORDER = np.arange(LANES)
 _PACKED = LANES // 2  # up to this many columns, several rows share a vector
@@ -86,7 +86,10 @@ class Arguments(NamedTuple):
     chunk: Any
     relay: Relay | None
     interleaved: int  # how many sequences alternate along a row
-    period: int  # the length of the sequences that follow each other in a row; 0 if there is one
+    span: (
+        int  # of short sequences that follow each other in a row, a power of two above their length
+    )
+    period: Any  # that length, which is known only at run time unless it fills the lanes
 
     @property
     def rounds(self) -> bool:
@@ -123,7 +126,7 @@ def plan(job: Job, work: Scanning) -> None:
 
     step_bytes, grain = (
         piece * cost // 2,
-        _ROWS_AT_ONCE if by_columns else 8 * _lanes_used(interleaved, period),
+        _ROWS_AT_ONCE if by_columns else 8 * _lanes_used(period or interleaved),
     )
     chunk_bytes = TASK_BYTES if period else int(np.clip(length * step_bytes // 16, *_CHUNK_BYTES))
     chunk = ceil_div(max(chunk_bytes // step_bytes, 256), grain) * grain
@@ -141,7 +144,8 @@ def plan(job: Job, work: Scanning) -> None:
     arguments = Arguments(
         work.statistic, work.finish, operands(views[:count], lane_axis),
         operands(views[count:], lane_axis),
-        work.exclusive, Number(length), Number(chunk), relay, interleaved, period,
+        work.exclusive, Number(length), Number(chunk), relay, interleaved,
+        period and power_of_two_above(period), Number(period) if period and LANES % period else period,
     )  # fmt: skip
     if not by_columns and relay is None:
         piece = max(1, TASK_BYTES // (chunk * cost))
@@ -151,8 +155,8 @@ def plan(job: Job, work: Scanning) -> None:
     )
 
 
-def _lanes_used(interleaved: int, period: int) -> int:
-    return LANES - LANES % (period or interleaved)
+def _lanes_used(together: Scalar) -> Scalar:
+    return LANES // together * together
 
 
 class _Lanes:
@@ -160,15 +164,18 @@ class _Lanes:
 
     def __init__(self, k: Cpu, work: Arguments) -> None:
         self._k, self._statistic, self._gap = k, work.statistic, work.interleaved
-        self.used = _lanes_used(work.interleaved, work.period)
-        self._span = work.period or self.used
-        self._place = _ORDER % self._span
+        self.used = _lanes_used(work.period if work.span else work.interleaved)
+        self._span, self._place = work.span or self.used, k.constant(_ORDER, INT32)
+        if work.span:
+            length = convert(k, work.period, FLOAT32)  # vectors cannot divide integers
+            rows = ((self._place.astype(FLOAT32) + 0.5) / length).astype(INT32)
+            self._place -= rows * length.astype(INT32)
 
     def _moved(self, state: State, picks: np.ndarray) -> State:
         return tuple(self._k.shuffle(part, part, picks) for part in state)
 
     def _beyond(self, shift: int, chosen: State, other: State) -> State:
-        reached = self._k.constant(self._place >= shift, BOOL)
+        reached = self._place >= shift
         return tuple(select(reached, a, b) for a, b in zip(chosen, other, strict=True))
 
     def prefixes(self, *states: State) -> Sequence[State]:
@@ -216,7 +223,7 @@ def scan_rows(k: Cpu, task: Value, tiling: Tiling, work: Arguments) -> None:
     with each_piece(k, task, tiling) as (indices, count), k.loop(0, count) as row:
         cursor, length = work.open([*indices[:-1], indices[-1] + row])
         base = k.variable(*before(cursor, length, indices[0]))
-        two_levels = work.rounds and not work.period
+        two_levels = work.rounds and not work.span
         stretch = _STRETCH * lanes.used if two_levels else length
         with k.loop(0, length, stretch) as first:
             carry = k.variable(*nothing) if two_levels else base
@@ -226,7 +233,7 @@ def scan_rows(k: Cpu, task: Value, tiling: Tiling, work: Arguments) -> None:
                 scanned = lanes.prefixes(*(work.lift(k, place, -1, mask) for place in places))
                 for place, prefixes in zip(places, scanned, strict=True):
                     state, earlier = prefixes, carry.get()
-                    if not work.period:
+                    if not work.span:
                         carry.set(combine(earlier, lanes.totals(state)))
                         state = combine(earlier, state)
                     state = lanes.delayed(state, earlier) if work.exclusive else state

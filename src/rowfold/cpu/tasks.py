@@ -118,20 +118,18 @@ def along(
     count: Value,
     unroll: int,
     body: Callable[[list[Value], Value | None], None],
-    used: int = LANES,
+    used: Scalar = LANES,
 ) -> None:
     """Cover `count` elements by `body(starts, mask)`: `unroll` vectors, single ones, a last part.
 
     Each vector takes `used` elements.
     """
     done: Scalar = 0
+    whole = None if is_fixed(used, LANES) else k.first_lanes(used)
     for vectors in dict.fromkeys((unroll, 1)):
-        stop = count - primitive("rem", count.view(UINT64), vectors * used).view(INT64)
+        stop = count - primitive("rem", count, vectors * used, dtype=UINT64).view(INT64)
         with k.loop(done, stop, vectors * used) as start:
-            body(
-                [start + n * used for n in range(vectors)],
-                None if used == LANES else k.first_lanes(used),
-            )
+            body([start + n * used for n in range(vectors)], whole)
         done = stop
     with k.when(done < count):
         body([done], k.first_lanes(count - done))

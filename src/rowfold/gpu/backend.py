@@ -18,6 +18,7 @@ from rowfold.planning.views import View
 class GpuBackend:
     longest_fused_row = 1 << 17
     longest_summed_row = 10240
+    sums_lines = False
     group_ids = None
 
     is_long_run = staticmethod(tuning.is_long_run)

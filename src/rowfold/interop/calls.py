@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 
-from rowfold.dtypes import UINT8
 from rowfold.formulas.users import trace_post
 from rowfold.interop.devices import backend_for
 from rowfold.interop.libraries import (
@@ -50,14 +49,12 @@ class Plan:
         device: Device,
     ) -> None:
         self.run = job.backend.link(job, library)
-        self.allocators = []
-        for view in reversed(job.buffers):
-            if view.slot == job.scratch_slot:
-                room = View(view.slot, UINT8, (job.scratch_bytes,), (1,))
-                owner = NUMPY if device == HOST else library
-                self.allocators.append(owner.allocator(room, device))
-            else:
-                self.allocators.append(library.allocator(view, device))
+        self.allocators = [
+            library.scratch(job.scratch_bytes, device)
+            if view.slot == job.scratch_slot
+            else library.allocator(view, device)
+            for view in reversed(job.buffers)
+        ]
         self.pick = _picker(returned, library)
         self.outs = [out.slot for out in job.outs]
         self.hazards = [hazard for out in job.outs for hazard in _hazards(job, out, views)]

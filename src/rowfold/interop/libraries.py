@@ -5,12 +5,13 @@ from __future__ import annotations
 import ctypes
 import struct
 from collections.abc import Callable, Hashable
+from functools import partial
 from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rowfold.dtypes import BOOL, FLOAT64, INT64, as_dtype
+from rowfold.dtypes import BOOL, FLOAT64, INT64, UINT8, as_dtype
 from rowfold.planning.backend import Runtime
 from rowfold.planning.job import NeedsCopy
 from rowfold.planning.views import View
@@ -64,6 +65,12 @@ class Library(Runtime):
     def allocator(self, view: View, device: Device) -> Allocator:
         raise NotImplementedError
 
+    def scratch(self, size: int, device: Device) -> Allocator:
+        """For bytes that start on a cache line."""
+        if device == HOST:
+            return partial(_aligned_bytes, size)
+        return self.allocator(View(0, UINT8, (size,), (1,)), device)
+
     def upload(self, host: np.ndarray, device: Device) -> Array:
         return host
 
@@ -90,6 +97,12 @@ _CACHE_LINE = 64
 _ALIGNED_FROM = 1 << 15
 
 
+def _aligned_bytes(size: int) -> tuple[Array, int]:
+    """NumPy aligns to 16 bytes, which would split every vector store over two cache lines."""
+    room = np.empty(size + _CACHE_LINE, np.uint8)
+    return room, (_pointer_at(id(room) + _DATA_FIELD).value + _CACHE_LINE - 1) & -_CACHE_LINE
+
+
 class NumPy(Library):
     def read(self, array: Array) -> tuple[Hashable, int]:
         return (array.shape, array.strides, array.dtype), _pointer_at(id(array) + _DATA_FIELD).value
@@ -109,12 +122,10 @@ class NumPy(Library):
             array = np.ndarray(shape, dtype, None, 0, strides)
             return array, _pointer_at(id(array) + _DATA_FIELD).value
 
-        # NumPy aligns to 16 bytes, which would split every vector store over two cache lines.
         def aligned() -> tuple[Array, int]:
-            room = np.empty(size + _CACHE_LINE, np.uint8)
-            start = _pointer_at(id(room) + _DATA_FIELD).value
-            skip = -start % _CACHE_LINE
-            return np.ndarray(shape, dtype, room, skip, strides), start + skip
+            room, start = _aligned_bytes(size)
+            skip = start - _pointer_at(id(room) + _DATA_FIELD).value
+            return np.ndarray(shape, dtype, room, skip, strides), start
 
         return small if size < _ALIGNED_FROM else aligned
 

@@ -60,6 +60,9 @@ class Normalization(NamedTuple):
     factors: Sequence[View]  # where to keep each row's, if anywhere
     kept: int
     stack: Shape = ()  # slots that the first input takes in turn, along the first axis
+    line_sums: Sequence[
+        View
+    ] = ()  # in place of column sums: their terms, summed along the last axis
 
 
 class Scanning(NamedTuple):
@@ -127,6 +130,7 @@ class Runtime:
 
 class Backend(Protocol):
     longest_fused_row: int  # elements; longer rows are reduced, then mapped
+    sums_lines: bool  # whether `normalize` takes line sums
     longest_summed_row: int  # elements; longer rows get their column sums from a second pass
 
     # Orders ids for a gradient, or None where the array library does it.

@@ -131,6 +131,10 @@ class Cursor(NamedTuple):
     def start(operands: Sequence[Operand]) -> Cursor:
         return Cursor(tuple(operands), tuple(operand.offset for operand in operands))
 
+    @staticmethod
+    def joined(cursors: Sequence[Cursor]) -> Cursor:
+        return Cursor(*(sum(parts, ()) for parts in zip(*cursors, strict=True)))
+
     def shifted(self, steps: Sequence[Scalar], count: Scalar) -> Cursor:
         offsets = (
             offset if is_fixed(step, 0) or is_fixed(count, 0) else offset + count * step

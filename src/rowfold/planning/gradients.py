@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import takewhile
 
+from rowfold.dtypes import FLOAT64
 from rowfold.formulas.norms import Backward, Factors
 from rowfold.formulas.statistics import State, Sums
 from rowfold.formulas.tracing import Bound, bound
@@ -20,7 +22,7 @@ from rowfold.planning.normalize import (
     written_out,
 )
 from rowfold.planning.reduce import arrange, reduce, unfinished
-from rowfold.planning.views import Shape, View, number
+from rowfold.planning.views import Shape, View, number, outermost_first
 
 _WORTH_A_STAGE = 64  # elements that share a weight and a row
 
@@ -45,37 +47,38 @@ def differentiate(
     if not fuses(job, x, axes):
         _in_stages(job, formulas, eps, inputs, dx, parameters, axes, known)
         return
-    shared = all(
-        axis in _repeated(view)
-        for view in wanted
-        for axis in range(len(x.shape))
-        if axis not in axes
-    )
-    on_the_way = shared and row_size(x, axes) <= job.backend.longest_summed_row
-    factors = (
-        [] if on_the_way or not wanted else per_row(job, formulas, x, axes, len(Factors._fields))
-    )
-    spread = [view.broadcast(x.shape) for view in factors]
-    views, kept = arrange([*inputs, dx, *(wanted if on_the_way else spread)], axes)
-    arranged, (target, *rest) = views[: len(inputs)], views[len(inputs) :]
-    if on_the_way:
-        formulas = replace(formulas, columns=tuple(view is not None for view in parameters))  # type: ignore[arg-type]
-        parts = job.backend.normalize(
-            job, Normalization(formulas, eps, arranged, [target], (), kept)
-        )
-        for part, view in zip(parts, rest, strict=True):
-            _sum_into(
-                job,
-                bound(unchanged),
-                [part],
-                [view.with_axes(0, kept, part.shape[:1], (0,))],
-                formulas,
-            )
-        return
-    job.backend.normalize(job, Normalization(formulas, eps, arranged, [target], rest, kept))
-    _parameter_sums(
-        job, formulas, bound(_parameter_terms, formulas), [*inputs[:2], *spread], parameters
-    )
+    shared = all(set(range(len(x.shape))) <= {*axes, *_repeated(view)} for view in wanted)
+    summing = replace(formulas, columns=tuple(view is not None for view in parameters))  # type: ignore[arg-type]
+    line = _line_axes(x, wanted, axes) if job.backend.sums_lines else ()
+
+    def fused(formulas: Backward, others: Sequence[View]) -> tuple[Normalization, list[View]]:
+        views, kept = arrange([*inputs, dx, *(view.broadcast(x.shape) for view in others)], axes)
+        target, *rest = views[len(inputs) :]
+        return Normalization(formulas, eps, views[: len(inputs)], [target], (), kept), rest
+
+    if wanted and line:
+        sums = [job.scratch(_once(x, line).shape, FLOAT64, x) for _ in wanted]
+        work, arranged = fused(summing, sums)
+        job.backend.normalize(job, work._replace(line_sums=arranged))
+        _parameter_sums(job, formulas, bound(unchanged), sums, [_once(v, line) for v in wanted])
+    elif not wanted or (shared and row_size(x, axes) <= job.backend.longest_summed_row):
+        work, targets = fused(summing, wanted)
+        for part, view in zip(job.backend.normalize(job, work), targets, strict=True):
+            target = view.with_axes(0, work.kept, part.shape[:1], (0,))
+            _sum_into(job, bound(unchanged), [part], [target], formulas)
+    else:
+        factors = per_row(job, formulas, x, axes, len(Factors._fields))
+        work, arranged = fused(formulas, factors)
+        job.backend.normalize(job, work._replace(factors=arranged))
+        sources = [*inputs[:2], *(view.broadcast(x.shape) for view in factors)]
+        _parameter_sums(job, formulas, bound(_parameter_terms, formulas), sources, parameters)
+
+
+def _line_axes(x: View, parameters: Sequence[View], axes: Shape) -> Shape:
+    """The innermost of `axes`, if all parameters stay the same along enough of them."""
+    inward = outermost_first(x, (axis for axis in axes if x.shape[axis] > 1))[::-1]
+    line = tuple(takewhile(lambda a: all(a in _repeated(view) for view in parameters), inward))
+    return line if row_size(x, line) >= _WORTH_A_STAGE else ()
 
 
 def _in_stages(

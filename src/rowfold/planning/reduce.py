@@ -51,6 +51,8 @@ def reduce(
         work = work._replace(statistic=statistic.for_long_runs())
     if _defers_last_axis(work):
         _in_two_stages(job, work, work.inputs, tuple(range(kept, len(work.shape) - 1)))
+    elif _results_part_columns(work):
+        _in_two_stages(job, work, work.inputs, tuple(range(kept, len(work.shape))))
     elif len(work.shape) > kept + 1 and job.backend.realigns(work):
         _in_two_stages(job, work, work.inputs, (len(work.shape) - 1,))
     elif fold := _folded_rows(job, work):
@@ -99,6 +101,15 @@ def _defers_last_axis(work: Reduction) -> bool:
     if not (work.statistic.commutative and has_short_runs(lead, work.kept)):
         return False
     return work.count // work.shape[-1] >= max(16, 0.55 * _least_outer_count(work))
+
+
+def _results_part_columns(work: Reduction) -> bool:
+    """Whether a few columns would be many, if only the results lay in the order of the inputs."""
+    if work.steady or not work.by_columns or work.shape[work.kept - 1] >= SHORT_RUN:
+        return False
+    merged, (kept,) = regroup(work.inputs, range(work.kept))
+    wider = merged[0].shape[kept - 1] > work.shape[work.kept - 1]
+    return wider and work.count >= _least_outer_count(work)
 
 
 def _least_outer_count(work: Reduction) -> int:
