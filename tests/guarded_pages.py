@@ -58,6 +58,8 @@ for at_end in (False, True):
                     view,
                     at_end,
                 )
+        z = guarded(random.standard_normal(shape).astype(np.complex64) * 1j, at_end)
+        check(lambda a, out: rf.cumulative_sum(a, 0, out=out), z.cumsum(0), z, at_end)
     for name in ("Q5_0", "Q6_K", "IQ4_NL", "IQ3_S", "TQ1_0", "IQ1_M"):
         kind = gguf.GGMLQuantizationType[name]
         data = guarded(

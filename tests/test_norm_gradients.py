@@ -104,6 +104,11 @@ def test_group_norm(device, random, shape, groups, order):
     )
 
 
+def test_group_norm_of_cropped_images(device, random):
+    grad, x = (draw(random, (2, 6, 9, 24))[..., 2:21] for _ in range(2))
+    check(device, "group_norm", grad, x, draw(random, 6), draw(random, 6), groups=2)
+
+
 def test_matches_finite_differences(device, random):
     x, grad, weight, step = (
         draw(random, shape, np.float64) for shape in ((4, 9), (4, 9), 9, (4, 9))

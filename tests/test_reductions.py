@@ -93,6 +93,7 @@ REGIMES = {
     "pairs": ((1001, 2), 1),
     "triples": ((4101, 3), 1),
     "short rows": ((4203, 7), 1),
+    "rows of a few vectors": ((83, 29), 1),
     "aligned rows": ((3, 2052), 1),
     "channels": ((20, 5, 14, 14), (0, 2, 3)),
     "every other axis": ((6, 5, 7, 9, 33), (0, 2, 4)),
@@ -118,8 +119,14 @@ def test_narrow_rows_that_start_anywhere(device, random, name, dtype, shape, axi
     check(device, name, draw(random, shape, dtype), 1 if name == "argmax" else axis)
 
 
-def test_a_vector_norm_has_the_same_bits_in_any_batch(device, random):
-    x = device(draw(random, (5, 2051), np.float16))
+@pytest.mark.parametrize("name", ["sum", "var", "argmax"])
+def test_columns_in_another_order_than_their_results(device, random, name):
+    check(device, name, draw(random, (700, 5, 3)).T, 2)
+
+
+@pytest.mark.parametrize("shape", [(5, 2051), (37, 21), (37, 100)])
+def test_a_vector_norm_has_the_same_bits_in_any_batch(device, random, shape):
+    x = device(draw(random, shape, np.float16))
     batch = host(rf.vector_norm(x, 1, out_dtype=np.float32))
     assert_same_bits(rf.vector_norm(x[3], out_dtype=np.float32), batch[3])
 

@@ -112,6 +112,14 @@ def test_post_and_strided_out(device, random):
     assert not host(room)[:, 1::2].any()
 
 
+@pytest.mark.parametrize("width", [2, 3, 4])
+def test_dense_values_keep_their_memory_order(device, random, width):
+    x, scale = draw(random, (70, width)).T, draw(random, (width, 1))
+    got = rf.dequantize(device(x), post=lambda y, s: y * s, operands=(device(scale),))
+    assert_same_bits(got, x * scale)
+    assert host(got).strides == x.strides
+
+
 def test_out_may_be_the_table(device):
     table = device.floats([[1, 2], [3, 4], [5, 6]])
     rf.get_rows(table, [2, 0, 1], out=table)

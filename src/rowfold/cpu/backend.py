@@ -21,6 +21,7 @@ class CpuBackend:
     sums_lines = True
 
     is_long_run = staticmethod(reduce.is_long_run)
+    longest_lane_row = staticmethod(reduce.longest_lane_row)
     chunk_length = staticmethod(reduce.chunk_length)
     folded_rows = staticmethod(reduce.folded_rows)
     check_ids = staticmethod(gather.plan_id_check)
@@ -34,10 +35,6 @@ class CpuBackend:
 
     def __init__(self) -> None:
         self._pool = Pool()
-
-    def longest_lane_row(self, state_size: int) -> int:
-        """Gathering elements is slow, but merging large states across lanes is slower."""
-        return 4 if state_size == 1 else 12 if state_size == 2 else 40
 
     def realigns(self, reduction: Reduction) -> bool:
         return False

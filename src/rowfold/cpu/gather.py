@@ -111,7 +111,8 @@ def each_vector(
     if decoding is None:
         source = table.operands[0]
         ahead = upcoming if upcoming and is_fixed(source.strides[-1], 1) else Cursor((), ())
-        _prefetch(k, ahead.moved(-1, count - 1), [1] * len(ahead.operands))
+        # Up to the end of the last vector, whose masked lanes wait for memory too.
+        _prefetch(k, ahead.moved(-1, (count - 1) | (LANES - 1)), [1] * len(ahead.operands))
 
         def vectors(starts: list[Value], mask: Value | None) -> None:
             width = len(starts) * LANES * source.dtype.itemsize

@@ -10,13 +10,13 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from rowfold.cpu.emitter import I32, LANES, Instructions, element_type, is_vector, type_name
-from rowfold.dtypes import BOOL, INT64, UINT8, DType, real_part
+from rowfold.dtypes import BOOL, INT64, UINT8, DType, computed, real_part
 from rowfold.formulas.casts import stored
 from rowfold.formulas.complexes import Complex, flatten
 from rowfold.formulas.statistics import State
 from rowfold.formulas.values import Scalar, Value
 from rowfold.planning.arguments import Operand
-from rowfold.planning.emitter import Run, is_fixed
+from rowfold.planning.emitter import Run, is_fixed, runs_of
 
 # Steps that become whole-vector accesses and shuffles; any other goes lane by lane.
 FIXED_STEPS = (-1, 1, 2, 3, 4)
@@ -135,6 +135,20 @@ class Cpu(Instructions):
         if mask is None:
             return self.constant(lanes < LANES, BOOL)
         return self.shuffle(self.spread(mask), self.constant([False] * LANES, BOOL), lanes)
+
+    def read_turned(
+        self, operand: Operand, offset: Scalar, step: Scalar, count: int
+    ) -> list[Value]:
+        """`count` neighbouring runs, a power of two, from one short load for each lane."""
+        (run,) = runs_of(operand, offset, step)
+        vectors = [self.fetch(run.base, run.dtype, offset + n * step, count) for n in range(LANES)]
+        while (size := vectors[0].ref.type.count) < LANES:
+            pairs = zip(vectors[::2], vectors[1::2], strict=True)
+            vectors = [self.shuffle(*pair, np.arange(2 * size)) for pair in pairs]
+        for _ in range(count.bit_length() - 1):
+            halves = list(zip(vectors[::2], vectors[1::2], strict=True))
+            vectors = [self.shuffle(*pair, 2 * _ORDER + odd) for odd in (0, 1) for pair in halves]
+        return [vector.astype(computed(operand.dtype)) for vector in vectors]
 
     def _pairs(self, operand: Operand, offset: Scalar, mask: Value | None) -> list[tuple[Run, Any]]:
         """Neighbouring complex numbers as two plain vectors, and the mask of each."""

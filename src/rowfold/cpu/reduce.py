@@ -20,23 +20,36 @@ from rowfold.cpu.tasks import (
     prefetch,
     submit,
 )
-from rowfold.formulas.statistics import Element, State, Statistic, tree
+from rowfold.formulas.statistics import Element, Merged, State, Statistic, tree
 from rowfold.formulas.tracing import Bound
 from rowfold.formulas.values import Scalar, Value
 from rowfold.planning.arguments import Operand, numbers
 from rowfold.planning.backend import Reduction
-from rowfold.planning.emitter import Cursor
+from rowfold.planning.emitter import Cursor, is_fixed
 from rowfold.planning.job import Job
-from rowfold.planning.views import ceil_div
+from rowfold.planning.views import View, ceil_div
 
 TILE = 8  # vectors that are summarized together
 _PANEL_STATE_BYTES = 1 << 14  # leaves most of the first-level cache to the input
 _AHEAD = 4096  # bytes; hardware prefetchers stop at the end of a page
+_TURNED_VECTORS = 2  # their rows stay in the first-level cache
 _CHUNK = 1 << 15
 
 
 def is_long_run(count: int, by_columns: bool) -> bool:
     return count > 8 * TILE * (1 if by_columns else LANES)
+
+
+def _turns(view: View) -> bool:
+    """Whether lanes that each take a row can load a stretch of it at once."""
+    return view.kind == "memory" and view.dtype.kind != "c" and view.strides[-1] == 1
+
+
+def longest_lane_row(state_size: int, lead: View) -> int:
+    """Gathering elements is slow, but merging large states across lanes is slower."""
+    if _turns(lead):
+        return 2 * LANES - 1 if state_size == 1 else TILE * LANES - 1
+    return 4 if state_size == 1 else 12 if state_size == 2 else 40
 
 
 def chunk_length(work: Reduction) -> int:
@@ -76,8 +89,16 @@ def plan(job: Job, work: Reduction) -> None:
     lengths: tuple[Any, ...] = numbers(work.shape[work.kept :])
     if work.by_columns and work.shape[-1] < TILE and work.ragged is None:
         lengths = (*lengths[:-1], work.shape[-1])
+    inputs = operands(work.inputs, across if work.by_columns else -1)
+    tiles = work.by_columns and work.shape[-1] >= TILE and work.ragged is None
+    # The states of a lone column lie together, but must merge as they would beside others.
+    if turned := tiles and _turns(work.inputs[0]) and not isinstance(work.statistic, Merged):
+        inputs = tuple(
+            own._replace(strides=(*own.strides[:-1], 1)) if _turns(view) else own
+            for own, view in zip(inputs, work.inputs, strict=True)
+        )
     arguments = Arguments(
-        work.statistic, work.finish, operands(work.inputs, across if work.by_columns else -1),
+        work.statistic, work.finish, inputs,
         operands(work.operands, across), operands(work.outputs, across), lengths,
         work.ragged and work.ragged.for_kernel(operands([work.ragged.start], across)[0]),
     )  # fmt: skip
@@ -86,14 +107,15 @@ def plan(job: Job, work: Reduction) -> None:
         rows = min(max(1, TASK_BYTES // row_bytes), LANES)
         submit(job, reduce_rows, kept, rows, row_bytes, arguments)
         return
-    widest = panel_vectors(work.statistic)
+    widest = _TURNED_VECTORS if turned else panel_vectors(work.statistic)
     vectors = ceil_div(kept[-1], LANES)
     panels = max(ceil_div(vectors, widest), min(2, vectors // 8))
     submit(job, reduce_columns, kept, ceil_div(vectors, panels) * LANES, row_bytes, arguments)
 
 
 def panel_vectors(statistic: Statistic) -> int:
-    return max(1, _PANEL_STATE_BYTES // (LANES * sum(part.itemsize for part in statistic.identity)))
+    state_bytes = LANES * sum(part.itemsize for part in statistic.identity)
+    return max(_TURNED_VECTORS, _PANEL_STATE_BYTES // state_bytes)
 
 
 def fold(k: Cpu, statistic: Statistic, first: State, second: State) -> State:
@@ -174,18 +196,33 @@ def reduce_columns(k: Cpu, task: Value, tiling: Tiling, work: Arguments) -> None
     down = across + len(work.lengths)
     states = Stack(k, [part.dtype for part in statistic.identity], panel_vectors(statistic))
 
-    def summary(cursor: Cursor, rows: int, mask: Value | None) -> State:
+    def summary(cursor: Cursor, rows: int, mask: Value | None, seen: Value | None = None) -> State:
+        """The first `seen` rows count for nothing."""
+
+        def read(source: Operand, offset: Scalar) -> list[Any]:
+            step, gap = source.strides[across], source.strides[down]
+            if mask is None and rows == TILE and is_fixed(gap, 1) and not is_fixed(step, 0):
+                for lane in range(_TURNED_VECTORS * LANES, (_TURNED_VECTORS + 1) * LANES):
+                    k.prefetch(source.base, (offset + lane * step) * source.dtype.itemsize)
+                return k.read_turned(source, offset, step, rows)
+            return [k.read(source, offset + row * gap, step, mask)[0] for row in range(rows)]
+
         # Lanes past the last column are never stored, so they need not be ruled out.
-        reads = (cursor.moved(down, row).read(k, across, mask)[0] for row in range(rows))
-        return statistic.summarize([Element(values) for values in reads])
+        tile = enumerate(zip(*map(read, *cursor), strict=True))
+        return statistic.summarize(
+            [
+                Element(values, None if seen is None else k.spread(seen <= row))
+                for row, values in tile
+            ]
+        )
 
     with each_piece(k, task, tiling) as (indices, count):
         panel, lengths = Cursor.start(work.inputs).at(indices), work.lengths_at(indices)
         whole = lengths[0] if len(lengths) == 1 and isinstance(lengths[0], int) else 0
 
-        def absorb(cursor: Cursor, rows: int) -> None:
+        def absorb(cursor: Cursor, rows: int, seen: Value | None = None) -> None:
             def vector(starts: list[Value], mask: Value | None) -> None:
-                tile = summary(cursor.moved(across, starts[0]), rows, mask)
+                tile = summary(cursor.moved(across, starts[0]), rows, mask, seen)
                 states[starts[0] // LANES] = statistic.combine(states[starts[0] // LANES], tile)
 
             along(k, count, 1, vector)
@@ -208,7 +245,13 @@ def reduce_columns(k: Cpu, task: Value, tiling: Tiling, work: Arguments) -> None
                         absorb(top, lengths[-1])
                 else:
                     tiled = lengths[-1] - lengths[-1] % TILE
-                    for rows, first, stop in ((TILE, 0, tiled), (1, tiled, lengths[-1])):
-                        with k.loop(first, stop, rows) as row:
-                            absorb(top.moved(down, row), rows)
+                    with k.loop(0, tiled, TILE) as row:
+                        absorb(top.moved(down, row), TILE)
+                    if is_fixed(work.inputs[0].strides[down], 1):
+                        with k.when(tiled < lengths[-1]):  # a last tile that overlaps
+                            last = lengths[-1] - TILE
+                            absorb(top.moved(down, last), TILE, tiled - last)
+                    else:
+                        with k.loop(tiled, lengths[-1]) as row:
+                            absorb(top.moved(down, row), 1)
         along(k, count, 1, finish)

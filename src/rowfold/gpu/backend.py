@@ -35,7 +35,7 @@ class GpuBackend:
         self.driver = driver
         self._kernels: dict[Any, Launcher] = {}
 
-    def longest_lane_row(self, state_size: int) -> int:
+    def longest_lane_row(self, state_size: int, lead: View) -> int:
         return 1
 
     def check_ids(self, job: Job, ids: View, rows: int) -> None:

@@ -137,7 +137,7 @@ class Backend(Protocol):
     @property
     def group_ids(self) -> Callable[[Job, View, int], tuple[View, View]] | None: ...
 
-    def longest_lane_row(self, state_size: int) -> int:
+    def longest_lane_row(self, state_size: int, lead: View) -> int:
         """Rows up to this long are reduced with one row to a lane."""
 
     def is_long_run(self, count: int, by_columns: bool) -> bool: ...

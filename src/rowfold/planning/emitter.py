@@ -78,7 +78,7 @@ class Emitter(Scope):
             return self.lanes(offset, step, operand.dtype)
         if operand.kind == "scalar":
             return [self.scalar(operand) for _ in self.lanes(0, 0, INT64)]
-        parts = [self.load(run, mask) for run in _runs(operand, offset, step)]
+        parts = [self.load(run, mask) for run in runs_of(operand, offset, step)]
         if len(parts) == 2:
             return [Complex(*pair) for pair in zip(*parts, strict=True)]
         return [value.astype(computed(operand.dtype)) for value in parts[0]]
@@ -95,11 +95,11 @@ class Emitter(Scope):
         mask: Value | None,
     ) -> None:
         parts = zip(*(flatten([stored(value, operand.dtype)]) for value in values), strict=True)
-        for run, part in zip(_runs(operand, offset, step), parts, strict=True):
+        for run, part in zip(runs_of(operand, offset, step), parts, strict=True):
             self.store(run, [value.astype(run.dtype) for value in part], mask)
 
 
-def _runs(operand: Operand, offset: Scalar, step: Scalar) -> list[Run]:
+def runs_of(operand: Operand, offset: Scalar, step: Scalar) -> list[Run]:
     if operand.dtype.kind == "c":
         return [
             Run(operand.base, real_part(operand.dtype), 2 * offset + n, 2 * step) for n in (0, 1)

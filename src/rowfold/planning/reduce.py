@@ -40,9 +40,8 @@ def reduce(
     )
     first_output = len(inputs) + len(operands)
     if by_columns is None:
-        by_columns = _by_columns(
-            job.backend.longest_lane_row(len(statistic.identity)), views[0], kept, steady
-        )
+        lane_row = job.backend.longest_lane_row(len(statistic.identity), views[0])
+        by_columns = _by_columns(lane_row, views[0], kept, steady)
     work = Reduction(
         statistic, finish, views[: len(inputs)], views[len(inputs) : first_output],
         views[first_output:], kept, by_columns, steady,
@@ -87,7 +86,7 @@ def _by_columns(lane_row: int, lead: View, kept: int, steady: bool) -> bool:
     if steady:
         return short or along > LONGEST_LANE_STEP
     if short:
-        return across <= lane_row or across < along
+        return across <= lane_row or across < along or along == 1
     return across != 0 and (across < along or along == 0)
 
 
