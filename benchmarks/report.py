@@ -1,6 +1,6 @@
 """Tables from timed jobs, worst first."""
 
-from itertools import groupby
+from collections import defaultdict
 from statistics import geometric_mean
 
 from benchmarks.jobs import title
@@ -16,8 +16,12 @@ def best_peer(record):
     return min(peers.items(), key=lambda item: item[1], default=(None, None))
 
 
+def floor(record):
+    return record.get("allocating floor", record["floor"])
+
+
 def over_floor(record):
-    return ours(record) / record.get("allocating floor", record["floor"])
+    return ours(record) / floor(record)
 
 
 def speedup(record, time=ours):
@@ -29,52 +33,40 @@ def _figure(number, digits=2):
     return "-" if number is None else f"{number:,.{digits}f}"
 
 
+def table(headings, rows):
+    lines = ["| " + " | ".join(cells) + " |" for cells in (headings, *rows)]
+    return "\n".join([lines[0], "|---" * len(headings) + "|", *lines[1:]])
+
+
 def jobs_table(records):
-    lines = [
-        "| job | size | rowfold us | on tensors | floor | / floor | best peer | us | speed-up |",
-        "|---" * 9 + "|",
-    ]
-    for r in sorted(records, key=lambda r: speedup(r) or 2 / over_floor(r)):
-        peer, time = best_peer(r)
-        cells = [
-            title(r),
-            r["size"],
-            *(
-                _figure(t, 1)
-                for t in (ours(r), r["times"]["rowfold"], r.get("allocating floor", r["floor"]))
-            ),
-        ]
-        lines.append(
-            "| "
-            + " | ".join(
-                [*cells, _figure(over_floor(r)), peer or "-", _figure(time, 1), _figure(speedup(r))]
-            )
-            + " |"
-        )
-    return "\n".join(lines)
+    def row(record):
+        peer, time = best_peer(record)
+        times = (ours(record), record["times"]["rowfold"], floor(record))
+        return [
+            title(record), record["size"], *(_figure(t, 1) for t in times),
+            _figure(over_floor(record)), peer or "-", _figure(time, 1), _figure(speedup(record)),
+        ]  # fmt: skip
+
+    headings = "job|size|rowfold us|on tensors|floor|/ floor|best peer|us|speed-up".split("|")  # noqa: SIM905
+    return table(headings, map(row, sorted(records, key=lambda r: speedup(r) or 2 / over_floor(r))))
+
+
+def _summary(members):
+    floors, raced = list(map(over_floor, members)), list(filter(speedup, members))
+    figures = [geometric_mean(floors), max(floors), None, None, None]
+    if raced:
+        gains = list(map(speedup, raced))
+        tensors = [speedup(r, lambda r: r["times"]["rowfold"]) for r in raced]
+        figures[2:] = geometric_mean(gains), min(gains), geometric_mean(tensors)
+    behind = sum(ours(r) > 1.1 * best_peer(r)[1] + 5 for r in raced)
+    return [str(len(members)), *map(_figure, figures), str(behind)]
 
 
 def summary_table(records):
     """Geometric means, each group's worst job, and how many are over 10% plus 5 us behind a peer."""
-    lines = [
-        "| size | set | family | jobs | / floor | worst | speed-up | worst | on tensors | behind |",
-        "|---" * 10 + "|",
-    ]
-
-    def group(record):
-        return record["size"], record["set"], record["family"]
-
-    for key, members in groupby(sorted(records, key=group), group):
-        members = list(members)
-        floors, raced = list(map(over_floor, members)), list(filter(speedup, members))
-        figures = [geometric_mean(floors), max(floors), None, None, None]
-        if raced:
-            gains, tensors = (
-                list(map(speedup, raced)),
-                [speedup(r, lambda r: r["times"]["rowfold"]) for r in raced],
-            )
-            figures[2:] = geometric_mean(gains), min(gains), geometric_mean(tensors)
-        behind = sum(ours(r) > 1.1 * best_peer(r)[1] + 5 for r in raced)
-        cells = [*key, str(len(members)), *map(_figure, figures), str(behind)]
-        lines.append("| " + " | ".join(cells) + " |")
-    return "\n".join(lines)
+    groups = defaultdict(list)
+    for record in records:
+        for family in (record["family"], "all"):
+            groups[record["size"], record["set"], family].append(record)
+    headings = "size|set|family|jobs|/ floor|worst|speed-up|worst|on tensors|behind".split("|")  # noqa: SIM905
+    return table(headings, ([*key, *_summary(groups[key])] for key in sorted(groups)))
