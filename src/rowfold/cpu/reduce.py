@@ -205,6 +205,11 @@ def reduce_columns(k: Cpu, task: Value, tiling: Tiling, work: Arguments) -> None
                 for lane in range(_TURNED_VECTORS * LANES, (_TURNED_VECTORS + 1) * LANES):
                     k.prefetch(source.base, (offset + lane * step) * source.dtype.itemsize)
                 return k.read_turned(source, offset, step, rows)
+            # Plain sums run far enough ahead by themselves, and only lose by prefetching.
+            for row in (
+                range(TILE, 2 * TILE) if rows == TILE and len(statistic.identity) > 1 else ()
+            ):
+                prefetch(k, Cursor((source,), (offset + row * gap,)), across)
             return [k.read(source, offset + row * gap, step, mask)[0] for row in range(rows)]
 
         # Lanes past the last column are never stored, so they need not be ruled out.
