@@ -201,9 +201,8 @@ class _Reduction(torch.autograd.Function):
             _Call(x, y, axes, where, skips_nan, options)
         )
         formula = bound(_gradient, slope, skips_nan)
-        return mapped(formula, dtype, x, grad, True if where is None else where, *operands), *[
-            None
-        ] * 5
+        dx = mapped(formula, dtype, x, grad, True if where is None else where, *operands)
+        return dx, *[None] * 5
 
 
 def _reduction(

@@ -14,7 +14,7 @@ from rowfold.dtypes import BOOL, INT64, UINT8, DType, computed, real_part
 from rowfold.formulas.casts import stored
 from rowfold.formulas.complexes import Complex, flatten
 from rowfold.formulas.statistics import State
-from rowfold.formulas.values import Scalar, Value
+from rowfold.formulas.values import Scalar, Value, select
 from rowfold.planning.arguments import Operand
 from rowfold.planning.emitter import Run, is_fixed, runs_of
 
@@ -137,11 +137,15 @@ class Cpu(Instructions):
         return self.shuffle(self.spread(mask), self.constant([False] * LANES, BOOL), lanes)
 
     def read_turned(
-        self, operand: Operand, offset: Scalar, step: Scalar, count: int
+        self, operand: Operand, offset: Scalar, step: Scalar, count: int, mask: Value | None
     ) -> list[Value]:
-        """`count` neighbouring runs, a power of two, from one short load for each lane."""
+        """`count` neighbouring runs, a power of two, from one short load for each lane.
+
+        Masked lanes repeat the first.
+        """
         (run,) = runs_of(operand, offset, step)
-        vectors = [self.fetch(run.base, run.dtype, offset + n * step, count) for n in range(LANES)]
+        lanes = (n if mask is None else select(self.lane(mask, n), n, 0) for n in range(LANES))
+        vectors = [self.fetch(run.base, run.dtype, offset + lane * step, count) for lane in lanes]
         while (size := vectors[0].ref.type.count) < LANES:
             pairs = zip(vectors[::2], vectors[1::2], strict=True)
             vectors = [self.shuffle(*pair, np.arange(2 * size)) for pair in pairs]

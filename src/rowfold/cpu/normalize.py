@@ -122,10 +122,8 @@ def normalize_rows(k: Cpu, task: Value, tiling: Tiling, work: Arguments) -> None
 def _map_row(k: Cpu, work: Arguments, row: Cursor, own: State, across: int, ahead: Value) -> None:
     """`row` has the inputs, the outputs, and then the parts or the line sums."""
     formulas, inputs, outputs = work.formulas, len(work.inputs), len(work.outputs)
-    axis, adding = (
-        across + len(work.lengths),
-        Sums(bound(unchanged), (FLOAT64,) * len(work.line_sums)),
-    )
+    axis = across + len(work.lengths)
+    adding = Sums(bound(unchanged), (FLOAT64,) * formulas.column_sums)
     # The axes of a line need not be one stretch of memory.
     strides = work.line_sums[0].strides[across + 1 : axis] if work.line_sums else ()
     outer = len(work.lengths) - 1 - len([*takewhile(lambda s: is_fixed(s, 0), strides[::-1])])

@@ -191,35 +191,34 @@ def reduce_rows(k: Cpu, task: Value, tiling: Tiling, work: Arguments) -> None:
         work.store(k, indices, states.merged(), k.first_lanes(count))
 
 
+def _read_down(
+    k: Cpu, source: Operand, offset: Scalar, across: int, rows: int, mask: Value | None, rich: bool
+) -> list[Any]:
+    """One vector from each of `rows` rows. Plain sums, unlike `rich` ones, lose by prefetching."""
+    step, gap = source.strides[across], source.strides[-1]
+    if rows == TILE and is_fixed(gap, 1) and not is_fixed(step, 0):
+        for lane in range(_TURNED_VECTORS * LANES, (_TURNED_VECTORS + 1) * LANES):
+            k.prefetch(source.base, (offset + lane * step) * source.dtype.itemsize)
+        return k.read_turned(source, offset, step, rows, mask)
+    if rows == TILE and rich:
+        for row in range(TILE, 2 * TILE):
+            prefetch(k, Cursor((source,), (offset + row * gap,)), across)
+    return [k.read(source, offset + row * gap, step, mask)[0] for row in range(rows)]
+
+
 def reduce_columns(k: Cpu, task: Value, tiling: Tiling, work: Arguments) -> None:
     statistic, across = work.statistic, len(tiling.sizes) - 1
-    down = across + len(work.lengths)
+    down, rich = across + len(work.lengths), len(statistic.identity) > 1
     states = Stack(k, [part.dtype for part in statistic.identity], panel_vectors(statistic))
 
     def summary(cursor: Cursor, rows: int, mask: Value | None, seen: Value | None = None) -> State:
         """The first `seen` rows count for nothing."""
-
-        def read(source: Operand, offset: Scalar) -> list[Any]:
-            step, gap = source.strides[across], source.strides[down]
-            if mask is None and rows == TILE and is_fixed(gap, 1) and not is_fixed(step, 0):
-                for lane in range(_TURNED_VECTORS * LANES, (_TURNED_VECTORS + 1) * LANES):
-                    k.prefetch(source.base, (offset + lane * step) * source.dtype.itemsize)
-                return k.read_turned(source, offset, step, rows)
-            # Plain sums run far enough ahead by themselves, and only lose by prefetching.
-            for row in (
-                range(TILE, 2 * TILE) if rows == TILE and len(statistic.identity) > 1 else ()
-            ):
-                prefetch(k, Cursor((source,), (offset + row * gap,)), across)
-            return [k.read(source, offset + row * gap, step, mask)[0] for row in range(rows)]
-
-        # Lanes past the last column are never stored, so they need not be ruled out.
-        tile = enumerate(zip(*map(read, *cursor), strict=True))
-        return statistic.summarize(
-            [
-                Element(values, None if seen is None else k.spread(seen <= row))
-                for row, values in tile
-            ]
+        columns = (
+            _read_down(k, *pair, across, rows, mask, rich) for pair in zip(*cursor, strict=True)
         )
+        # Lanes past the last column are never stored, so they need not be ruled out.
+        valid = [None if seen is None else k.spread(seen <= row) for row in range(rows)]
+        return statistic.summarize(list(map(Element, zip(*columns, strict=True), valid)))
 
     with each_piece(k, task, tiling) as (indices, count):
         panel, lengths = Cursor.start(work.inputs).at(indices), work.lengths_at(indices)

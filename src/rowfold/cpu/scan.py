@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rowfold.cpu import atomics
 from rowfold.cpu.emitter import LANES, lesser
 from rowfold.cpu.memory import Cpu, Stack
 from rowfold.cpu.reduce import panel_vectors
+from rowfold.cpu.relay import Relay, plan_relay
 from rowfold.cpu.tasks import (
     TASK_BYTES,
     Tiling,
@@ -26,14 +26,13 @@ from rowfold.cpu.tasks import (
     operands,
     submit,
 )
-from rowfold.dtypes import FLOAT32, INT32, INT64
+from rowfold.dtypes import FLOAT32, INT32
 from rowfold.formulas.statistics import State, Statistic, tree
 from rowfold.formulas.tracing import Bound
-from rowfold.formulas.values import Scalar, Value, convert, primitive, select
+from rowfold.formulas.values import Scalar, Value, convert, select
 from rowfold.planning.arguments import Number, Operand
 from rowfold.planning.backend import Scanning
 from rowfold.planning.emitter import Cursor
-from rowfold.planning.gather import clear
 from rowfold.planning.job import Job
 from rowfold.planning.views import as_one_axis, ceil_div, power_of_two_above
 
@@ -43,37 +42,6 @@ _STRETCH = 128  # steps that are summed on their own, so that small terms are no
 _ROWS_AT_ONCE = 4
 _ENOUGH_TASKS = 32
 _CHUNK_BYTES = (1 << 17, 1 << 21)  # the larger is a huge page, which one thread should fault in
-
-
-class Relay(NamedTuple):
-    """For each row or panel: how many chunks are totalled, and their state."""
-
-    done: Operand
-    states: tuple[Operand, ...]
-    lines: Any
-
-    def exchange(
-        self, k: Cpu, task: Value, chunk: Value, statistic: Statistic, totals: Stack, count: Scalar
-    ) -> None:
-        """Replace the chunk's own `totals` by the state before it."""
-        line = primitive("rem", task, self.lines)
-        (offset,) = Cursor.start([self.done]).moved(0, line).offsets
-        address = (self.done.base + k.index(offset) * 8).ref
-
-        def behind() -> Value:
-            return Value(k, INT64, atomics.emit_load(k.builder, address)) != chunk
-
-        waiting = k.variable(behind())
-        with k.repeat_while(waiting):
-            atomics.emit_give_way(k.builder)
-            waiting.set([behind()])
-        with k.loop(0, count) as vector:
-            place = Cursor.start(self.states).at([line, vector * LANES])
-            pairs = zip(k.identity(statistic), place.read(k, -1)[0], strict=True)
-            before = tuple(select(chunk == 0, nothing, stored) for nothing, stored in pairs)
-            place.write(k, -1, [statistic.combine(before, totals[vector])])
-            totals[vector] = before
-        atomics.emit_store(k.builder, address, (chunk + 1).ref)
 
 
 class Arguments(NamedTuple):
@@ -134,12 +102,7 @@ def plan(job: Job, work: Scanning) -> None:
         ceil_div(length, chunk) if period or (lines < _ENOUGH_TASKS and length > 2 * chunk) else 1
     )
     chunk = chunk if chunks > 1 else length
-    relay = None
-    if chunks > 1 and not period:
-        done = job.scratch((lines, 8), INT64).sliced(1, 0, 1)  # a cache line each
-        clear(job, done)
-        states = [job.scratch((lines, max(piece, LANES)), p.dtype) for p in work.statistic.identity]
-        relay = Relay(operands([done], -1)[0], operands(states, -1), Number(lines))
+    relay = plan_relay(job, work.statistic, lines, piece) if chunks > 1 and not period else None
     count, lane_axis = len(work.inputs), -2 if by_columns else -1
     arguments = Arguments(
         work.statistic, work.finish, operands(views[:count], lane_axis),
