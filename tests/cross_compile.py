@@ -73,6 +73,7 @@ WIDE = {
 }
 OTHERS = {
     "odd norm": lambda: rf.rms_norm(empty(9, 1001, dtype=np.float64), post=rf.math.gelu),
+    "integer power": lambda: rf.sum(empty(9, dtype=int), post=lambda y, s: y**s, operands=(2,)),
     "argmax": lambda: rf.argmax(empty(9, 33, dtype=np.complex64), 1),
     "any": lambda: rf.any(empty(9, 33), 0, where=empty(9, 1, dtype=bool)),
     "fractional norm": lambda: rf.vector_norm(empty(9, 33), 1, ord=1.5, out_dtype=np.int8),

@@ -231,3 +231,37 @@ def test_writing_to_out_invalidates_saved_tensors():
     rf.cumulative_sum(other, out=other)
     with pytest.raises(RuntimeError, match="modified by an inplace"):
         y.sum().backward()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, number: rf.rms_norm(x, x, weight_offset=number),
+        lambda x, number: rf.rms_norm(x.detach(), eps=number),
+        lambda x, number: rf.vector_norm(x, ord=number),
+    ],
+)
+def test_options_that_require_grad_are_refused(call):
+    with pytest.raises(NotImplementedError, match="requires grad"):
+        call(torch.ones(3, requires_grad=True), torch.tensor(2.0, requires_grad=True))
+
+
+def test_a_numpy_mask_may_change_before_backward():
+    x, mask = torch.ones(3, requires_grad=True), np.array([True, False, False])
+    y = rf.sum(x, where=mask)
+    mask[:] = True
+    assert torch.autograd.grad(y, x)[0].tolist() == [1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    "after",
+    [
+        torch.sgn,
+        lambda y: torch.nn.functional.embedding(torch.tensor([1]), y, sparse=True),
+        lambda y: y.add_(1e-5),
+    ],
+)
+def test_any_gradient_that_torch_hands_back(after):
+    x = torch.randn(2, 3, 4, requires_grad=True)
+    ours, theirs = (after(var(x, 2, correction=0)).sum() for var in (rf.var, torch.var))
+    torch.testing.assert_close(*(torch.autograd.grad(y, x)[0].to_dense() for y in (ours, theirs)))

@@ -1,10 +1,12 @@
 """torch.compile, streams and CUDA graphs."""
 
+import numpy as np
 import pytest
 import torch
 from devices import GPU
 from test_rows import GOLDEN
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import rowfold as rf
 import rowfold.nn
@@ -154,3 +156,25 @@ def test_side_stream_and_no_waiting(cuda):
 def _fresh_compiler():
     torch.compiler.reset()
     torch.manual_seed(0)
+
+
+def test_numpy_types_lists_and_changing_numbers_in_one_graph():
+    def function(x, decay):
+        rows = rf.get_rows(x, [0, 2])
+        return rf.sum(rows, 1, out_dtype=np.float16), rf.linear_recurrence(decay, x, 1)
+
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    x = torch.randn(4, 3, requires_grad=True)
+    for decay in (0.9, 0.5, 0.25):
+        torch.testing.assert_close(compiled(x, decay), function(x, decay))
+
+
+def test_tracers_never_take_a_result_for_a_constant():
+    def function(x):
+        return rf.rms_norm(x * 2) + 1
+
+    first, second = torch.randn(2, 4, 3)
+    function(first)
+    torch.testing.assert_close(make_fx(function)(first)(second), function(second))
+    with pytest.raises(TypeError, match=r"torch\.export"):
+        torch.jit.trace(function, first)

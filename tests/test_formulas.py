@@ -209,3 +209,35 @@ def test_functions_take_plain_numbers():
 def test_formulas_that_cannot_be_traced(post, message):
     with pytest.raises(TypeError, match=message):
         rf.sum(np.ones(3), post=post)
+
+
+@pytest.mark.parametrize("power", [0, 2, 5, 63, 2**40 + 1, -1, -2])
+def test_an_integer_power_may_be_an_operand(device, power):
+    for base in (3, -1, 1):
+        got = rf.sum(device([base]), post=lambda y, s: y**s, operands=(power,))
+        expected = pow(base, power, 2**64) if power >= 0 else int(base**power) % 2**64
+        assert int(host(got)) % 2**64 == expected
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.uint64])
+@pytest.mark.parametrize("number", [-1, 3, 256, -(2**40)])
+def test_integer_operands_compare_exactly(device, dtype, number):
+    x = np.array([0, 3, 100], dtype)
+
+    def orders(y, s):
+        return (y < s) + 2 * (s < y) + 4 * (y == s)
+
+    got = rf.dequantize(device(x), post=orders, operands=(number,))
+    assert host(got).tolist() == orders(x, number).tolist()
+
+
+def test_integer_operands_must_fit():
+    def lowered(number):
+        return rf.max(
+            np.uint8([3]), post=lambda y, s: rf.math.minimum(y, s + 1), operands=(number,)
+        )
+
+    assert [lowered(-1), lowered(254)] == [0, 3]
+    for number in (255, -2):
+        with pytest.raises(ValueError, match=f"got {number + 1} in post, expected it to fit uint8"):
+            lowered(number)

@@ -60,6 +60,16 @@ def test_lazy_conjugates_and_negations():
         (lambda: rf.rms_norm(np.ones(2), out=[0, 0]), TypeError, "out"),
         (lambda: rf.rms_norm(np.ones(2), out=np.frombuffer(bytes(16))), ValueError, "read-only"),
         (lambda: rf.rms_norm(torch.ones(2), out=torch.ones(1).expand(2)), ValueError, "overlap"),
+        (lambda: rf.rms_norm(np.ones(2), eps=None), TypeError, "eps: got None"),
+        (lambda: rf.vector_norm(np.ones(2), ord="fro"), TypeError, "ord: got 'fro'"),
+        (lambda: rf.embedding_bag(np.eye(3), [[1, 2]], weights=2.0), ValueError, "weights"),
+        (lambda: rf.embedding_bag(np.eye(3), [1, 2], 0), ValueError, "offsets"),
+        (
+            lambda: rf.sum(rf.QuantizedTensor(np.zeros((2, 18), "u1"), "Q4_0")),
+            TypeError,
+            "x: got a Q",
+        ),
+        (lambda: rf.sum(np.ones(2), post=np.exp), TypeError, "rf.math"),
         (lambda: rf.set_num_threads(0), ValueError, "threads"),
     ],
 )
@@ -124,3 +134,18 @@ def test_cupy(cuda, random):
         assert rf.layer_norm(x, out=x) is x
     with pytest.raises(ValueError, match="weight: got an array on cpu"):
         rf.rms_norm(x, values[0])
+
+
+@pytest.mark.parametrize("make", [torch.tensor, np.array])
+def test_options_in_arrays_count_by_their_present_value(make):
+    x, option = np.float32([[1, 2, 3], [4, 5, 6]]), make(0)
+    for value in (0, 1):
+        option[...] = value
+        assert rf.sum(x, option).tolist() == rf.sum(x, (option,)).tolist() == x.sum(value).tolist()
+        assert rf.embedding_bag(x, [[0, 1]], padding_idx=option).tolist() == [x[1 - value].tolist()]
+        assert len(rf.get_rows_backward(x, [0, 0], option + 1)) == value + 1
+
+
+def test_a_jax_weight_beside_a_tensor():
+    jnp = pytest.importorskip("jax.numpy")
+    assert rf.rms_norm(torch.ones(2), jnp.full(2, 3.0), eps=0).equal(torch.full((2,), 3.0))

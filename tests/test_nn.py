@@ -176,3 +176,17 @@ def test_quantized_layers(tmp_path):
     ]
     with pytest.raises(TypeError, match="QuantizedTensor"):
         rowfold.nn.QuantizedLinear(rf.dequantize(embedding.table))
+
+
+def test_quantized_layers_keep_to_their_own_memory_and_shape():
+    data, bias = np.zeros((2, 306), np.uint8), np.ones(2, np.float32)
+    layer = rowfold.nn.QuantizedLinear(rf.QuantizedTensor(data, "Q4_0"), bias)
+    same, narrower = (
+        rowfold.nn.QuantizedLinear(rf.QuantizedTensor(data + n, name), bias * 2).state_dict()
+        for n, name in ((1, "Q4_0"), (2, "Q8_0"))
+    )
+    layer.load_state_dict(same)
+    with pytest.raises(ValueError, match="Q8_0"):
+        layer.load_state_dict(narrower)
+    assert layer.format == "Q4_0" and (layer.data == 1).all()
+    assert not data.any() and bias.tolist() == [1, 1]

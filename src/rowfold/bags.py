@@ -20,6 +20,7 @@ from rowfold.interop.calls import BadIndices, call
 from rowfold.interop.devices import backend_for
 from rowfold.interop.dispatch import public
 from rowfold.interop.libraries import HOST, LIBRARIES, Array, device_of
+from rowfold.interop.options import real_number
 from rowfold.planning.bags import Bags, combine_bags
 from rowfold.planning.job import Job, NeedsCopy
 from rowfold.planning.tables import Table
@@ -94,10 +95,10 @@ def flat_bags(ids: Any, offsets: Any, weights: Any, last: bool) -> tuple[Array, 
         return ids, offsets, weights, last
     sizes = list(map(len, ids))
     if isinstance(weights, list | tuple):
-        if not all(map(np.ndim, weights)) or list(map(len, weights)) != sizes:
+        if not all(hasattr(bag, "__len__") for bag in weights) or list(map(len, weights)) != sizes:
             raise ValueError(f"weights: expected lists of the same lengths as ids, {sizes}")
-        weights = list(chain(*weights))
-    elif weights is not None:
+        weights = [real_number(weight, "weights") for weight in chain(*weights)]
+    elif hasattr(weights, "reshape"):
         weights = weights.reshape(-1)
     return list(chain(*ids)), list(accumulate(sizes, initial=0)), weights, True
 
@@ -107,7 +108,7 @@ def offsets_beside(ids: Array, offsets: Array) -> Array:
     if offsets is None or device_of(offsets) == device:
         return offsets
     if device_of(offsets) in (HOST, None):
-        offsets = np.asarray(offsets, None if len(offsets) else np.int64)
+        offsets = np.asarray(offsets, None if np.size(offsets) else np.int64)
         _check_host_offsets(offsets, len(ids))
         return LIBRARIES[type(ids)].upload(offsets, device or HOST)
     return offsets

@@ -6,6 +6,7 @@ works as usual and each kernel becomes a custom op.
 
 from typing import Any
 
+import numpy as np
 import torch
 
 import rowfold
@@ -20,7 +21,7 @@ def _encoded(value: Any) -> Any:
     if isinstance(value, Operator):
         return "operator", value.name
     if isinstance(value, type):
-        return "plain", value.__name__
+        return "plain", np.dtype(value).name
     return "plain", value
 
 

@@ -6,10 +6,11 @@ from typing import Any
 
 from rowfold.dtypes import computed, is_real_float
 from rowfold.formulas.norms import Backward
-from rowfold.interop.calls import call, frozen
+from rowfold.interop.calls import call
 from rowfold.interop.dispatch import public
 from rowfold.interop.libraries import Array
-from rowfold.norms import NORMS, Axis, checked_eps, checked_floats, cuts_of, fitted
+from rowfold.interop.options import checked_eps, frozen
+from rowfold.norms import NORMS, Axis, checked_floats, cuts_of, fitted
 from rowfold.planning.gather import clear
 from rowfold.planning.gradients import differentiate
 from rowfold.planning.job import Job

@@ -7,9 +7,10 @@ from typing import Any
 
 from rowfold.dtypes import computed, is_real_float
 from rowfold.formulas.norms import Forward, Norm
-from rowfold.interop.calls import call, frozen, takes_list
+from rowfold.interop.calls import call, takes_list
 from rowfold.interop.dispatch import public
 from rowfold.interop.libraries import Array
+from rowfold.interop.options import checked_eps, frozen
 from rowfold.planning.job import Job
 from rowfold.planning.norm_shapes import Cut, group_cuts, per_channel, repeat_cut
 from rowfold.planning.normalize import new_factors, normalize, normalize_stack
@@ -133,12 +134,6 @@ def norm(
     """Any of the norms, for autograd: (y, s or None, factors or None)."""
     arrays = [x, residual, weight, weight_offset or None, bias, checked_eps(eps), None]
     return call(_plan_norm, arrays, (kind, frozen(axis), groups, False, out_dtype, True))
-
-
-def checked_eps(eps: float) -> float:
-    if not eps >= 0:
-        raise ValueError(f"eps: got {eps}, expected a number that is not negative")
-    return float(eps)
 
 
 def checked_floats(**views: View | None) -> dict[str, View]:

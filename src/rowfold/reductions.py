@@ -16,9 +16,10 @@ from rowfold.formulas.monoids import Fold, Monoid, Operator, Winner
 from rowfold.formulas.statistics import Element, Prepared, State
 from rowfold.formulas.tracing import Formula, bound
 from rowfold.formulas.values import Scalar
-from rowfold.interop.calls import call, frozen, takes_list
+from rowfold.interop.calls import call, takes_list
 from rowfold.interop.dispatch import public
 from rowfold.interop.libraries import Array
+from rowfold.interop.options import checked_eps, frozen, real_number
 from rowfold.members import element_casts, members_of
 from rowfold.planning.job import Job
 from rowfold.planning.reduce import reduce as plan_reduce
@@ -83,7 +84,7 @@ def _with_correction(name: str, root: bool, doc: str) -> Callable[..., Array]:
     ) -> Array:
         if correction and ddof:
             raise ValueError("ddof: given together with correction, expected only one of them")
-        lost = float(correction or ddof)
+        lost = real_number(correction or ddof, "correction")
         return _reduce(name, x, axis, keepdims, where, lost, dtype, out, out_dtype, post, operands)
 
     return _publish(function, name, bound(recipes.spread, root, name.startswith("nan")), doc)
@@ -139,14 +140,13 @@ def vector_norm(
 
     For `ord` 0, inf and -inf, S is the count of non-zeros, the largest or the smallest magnitude.
     """
+    ord, eps = real_number(ord, "ord"), checked_eps(eps)
     if not (ord >= 0 or ord == -math.inf):
         raise ValueError(f"ord: got {ord}, expected a positive number, 0, inf or -inf")
     if eps_mode not in ("max", "add"):
         raise ValueError(f"eps_mode: got {eps_mode!r}, expected 'max' or 'add'")
-    if not eps >= 0:
-        raise ValueError(f"eps: got {eps}, expected a number that is not negative")
-    lp = recipes.Lp(float(ord), eps_mode if eps else None, root)
-    return _reduce(lp, x, axis, keepdims, where, float(eps), None, out, out_dtype, post, operands)
+    lp = recipes.Lp(ord, eps_mode if eps else None, root)
+    return _reduce(lp, x, axis, keepdims, where, eps, None, out, out_dtype, post, operands)
 
 
 @public

@@ -15,24 +15,28 @@ from rowfold.formulas import derivatives
 from rowfold.formulas.tracing import Argument, Formula, bound
 from rowfold.formulas.users import trace_post
 from rowfold.interop.libraries import LIBRARIES, Scalars
-from rowfold.interop.pytorch import as_tensor, torch_type
+from rowfold.interop.pytorch import as_tensor, concrete, torch_type
 from rowfold.planning.job import type_after
 
 _READY = {Tensor, torch.nn.Parameter, type(None)}
 
 
-def first_order_only() -> None:
+def incoming(grad: Any) -> Any:
+    """The gradient that a backward pass was handed, in memory that kernels can read."""
     if torch.is_grad_enabled():
         raise NotImplementedError("second derivatives (create_graph=True) are not provided")
+    if grad is None:
+        return None
+    return grad.to_dense() if grad.is_sparse else grad.clone() if grad._is_zerotensor() else grad
 
 
 def tensors(*values: Any) -> list[Any]:
-    """Each as a tensor beside the others, or None."""
+    """Each as a tensor beside the others, or None. Autograd cannot see a NumPy array change."""
     if {*map(type, values)} <= _READY:
         return list(values)
     device = next(value.device for value in values if isinstance(value, Tensor))
     return [
-        v if v is None or isinstance(v, Tensor) else as_tensor(np.asarray(v), device)
+        v if v is None or isinstance(v, Tensor) else as_tensor(np.array(concrete(v)), device)
         for v in values
     ]
 
@@ -69,7 +73,7 @@ class _Post(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        first_order_only()
+        grad = incoming(grad)
         args = [n if t is None else t for t, n in zip(ctx.saved_tensors, ctx.numbers, strict=True)]
 
         def of(which: int) -> Tensor:
@@ -103,7 +107,9 @@ def finished(
     ]
     real_only(*args)
     views = [LIBRARIES[type(arg)].view(arg, 0, "operands") for arg in args]
-    formula, constants = trace_post(post, tuple(Argument(computed(v.dtype), v.weak) for v in views))
+    formula, constants, *_ = trace_post(
+        post, tuple(Argument(computed(v.dtype), v.weak) for v in views)
+    )
     if out_dtype is None:
         dtype = torch_type(type_after(as_dtype(natural, "x"), formula))
     if dtype.is_complex:

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from rowfold import norms
-from rowfold.autograd.common import finished, first_order_only, summed_to, tensors, working_type
+from rowfold.autograd.common import finished, incoming, summed_to, tensors, working_type
+from rowfold.interop.options import real_number
 from rowfold.norm_gradients import norm_backward
 
 
@@ -28,7 +29,7 @@ class _Norm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, added: Tensor | None = None) -> tuple[Any, ...]:
-        first_order_only()
+        grad, added = incoming(grad), added if added is None else incoming(added)
         x, weight, bias, factors = ctx.saved_tensors
         kind, eps, axis, groups, offset, _ = ctx.settings
         _, trains_weight, trains_bias, trains_residual, _ = ctx.needs_input_grad
@@ -102,7 +103,7 @@ def norm(
         default_eps if eps is None else eps,
         axis,
         groups,
-        weight_offset,
+        real_number(weight_offset, "weight_offset"),
         out_dtype if fused else working_type(x.dtype),
     )
     result = _apply(x, weight, bias, residual, settings)

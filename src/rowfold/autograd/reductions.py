@@ -13,7 +13,7 @@ from torch import Tensor
 from rowfold import reductions
 from rowfold.autograd.common import (
     finished,
-    first_order_only,
+    incoming,
     mapped,
     real_only,
     tensors,
@@ -184,13 +184,15 @@ class _Reduction(torch.autograd.Function):
     ) -> Tensor:
         y = function(x, axis=axes, keepdims=True, where=where, **options)
         needs_values = name not in ("sum", "mean") or where is not None
-        ctx.save_for_backward(*((x, y, where) if needs_values else ()))
+        # Where the slope does not depend on y, the caller may change y in place.
+        kept = None if name.removeprefix("nan") in ("sum", "mean", "var") else y
+        ctx.save_for_backward(*((x, kept, where) if needs_values else ()))
         ctx.call = name, axes, options, x.shape, x.dtype
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        first_order_only()
+        grad = incoming(grad)
         name, axes, options, shape, dtype = ctx.call
         if not (saved := ctx.saved_tensors):
             count = math.prod(shape[axis] for axis in axes) if name == "mean" else 1
@@ -198,7 +200,7 @@ class _Reduction(torch.autograd.Function):
         x, y, where = saved
         skips_nan = name.startswith("nan")
         slope, operands = _SLOPES[name.removeprefix("nan")](
-            _Call(x, y, axes, where, skips_nan, options)
+            _Call(x, grad if y is None else y, axes, where, skips_nan, options)
         )
         formula = bound(_gradient, slope, skips_nan)
         dx = mapped(formula, dtype, x, grad, True if where is None else where, *operands)

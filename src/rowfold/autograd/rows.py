@@ -12,7 +12,7 @@ from torch import Tensor
 from rowfold import bags, reductions, rows
 from rowfold.autograd.common import (
     finished,
-    first_order_only,
+    incoming,
     mapped,
     real_only,
     tensors,
@@ -56,7 +56,7 @@ class Lookup(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        first_order_only()
+        grad = incoming(grad)
         (ids,), (*batch, count, _) = ctx.saved_tensors, ctx.shape
         if batch:  # as one tall table, in which a bad id must stay bad
             starts = torch.arange(math.prod(batch), device=ids.device) * count
@@ -120,7 +120,7 @@ class _Bags(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        first_order_only()
+        grad = incoming(grad)
         table, weights, ids, offsets, y = ctx.saved_tensors
         table, mode, padding = (
             ctx.quantized if table is None else table,

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rowfold import ops, scans
 from rowfold.autograd.common import (
-    first_order_only,
+    incoming,
     mapped,
     real_only,
     summed_to,
@@ -24,7 +24,7 @@ from rowfold.formulas import math as m
 from rowfold.formulas.monoids import Monoid, Operator
 from rowfold.formulas.tracing import bound
 from rowfold.formulas.values import Scalar
-from rowfold.interop.pytorch import torch_type
+from rowfold.interop.pytorch import concrete, torch_type
 
 
 class _Direction(NamedTuple):
@@ -114,7 +114,7 @@ class _Scan(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *_: Any) -> tuple[Any, ...]:
-        first_order_only()
+        grad = incoming(grad)
         op, way, options, dtype = ctx.call
         exclusive = options.get("exclusive", False)
         grad = way.late(grad) if options.get("include_initial") else grad
@@ -166,7 +166,7 @@ class _Recurrence(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        first_order_only()
+        grad = incoming(grad)
         (a, initial, reset, h), (way, numbers, dtype) = ctx.saved_tensors, ctx.call
         trains_a, _, trains_initial, *_ = ctx.needs_input_grad
         if grad.shape[way.axis] == 0:
@@ -208,7 +208,7 @@ def _recurrence(
     reset: Any = None,
     reverse: bool = False,
 ) -> Tensor:
-    given = (a, b, initial, reset)
+    given = [concrete(value) for value in (a, b, initial, reset)]
     pairs = zip(given, tensors(*given), (True, False, True, False), strict=True)
     a, b, initial, reset = (v if weak and type(v) in (int, float) else t for v, t, weak in pairs)
     real_only(a, b, initial)

@@ -237,11 +237,17 @@ class Instructions(Emitter):
         build.position_at_end(after)
 
     def _as_written(self) -> Any:
-        """Skeletons unroll for themselves; LLVM doing it again only costs compile time."""
+        """Skeletons unroll and vectorize for themselves; on a deep formula LLVM may never finish."""
         module = self.builder.module
-        hint = module.add_metadata([ir.MetaDataString(module, "llvm.loop.unroll.disable")])
-        loop = module.add_metadata([ir.MetaDataString(module, self.builder.block.name)])
-        loop.operands = (loop, hint)
+        loop, rolled, scalar = (
+            module.add_metadata([ir.MetaDataString(module, name), *values])
+            for name, *values in (
+                [self.builder.block.name],
+                ["llvm.loop.unroll.disable"],
+                ["llvm.loop.vectorize.enable", ir.IntType(1)(0)],
+            )
+        )
+        loop.operands = (loop, rolled, scalar)
         return loop
 
     @contextmanager

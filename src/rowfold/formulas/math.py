@@ -165,9 +165,10 @@ def pow(x: Scalar, y: Scalar) -> Scalar:
         if y < 0:
             raise ValueError(f"an integer cannot be raised to the negative power {y}")
         return integer_power(base, int(y)) if y else result
+    vanishes = (y < 0) & (base != 1) & (base != -1)
     for bit in range(8 * y.dtype.itemsize):
         result, base = choose((y >> bit) & 1, result * base, result), base * base
-    return result
+    return choose(vanishes, 0, result)
 
 
 @_formula

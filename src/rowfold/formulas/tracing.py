@@ -95,6 +95,7 @@ class Tracer(Scope):
         self.nodes: dict[Node, int] = {}
         self.inputs = 0
         self.constants: list[float] = []
+        self.narrowed: list[tuple[int, DType]] = []  # Python integers, and the types they must fit
 
     def record(
         self, op: str, dtype: DType, args: Sequence[Value] = (), detail: Any = None
@@ -119,6 +120,8 @@ class Tracer(Scope):
         return self.record("constant", dtype, detail=np.asarray(number, dtype).tobytes())
 
     def apply(self, op: str, dtype: DType, *args: Value) -> Value:
+        if op == "cast" and args[0].weak and args[0].dtype.kind == "i" and dtype.kind in "iu":
+            self.narrowed.append((args[0].ref, dtype))
         return self.record(op, dtype, args)
 
     def call(self, function: Callable[..., Value], *args: Value) -> Value:

@@ -2,13 +2,17 @@
 
 import dis
 import sys
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from rowfold.dtypes import DType
 from rowfold.formulas import math
-from rowfold.formulas.tracing import Argument, Bound, Formula, Tracer
+from rowfold.formulas.tracing import Argument, Bound, Formula, Tracer, replay
+from rowfold.formulas.values import HOST, Value
 
 _PLAIN = frozenset((bool, int, str, type(None)))
 _FIXED = frozenset(id(getattr(math, name)) for name in math.__all__)
@@ -20,6 +24,21 @@ _MOST_REMEMBERED = 1024
 class Traced(NamedTuple):
     formula: Formula
     constants: tuple[float, ...]
+    narrowed: tuple[tuple[int, DType], ...] = ()  # see `Tracer`
+    operands: tuple[int | None, ...] = ()  # the node of each that is a real number
+
+    def check_integers(self, operands: Sequence[Any]) -> None:
+        """As in NumPy, a Python integer must fit the type that it meets."""
+
+        def value(number: int) -> Value:
+            node = self.formula.nodes[number]
+            if node.op == "input":
+                return HOST.constant(operands[self.operands.index(number)], node.dtype)
+            return replay(HOST, node, [value(arg) for arg in node.args])
+
+        for number, dtype in self.narrowed:
+            if not np.iinfo(dtype).min <= (got := int(value(number).ref)) <= np.iinfo(dtype).max:
+                raise ValueError(f"operands: got {got} in post, expected it to fit {dtype}")
 
 
 _remembered: dict[Hashable, Traced] = {}
@@ -70,10 +89,12 @@ def trace_post(post: Callable[..., Any], arguments: tuple[Any, ...]) -> Traced:
     if not callable(post):
         raise TypeError(f"post: got {type(post).__name__}, expected a function")
     tracer = Tracer(hoist=True)
-    result = post(*_proxies(tracer, arguments))
+    proxies = _proxies(tracer, arguments)
+    result = _called(post, proxies)
     if result is None or isinstance(result, tuple | list):
         raise TypeError(f"post: returned {type(result).__name__}, expected one scalar")
-    traced = Traced(tracer.finish([result]), tuple(tracer.constants))
+    nodes = tuple(getattr(proxy, "ref", None) for proxy in proxies[1:])
+    traced = Traced(tracer.finish([result]), tuple(tracer.constants), tuple(tracer.narrowed), nodes)
     return _remember(known, arguments, traced)
 
 
@@ -83,7 +104,7 @@ def trace_combine(combine: Callable[..., Any], state: Any) -> Formula:
     traced = _remembered.get((known, combine_key))
     if traced is None:
         tracer = Tracer()
-        result = combine(*_proxies(tracer, (state, state)))
+        result = _called(combine, _proxies(tracer, (state, state)))
         wanted = None if isinstance(state, Argument) else len(state)
         got = len(result) if isinstance(result, tuple | list) else None
         if result is None or got != wanted:
@@ -92,6 +113,14 @@ def trace_combine(combine: Callable[..., Any], state: Any) -> Formula:
         formula = tracer.finish([result] if wanted is None else result)
         traced = _remember(known, combine_key, Traced(formula, ()))
     return traced.formula
+
+
+def _called(formula: Callable[..., Any], proxies: Any) -> Any:
+    try:
+        return formula(*proxies)
+    except TypeError as error:
+        error.add_note("A formula gets stand-ins for scalars, on which operators and rf.math work.")
+        raise
 
 
 def _proxies(tracer: Tracer, arguments: Any) -> Any:

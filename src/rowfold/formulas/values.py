@@ -14,7 +14,18 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from rowfold.dtypes import BOOL, FLOAT32, FLOAT64, INT8, DType, as_dtype, computed, unsigned
+from rowfold.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT8,
+    INT64,
+    UINT64,
+    DType,
+    as_dtype,
+    computed,
+    unsigned,
+)
 
 Scalar = Any  # a Value, a Complex, or a Python or NumPy number
 
@@ -169,6 +180,14 @@ def _compare(op: str, a: Scalar, b: Scalar) -> Value:
         if type(arg) is int and dtype.kind in "iu":
             limits = np.iinfo(dtype)
             dtype = dtype if limits.min <= arg <= limits.max else FLOAT64
+        elif isinstance(arg, Value) and arg.weak and dtype == UINT64:
+            # Against a negative number, any unsigned one compares as 1 does against 0.
+            a, b = (
+                select(arg < 0, int(v is not arg), arg.view(UINT64) if v is arg else v)
+                for v in (a, b)
+            )
+        elif isinstance(arg, Value) and arg.weak and dtype.kind in "iu":
+            dtype = INT64
     return scope.apply(op, BOOL, convert(scope, a, dtype), convert(scope, b, dtype))
 
 
@@ -240,6 +259,9 @@ class Proxy:
             "a formula cannot branch on a traced value (if, and, or, min, max); "
             "use rf.math.where, &, |, rf.math.minimum or rf.math.maximum"
         )
+
+    def __round__(self, digits: Any = None) -> NoReturn:
+        raise TypeError("round() cannot see a traced value; use rf.math.round")
 
     def __float__(self) -> NoReturn:
         raise TypeError("a traced value is not a Python number; use the functions in rf.math")

@@ -27,6 +27,7 @@ from rowfold.interop.libraries import (
     Library,
     float_bits,
 )
+from rowfold.interop.options import by_value
 from rowfold.planning.job import Job, NeedsCopy
 from rowfold.planning.views import View
 
@@ -102,11 +103,6 @@ _post_arguments: dict[Hashable, tuple[Any, ...]] = {}
 _list_names: dict[Planner, Callable[[int], list[str]]] = {}
 
 
-def frozen(axis: Any) -> Any:
-    """Options are part of a plan's key, so they must hash."""
-    return tuple(axis) if type(axis) is list else axis
-
-
 def forget_plans() -> None:
     _plans.clear()
     _post_arguments.clear()
@@ -135,13 +131,20 @@ def call(
     key = tuple(layouts)
 
     traced = None
-    if post is None:
-        plan = _plans.get(key)
-    else:
-        arguments = _post_arguments.get(key)
-        traced = None if arguments is None else trace_post(post, arguments)
-        plan = _plans.get((key, traced and traced.formula))
+    try:
+        if post is None:
+            plan = _plans.get(key)
+        else:
+            arguments = _post_arguments.get(key)
+            traced = None if arguments is None else trace_post(post, arguments)
+            plan = _plans.get((key, traced and traced.formula))
+    except TypeError:
+        if by_value(options) is options:
+            raise
+        plan = None
     if plan is None:
+        if (plain := by_value(options)) is not options:
+            return call(planner, arrays[:count], plain, post, arrays[count:])
         library, device = common_place(planner, arrays, count)
         if _convert_sequences(planner, arrays, count, library, device):
             return call(planner, arrays[:count], options, post, arrays[count:])
@@ -154,20 +157,22 @@ def call(
         traced, plan = job.traced, Plan(job, views, returned, library, device)
         _remember(key, job, plan)
 
+    if traced is not None:
+        if traced.narrowed:
+            traced.check_integers(operands)
+        slots += map(float_bits, traced.constants)
     if plan.outs:
         overlapping = plan.overlapping(slots)
         if overlapping is not None:
             return _with_copy(overlapping, planner, arrays, count, options, post)
         for slot in plan.outs:
             LIBRARIES[type(arrays[slot])].before_writing(arrays[slot])
-    if traced is not None:
-        slots += map(float_bits, traced.constants)
     for allocate in plan.allocators:
         array, slot = allocate()
         arrays.append(array)
         slots.append(slot)
     if plan.run(slots):
-        raise BadIndices
+        raise BadIndices("ids or offsets: got one that is out of range")
     return plan.pick(arrays)
 
 
@@ -232,6 +237,8 @@ def _convert_sequences(
         ):
             if name == "out":
                 raise TypeError(f"out: got {type(array).__name__}, expected an array")
+            if hasattr(array, "with_data"):
+                raise TypeError(f"{name}: got a QuantizedTensor, expected an array; dequantize it")
             host = np.asarray(array)
             NUMPY.view(NUMPY.clone(host), n, name)  # refuses text and objects by name
             arrays[n], converted = library.upload(host, device), True

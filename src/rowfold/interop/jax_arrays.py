@@ -55,7 +55,11 @@ def handle(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str
         return map_arrays(
             lambda t: jax.dlpack.from_dlpack(t.contiguous()), lambda v: hasattr(v, "dtype"), result
         )
-    return map_arrays(lambda a: jax.device_put(a, places[0]), lambda v: hasattr(v, "dtype"), result)
+    return map_arrays(
+        lambda a: jax.device_put(a, places[0]),
+        lambda v: isinstance(v, np.ndarray | np.generic),
+        result,
+    )
 
 
 def _hold(tensors: list[Any]) -> None:

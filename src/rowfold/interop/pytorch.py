@@ -29,7 +29,7 @@ from rowfold.planning.job import NeedsCopy
 from rowfold.planning.views import View, alignment_of
 
 _HUGE_FROM = 1 << 22
-_grad_enabled = torch.is_grad_enabled
+_grad_enabled, _dispatch_modes = torch.is_grad_enabled, torch._C._len_torch_dispatch_stack
 
 
 @cache
@@ -56,6 +56,15 @@ def torch_type(dtype: DType) -> torch.dtype:
     return getattr(torch, dtype.name)
 
 
+def concrete(value: Any) -> Any:
+    """With the symbolic numbers of a trace fixed at their present values."""
+    if type(value) is tuple:
+        return tuple(map(concrete, value))
+    if isinstance(value, torch.SymInt):
+        return int(value)
+    return float(value) if isinstance(value, torch.SymFloat) else value
+
+
 class PyTorch(Library):
     def __init__(self) -> None:
         names, linked = (
@@ -70,6 +79,8 @@ class PyTorch(Library):
             raise Redirect("rowfold.autograd")
         if forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None:
             raise NotImplementedError("forward-mode derivatives are not provided")
+        if _dispatch_modes():
+            import_module("rowfold.interop.symbolic").defer_if_recorded()
         try:
             address, shape, strides, dtype = (
                 array.data_ptr(),
@@ -98,6 +109,8 @@ class PyTorch(Library):
 
     def view(self, array: Array, slot: int, argument: str) -> View:
         dtype, address = as_dtype(array.dtype, argument), array.data_ptr()
+        if torch.jit.is_tracing():
+            raise TypeError(f"{argument}: got a tensor under torch.jit.trace; use torch.export")
         if array.is_neg() or array.is_conj():
             raise NeedsCopy(slot)
         if not address and array.numel():
@@ -160,7 +173,7 @@ def library_for(kind: type) -> Library:
         and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
     ):
         return PYTORCH
-    if kind is torch.Size:
+    if issubclass(kind, tuple | list):
         return SEQUENCES
     if kind.__name__ == "DTensor":
         return Redirecting("rowfold.distributed")

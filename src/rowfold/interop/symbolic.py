@@ -15,12 +15,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from rowfold.dtypes import as_dtype
 from rowfold.interop import calls
 from rowfold.interop.libraries import Array, Deferred, Device, Redirect
-from rowfold.interop.pytorch import PyTorch, torch_device, torch_type
+from rowfold.interop.pytorch import PyTorch, concrete, torch_device, torch_type
 from rowfold.planning.views import View
 
 
@@ -99,18 +100,6 @@ def _(recipe: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
     ]
 
 
-def _concrete(option: Any) -> Any:
-    if isinstance(option, tuple) and type(option) is tuple:
-        return tuple(map(_concrete, option))
-    return (
-        int(option)
-        if isinstance(option, torch.SymInt)
-        else float(option)
-        if isinstance(option, torch.SymFloat)
-        else option
-    )
-
-
 class Symbolic(PyTorch):
     def read(self, array: Array) -> tuple[Hashable, int]:
         if array.requires_grad and torch.is_grad_enabled():
@@ -136,16 +125,14 @@ class Symbolic(PyTorch):
         tensors = [array for array in arrays if isinstance(array, Tensor)]
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
             raise Redirect("rowfold.autograd")
-        arrays = list(map(_concrete, arrays))
+        arrays = list(map(concrete, arrays))
         _, device = calls.common_place(planner, arrays, count)
         for n, array in enumerate(arrays):
             if isinstance(array, list | tuple | np.ndarray):
                 arrays[n] = self.upload(np.asarray(array), device)
         numbers = tuple(Tensor if isinstance(array, Tensor) else array for array in arrays)
         sizes = [option for option in options if isinstance(option, torch.SymInt)]
-        fixed = tuple(
-            torch.SymInt if isinstance(o, torch.SymInt) else _concrete(o) for o in options
-        )
+        fixed = tuple(torch.SymInt if isinstance(o, torch.SymInt) else concrete(o) for o in options)
         recipe = _Recipe(planner, numbers, count, fixed, post)
         tensors = [array for array in arrays if isinstance(array, Tensor)]
         results = iter(call_op(base64.b64encode(pickle.dumps(recipe)).decode(), tensors, sizes))
@@ -161,3 +148,9 @@ class Symbolic(PyTorch):
 
 
 SYMBOLIC = Symbolic()
+
+
+def defer_if_recorded() -> None:
+    """`make_fx` records real tensors too, and would take a kernel's result for a constant."""
+    if get_proxy_mode() is not None:
+        raise Deferred(SYMBOLIC.defer)

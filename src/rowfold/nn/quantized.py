@@ -5,13 +5,23 @@ from __future__ import annotations
 import os
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 import rowfold as rf
-from rowfold.autograd.common import first_order_only
+from rowfold.autograd.common import incoming
 from rowfold.interop.pytorch import as_tensor
 from rowfold.nn.layers import Embedding
+
+
+def _own_tensor(array: Any, device: Any) -> Tensor:
+    """Training and loading write into a layer, which must not reach the caller's NumPy array."""
+    return as_tensor(np.array(array) if isinstance(array, np.ndarray) else array, device)
+
+
+def _format_and_layout(state: Tensor) -> list[str]:
+    return bytes(state.tolist()).decode().split()
 
 
 class _QuantizedLayer(nn.Module):
@@ -26,7 +36,7 @@ class _QuantizedLayer(nn.Module):
         if table.ndim != 2:
             raise ValueError(f"table: got shape {table.shape}, expected a matrix")
         self.format, self.layout, self.shape = table.format, table.layout, table.shape
-        self.register_buffer("data", as_tensor(table.data, None))
+        self.register_buffer("data", _own_tensor(table.data, None))
 
     @property
     def table(self) -> rf.QuantizedTensor:
@@ -42,7 +52,18 @@ class _QuantizedLayer(nn.Module):
         )
 
     def set_extra_state(self, state: Tensor) -> None:
-        self.format, self.layout = bytes(state.tolist()).decode().split()
+        self.format, self.layout = _format_and_layout(state)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        data, extra = state.get(prefix + "data"), state.get(prefix + "_extra_state")
+        if data is not None and extra is not None:
+            format, layout = _format_and_layout(extra)
+            stored = rf.QuantizedTensor(data, format, layout=layout)
+            if (stored.shape, data.shape) != (self.shape, self.data.shape):
+                raise ValueError(
+                    f"{prefix}data: got {stored}, expected one as large as {self.table}"
+                )
+        super()._load_from_state_dict(state, prefix, *args)
 
 
 class QuantizedEmbedding(_QuantizedLayer):
@@ -88,7 +109,7 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        first_order_only()
+        grad = incoming(grad)
         dx = dbias = None
         if ctx.needs_input_grad[0]:
             table = rf.QuantizedTensor(ctx.saved_tensors[0], ctx.format, layout=ctx.layout)
@@ -110,7 +131,7 @@ class QuantizedLinear(_QuantizedLayer):
         super().__init__(table)
         self.out_features, self.in_features = table.shape
         if bias is not None and not isinstance(bias, nn.Parameter):
-            bias = nn.Parameter(as_tensor(bias, self.data.device))
+            bias = nn.Parameter(_own_tensor(bias, self.data.device))
         if bias is not None and bias.shape != table.shape[:1]:
             raise ValueError(f"bias: got shape {tuple(bias.shape)}, expected {table.shape[:1]}")
         self.register_parameter("bias", bias)
