@@ -95,6 +95,7 @@ REGIMES = {
     "short rows": ((4203, 7), 1),
     "rows of a few vectors": ((83, 29), 1),
     "aligned rows": ((3, 2052), 1),
+    "short pieces": ((3, 130, 11), (0, 2)),
     "channels": ((20, 5, 14, 14), (0, 2, 3)),
     "every other axis": ((6, 5, 7, 9, 33), (0, 2, 4)),
     "long split axes": ((2, 3, 70_000), (0, 2)),

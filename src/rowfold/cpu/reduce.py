@@ -203,6 +203,9 @@ def _read_down(
     if rows == TILE and rich:
         for row in range(TILE, 2 * TILE):
             prefetch(k, Cursor((source,), (offset + row * gap,)), across)
+    if mask is not None:  # narrow columns would wait for memory at every row
+        for row in {0, rows // 2}:
+            prefetch(k, Cursor((source,), (offset + row * gap,)), across, _AHEAD)
     return [k.read(source, offset + row * gap, step, mask)[0] for row in range(rows)]
 
 

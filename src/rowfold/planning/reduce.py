@@ -82,11 +82,12 @@ def has_short_runs(lead: View, kept: int) -> bool:
 
 def _by_columns(lane_row: int, lead: View, kept: int, steady: bool) -> bool:
     across, along = abs(lead.strides[kept - 1]), abs(lead.strides[-1])
-    short = math.prod(lead.shape[kept:]) <= lane_row
+    count = math.prod(lead.shape[kept:])
     if steady:
-        return short or along > LONGEST_LANE_STEP
-    if short:
-        return across <= lane_row or across < along or along == 1
+        return count <= lane_row or along > LONGEST_LANE_STEP
+    in_short_pieces = along == 1 and lead.shape[-1] <= lane_row <= lead.shape[kept - 1]
+    if count <= lane_row or (in_short_pieces and count < 4 * SHORT_RUN):
+        return across <= lane_row or along > 0
     return across != 0 and (across < along or along == 0)
 
 
