@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from rowfold.interop.dispatch import map_arrays
 from rowfold.interop.pieces import Extent, Piece
-from rowfold.planning.views import checked_axes, dense_strides
+from rowfold.planning.views import ceil_div, checked_axes, dense_strides
 from rowfold.quantized import QuantizedTensor
 from rowfold.rows import bad_id, dequantize, get_rows
 from rowfold.scans import scanned_axis
@@ -65,7 +65,7 @@ class _Split:
     def span(self) -> tuple[int, int]:
         """This rank's part of the sharded axis."""
         size = self.shape[self.dim]
-        chunk = -(-size // self.mesh.size(self.mesh_axis))
+        chunk = ceil_div(size, self.mesh.size(self.mesh_axis))
         return min(self.rank * chunk, size), min((self.rank + 1) * chunk, size)
 
     def local(self, value: Any, dim: int | None) -> Any:

@@ -30,11 +30,14 @@ def incoming(grad: Any) -> Any:
     return grad.to_dense() if grad.is_sparse else grad.clone() if grad._is_zerotensor() else grad
 
 
-def tensors(*values: Any) -> list[Any]:
-    """Each as a tensor beside the others, or None. Autograd cannot see a NumPy array change."""
+def tensors(*values: Any, beside: Sequence[Any] = ()) -> list[Any]:
+    """Each as a tensor or None, on the device of the first tensor among them or in `beside`.
+
+    NumPy arrays are copied, since autograd cannot see them change.
+    """
     if {*map(type, values)} <= _READY:
         return list(values)
-    device = next(value.device for value in values if isinstance(value, Tensor))
+    device = next(value.device for value in (*values, *beside) if isinstance(value, Tensor))
     return [
         v if v is None or isinstance(v, Tensor) else as_tensor(np.array(concrete(v)), device)
         for v in values

@@ -29,7 +29,7 @@ class _Norm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, added: Tensor | None = None) -> tuple[Any, ...]:
-        grad, added = incoming(grad), added if added is None else incoming(added)
+        grad, added = incoming(grad), incoming(added)
         x, weight, bias, factors = ctx.saved_tensors
         kind, eps, axis, groups, offset, _ = ctx.settings
         _, trains_weight, trains_bias, trains_residual, _ = ctx.needs_input_grad
@@ -90,7 +90,7 @@ def norm(
     post: Any = None,
     operands: Sequence[Any] = (),
 ) -> Any:
-    x, weight, bias, residual, *_ = tensors(x, weight, bias, residual, *operands)
+    x, weight, bias, residual = tensors(x, weight, bias, residual, beside=operands)
     if repeat:
         weight, bias = _tiled(weight, x), _tiled(bias, x)
     fused = (

@@ -220,7 +220,7 @@ def _reduction(
     operands: Sequence[Any] = (),
     **options: Any,
 ) -> Tensor:
-    x, where, *_ = tensors(x, where, *operands)
+    x, where = tensors(x, where, beside=operands)
     natural = (
         x.dtype if options.get("dtype") is None else torch_type(as_dtype(options["dtype"], "dtype"))
     )

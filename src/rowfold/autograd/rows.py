@@ -35,7 +35,7 @@ def _as_table(table: Any, *others: Any) -> tuple[Any, Tensor, torch.dtype]:
     if isinstance(table, QuantizedTensor):
         table = table if isinstance(table.data, Tensor) else table.to("cpu")
         return table, table.data, torch.float32
-    table = tensors(table, *others)[0]
+    (table,) = tensors(table, beside=others)
     return table, table, table.dtype
 
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from rowfold.cpu.emitter import LANES, lesser
-from rowfold.cpu.gather import each_vector
+from rowfold.cpu.gather import each_vector, read_id
 from rowfold.cpu.memory import Cpu, Stack
 from rowfold.cpu.reduce import panel_vectors
 from rowfold.cpu.tasks import Tiling, along, each_piece, operands, submit
@@ -67,14 +68,16 @@ def plan(job: Job, work: Bagging) -> None:
     )
 
 
+def _id_at(k: Cpu, ids: Operand, position: Value) -> Value:
+    return read_id(k, Cursor.start([ids]).moved(0, position))
+
+
 def combine_bags(k: Cpu, task: Value, tiling: Tiling, work: Arguments) -> None:
     statistic, nothing = work.statistic, k.identity(work.statistic)
     states = Stack(k, [part.dtype for part in nothing], _panel(statistic))
     values = work.decoding.format.values if work.decoding else 1
 
-    def id_at(position: Value) -> Value:
-        (offset,) = Cursor.start([work.ids]).moved(0, position).offsets
-        return k.read_one(work.ids, offset).astype(INT64)
+    id_at = partial(_id_at, k, work.ids)
 
     def absorb_rows(table: Cursor, positions: list[Value], count: Value) -> None:
         ids = list(map(id_at, positions))
@@ -118,13 +121,12 @@ def combine_bags(k: Cpu, task: Value, tiling: Tiling, work: Arguments) -> None:
             with k.loop(0, count * values, LANES) as start:
                 states[start // LANES] = nothing
             singles, table = span.levels[0], Cursor.start(work.table).moved(1, column)
-            tile = 1 if work.decoding else _TILE  # a decoder is too much code to repeat
-            tiled = singles.length - singles.length % tile
-            for rows, first, stop in [(tile, 0, tiled), (1, tiled, singles.length)][
-                : 1 + (tile > 1)
-            ]:
-                with k.loop(first, stop, rows) as single:
+            done: Scalar = 0
+            for rows in (1,) if work.decoding else (_TILE, 1):  # a decoder is too large to repeat
+                stop = singles.length - singles.length % rows
+                with k.loop(done, stop, rows) as single:
                     absorb_rows(table, [singles.at(single + n) for n in range(rows)], count)
+                done = stop
             for pieces, items in zip(work.pieces, span.levels[1:], strict=True):
                 with k.loop(0, items.length) as number:
                     piece = Cursor.start(pieces).moved(0, items.at(number))
@@ -175,8 +177,7 @@ def counting_sort(
     count: Value,
     rows: Value,
 ) -> None:
-    def id_at(position: Value) -> Value:
-        return k.read_one(ids, *Cursor.start([ids]).moved(0, position).offsets).astype(INT64)
+    id_at = partial(_id_at, k, ids)
 
     def add(index: Value, amount: Scalar) -> Value:
         before = k.fetch(offsets.base, INT64, offsets.offset + index)

@@ -60,9 +60,8 @@ class Normalization(NamedTuple):
     factors: Sequence[View]  # where to keep each row's, if anywhere
     kept: int
     stack: Shape = ()  # slots that the first input takes in turn, along the first axis
-    line_sums: Sequence[
-        View
-    ] = ()  # in place of column sums: their terms, summed along the last axis
+    # In place of column sums: their terms, summed along the last axis.
+    line_sums: Sequence[View] = ()
 
 
 class Scanning(NamedTuple):
