@@ -104,6 +104,23 @@ def test_group_norm(device, random, shape, groups, order):
     )
 
 
+@pytest.mark.parametrize("length", [300, 530])
+def test_long_columns(device, random, length):
+    grad, x, weight, bias = (draw(random, (length, width)) for width in (12, 12, 1, 1))
+    check(device, "layer_norm", grad, x, weight, bias, axis=0)
+
+
+@pytest.mark.parametrize(("channels", "side"), [(6, 61), (2, 101)])
+def test_large_groups_under_autograd(device, random, channels, side):
+    arrays = [draw(random, (2, channels, side, side)) + 5, *draw(random, (2, channels))]
+    leaves = [torch.tensor(a, device=device.torch_device, requires_grad=True) for a in arrays]
+    grad, (x, weight, bias) = draw(random, arrays[0].shape), leaves
+    rf.group_norm(x, 2, weight, bias).backward(torch.tensor(grad, device=x.device))
+    expected = by_autograd("group_norm", grad, *arrays, groups=2)
+    for leaf, theirs, scale in zip(leaves, expected, (None, 4 * side, 4 * side), strict=True):
+        assert_close(leaf.grad, theirs, scale=scale, ulps=12)
+
+
 def test_group_norm_of_cropped_images(device, random):
     grad, x = (draw(random, (2, 6, 9, 24))[..., 2:21] for _ in range(2))
     check(device, "group_norm", grad, x, draw(random, 6), draw(random, 6), groups=2)

@@ -47,13 +47,15 @@ def test_result_has_the_memory_order_of_x(device, random):
     assert host(rf.rms_norm(device(x))).strides == x.strides
 
 
+ARRANGEMENTS = {"short": 1, "wide": 700, "streamed": 20_000, "split": 140_000}
+ARRANGEMENTS |= {"columns": 40, "long columns": 270}
+
+
 def spread_out(values, arrangement):
     """A short row, tiled and laid out so that each kind of plan gets it."""
-    repeats = {"short": 1, "wide": 700, "streamed": 20_000, "split": 140_000, "columns": 40}[
-        arrangement
-    ]
+    repeats = ARRANGEMENTS[arrangement]
     x = np.tile(values, (1 if repeats > 1000 else 8, repeats))
-    return np.asfortranarray(x) if arrangement == "columns" else x
+    return np.asfortranarray(x) if arrangement.endswith("columns") else x
 
 
 HARD_ROWS = {
@@ -75,7 +77,7 @@ HARD_ROWS = {
 }
 
 
-@pytest.mark.parametrize("arrangement", ["short", "wide", "streamed", "split", "columns"])
+@pytest.mark.parametrize("arrangement", ARRANGEMENTS)
 @pytest.mark.parametrize("case", HARD_ROWS)
 def test_hard_rows(device, case, arrangement):
     if device.name == "interpreter" and arrangement in ("streamed", "split") and " " in case:
@@ -89,7 +91,7 @@ def test_hard_rows(device, case, arrangement):
     )
 
 
-@pytest.mark.parametrize("arrangement", ["short", "columns"])
+@pytest.mark.parametrize("arrangement", ["short", "columns", "long columns"])
 @pytest.mark.parametrize("values", [[3e200, 4e200], [3e-200, 4e-200], [1e15, 1e15 + 1]])
 def test_hard_rows_in_float64(device, values, arrangement):
     check(device, "layer_norm", spread_out(np.array(values), arrangement), eps=0)
@@ -113,8 +115,9 @@ def test_a_row_has_the_same_bits_anywhere(device, random, name, width):
     assert_same_bits(function(device(shifted)), batch[3])
 
 
-def test_a_column_has_the_same_bits_in_any_batch(device, random):
-    x = device(draw(random, (device.size(5000, 70), 40)))
+@pytest.mark.parametrize("length", [70, 5000])
+def test_a_column_has_the_same_bits_in_any_batch(device, random, length):
+    x = device(draw(random, (device.size(length, min(length, 530)), 40)))
     batch = host(rf.layer_norm(x, axis=0))
     for columns in (slice(0, 1), slice(3, 6), slice(8, 40)):
         assert_same_bits(rf.layer_norm(x[:, columns], axis=0), batch[:, columns])

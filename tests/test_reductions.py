@@ -350,3 +350,13 @@ def test_bad_arguments_leave_out_untouched(call, error, message):
     with pytest.raises(error, match=message):
         call(np.ones((2, 3)), out)
     assert (out == 7).all()
+
+
+@pytest.mark.parametrize("ord", [1.5, 60, 1e12])
+def test_fractional_and_huge_orders_keep_their_range(device, ord):
+    x = np.float32([[2e38, 1e38], [3e-42, 1e-42], [0, 0], [1.7, 1.7]])
+    top = wide(x).max(1)
+    shares = wide(x) / np.maximum(top, 1e-300)[:, None]
+    expected = top * (shares**ord).sum(1) ** (1 / ord)
+    got = host(rf.vector_norm(device(x), 1, ord=ord))
+    np.testing.assert_allclose(got, expected, rtol=1e-6, atol=2e-45)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Sequence
 from itertools import accumulate, chain
@@ -78,8 +79,9 @@ def get_rows_backward(
         raise TypeError(f"num_rows: got {num_rows!r}, expected an int")
     if num_rows < 0:
         raise ValueError(f"num_rows: got {num_rows}, expected a number that is not negative")
+    num_rows = int(num_rows) if isinstance(num_rows, np.integer) else num_rows
     ids, order, offsets = ids_beside(grad, ids, num_rows), None, None
-    if backend_for(device_of(ids) or HOST).group_ids is None:
+    if not backend_for(device_of(ids) or HOST).groups_ids(math.prod(ids.shape), num_rows):
         order, offsets = LIBRARIES[type(ids)].grouped(ids, num_rows)
     try:
         return call(
@@ -218,7 +220,6 @@ def _plan_gradient(
     if job.skips(result):
         return result
     if order is None or offsets is None:
-        assert job.backend.group_ids is not None
         order, offsets = job.backend.group_ids(job, _flat(ids, rank), num_rows)
     operands = [] if padding is None else [positions(shape, [0]), padding.broadcast(shape)]
     fold = ADD.fold((grad.dtype,), None)

@@ -187,7 +187,7 @@ def _plan_norm(
         (weight is not None) + (weight_offset is not None), bias is not None, post,
     )  # fmt: skip
     factors = (
-        new_factors(job, formulas, cuts[0][0](x), cuts[0][1])
+        new_factors(job, formulas, cuts[0][0](x), cuts[0][1], groups is not None)
         if for_autograd and len(cuts) == 1
         else None
     )

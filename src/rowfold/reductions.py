@@ -82,9 +82,7 @@ def _with_correction(name: str, root: bool, doc: str) -> Callable[..., Array]:
         post: Post = None,
         operands: Sequence[Any] = (),
     ) -> Array:
-        if correction and ddof:
-            raise ValueError("ddof: given together with correction, expected only one of them")
-        lost = real_number(correction or ddof, "correction")
+        lost = correction_of(correction, ddof)
         return _reduce(name, x, axis, keepdims, where, lost, dtype, out, out_dtype, post, operands)
 
     return _publish(function, name, bound(recipes.spread, root, name.startswith("nan")), doc)
@@ -182,15 +180,26 @@ def _reduce(
     return call(_plan_builtin, [x, where, scalar, out], options, post, operands)
 
 
+def with_extras(
+    recipe: Recipe, name: str, x: Array, axis: Axes, where: Array, dtype: Any, out_dtype: Any,
+    lost: float | None,
+) -> list[Array]:  # fmt: skip
+    """For autograd: the reduction `name` with its axes kept, and the further results of `recipe`."""
+    return _reduce((name, recipe), x, axis, True, where, lost, dtype, None, out_dtype, None, ())
+
+
+def correction_of(correction: float, ddof: float) -> float:
+    if correction and ddof:
+        raise ValueError("ddof: given together with correction, expected only one of them")
+    return real_number(correction or ddof, "correction")
+
+
 def _plan_builtin(
     job: Job, x: View, where: View | None, scalar: View | None, out: View | None,
     what: Any, axis: Any, keepdims: bool, dtype: Any, out_dtype: Any,
-) -> View:  # fmt: skip
-    if isinstance(what, str):
-        recipe, skips_nan = _RECIPES[what], what.startswith("nan") and x.dtype.kind not in "biu"
-    else:
-        recipe = _operator(what) if isinstance(what, Operator) else bound(recipes.vector_norm, what)
-        skips_nan = False
+) -> Any:  # fmt: skip
+    name, recipe = _named_recipe(what)
+    skips_nan = name.startswith("nan") and x.dtype.kind not in "biu"
     axes = checked_axes(axis, len(x.shape))
     count = math.prod(x.shape[a] for a in axes)
     chosen = None if dtype is None else as_dtype(dtype, "dtype")
@@ -201,7 +210,16 @@ def _plan_builtin(
             raise TypeError(f"axis: got {axis}, expected one int or None")
         inputs.append(positions(x.shape, axes))
     extras = [number(count), *([scalar] if scalar else [])]
-    return _plan(job, fold, inputs, where, skips_nan, extras, [out], axes, keepdims, out_dtype)[0]
+    results = _plan(job, fold, inputs, where, skips_nan, extras, [out], axes, keepdims, out_dtype)
+    return results if len(results) > 1 else results[0]
+
+
+def _named_recipe(what: Any) -> tuple[str, Recipe]:
+    if isinstance(what, str):
+        return what, _RECIPES[what]
+    if isinstance(what, Operator):
+        return "", _operator(what)
+    return ("", bound(recipes.vector_norm, what)) if isinstance(what, recipes.Lp) else what
 
 
 @takes_list(lambda count: ["x"] * (count // 2) + ["out"] * (count // 2) + ["where"])
@@ -230,6 +248,7 @@ def _plan(
     post, operands = job.post(fold.results if several else fold.results[0], shape)
     dtypes = fold.results if post is None else fold.results[:1]
     results = [job.result(shape, d, out, out_dtype) for d, out in zip(dtypes, outs, strict=False)]
+    results += [job.new(shape, extra) for extra in dtypes[len(outs) :]]
 
     def with_reduced_axes(view: View) -> View:
         for axis in () if keepdims else axes:

@@ -19,11 +19,12 @@ from rowfold.autograd.common import (
     tensors,
     working_type,
 )
-from rowfold.dtypes import DType, as_dtype, computed
+from rowfold.dtypes import as_dtype
+from rowfold.formulas import elementary
 from rowfold.formulas import math as m
+from rowfold.formulas import reductions as recipes
 from rowfold.formulas.derivatives import sign
-from rowfold.formulas.monoids import Fold, Monoid, Operator, scalars
-from rowfold.formulas.scaled import Exponentials
+from rowfold.formulas.monoids import Monoid, Operator
 from rowfold.formulas.tracing import Bound, bound
 from rowfold.formulas.values import Scalar
 from rowfold.interop.pytorch import torch_type
@@ -39,6 +40,7 @@ class _Call(NamedTuple):
     where: Tensor | None
     skips_nan: bool
     options: dict[str, Any]
+    extras: Sequence[Tensor]  # what the forward pass kept for a recipe in `_KEEPING`
 
     def again(self, function: Callable[..., Any], x: Any, **options: Any) -> Any:
         return function(x, axis=self.axes, keepdims=True, where=self.where, **options)
@@ -97,40 +99,23 @@ def _product(call: _Call) -> Slope:
     )
 
 
-class _LargestAndTotal(Monoid):
-    """The state of a logsumexp, whose rounded result would spoil the gradient of large inputs."""
-
-    identity, commutative = (-math.inf, 0), True
-
-    def __init__(self) -> None:
-        pass
-
-    def fold(self, dtypes: tuple[DType, ...], chosen: DType | None) -> Fold:
-        state = (computed(dtypes[0]),) * 2
-        return Fold(Exponentials(*state), bound(scalars, state), state, state)
-
-
-def _softmax(x: Scalar, largest: Scalar, total: Scalar) -> Scalar:
-    return m.where(x == -math.inf, 0, m.exp(x - largest) / total)
-
-
-def _log_sum_exp(call: _Call) -> Slope:
-    return bound(_softmax), call.again(reductions.reduce, (call.x, call.x), op=_LargestAndTotal())
+def _softmax(x: Scalar, largest: Scalar, share: Scalar) -> Scalar:
+    return m.where(x == -math.inf, 0, m.expand(elementary.decay, x - largest) * share)
 
 
 def _deviation(
     root: bool, x: Scalar, mean: Scalar, count: Scalar, lost: Scalar, y: Scalar
 ) -> Scalar:
-    slope = (x - mean) / (count - lost)
+    slope = ((x - mean) * (1 / (count - lost))).astype(y.dtype)
     return m.where(y == 0, 0, slope / y) if root else 2 * slope
 
 
 def _spread(root: bool, call: _Call) -> Slope:
-    average = reductions.nanmean if call.skips_nan else reductions.mean
-    # In float64, since the spread may be tiny beside the mean.
-    mean = call.again(average, call.x, dtype=torch.float64)
-    lost = float(call.options.get("correction") or call.options.get("ddof", 0))
-    return bound(_deviation, root), (mean, call.length(), lost, call.y)
+    return bound(_deviation, root), (*call.extras, call.length(), _lost(call.options), call.y)
+
+
+def _lost(options: dict[str, Any]) -> float:
+    return reductions.correction_of(options.get("correction", 0), options.get("ddof", 0))
 
 
 def _power(p: float, root: bool, x: Scalar, y: Scalar) -> Scalar:
@@ -161,11 +146,16 @@ _SLOPES: dict[str, Callable[[_Call], Slope]] = {
     "prod": _product,
     "min": _extreme,
     "max": _extreme,
-    "logsumexp": _log_sum_exp,
+    "logsumexp": lambda call: (bound(_softmax), call.extras),
     "var": partial(_spread, False),
     "std": partial(_spread, True),
     "vector_norm": _vector_norm,
 }
+_KEEPING: dict[str, Any] = {
+    prefix + name: bound(recipes.spread_and_mean, name == "std", bool(prefix))
+    for name in ("var", "std")
+    for prefix in ("", "nan")
+} | {"logsumexp": bound(recipes.logsumexp_and_state)}
 _OPERATORS = {"add": "sum", "multiply": "prod", "minimum": "min", "maximum": "max"}
 _OPERATORS |= {"logaddexp": "logsumexp", "hypot": "vector_norm"}
 _COUNTING = ("any", "all", "count_nonzero", "argmin", "argmax")
@@ -182,11 +172,16 @@ class _Reduction(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, where: Any, name: str, function: Any, axes: Any, options: Any
     ) -> Tensor:
-        y = function(x, axis=axes, keepdims=True, where=where, **options)
+        if name in _KEEPING:
+            types = options.get("dtype"), options["out_dtype"]
+            lost = None if name == "logsumexp" else _lost(options)
+            y, *extras = reductions.with_extras(_KEEPING[name], name, x, axes, where, *types, lost)
+        else:
+            y, extras = function(x, axis=axes, keepdims=True, where=where, **options), []
         needs_values = name not in ("sum", "mean") or where is not None
         # Where the slope does not depend on y, the caller may change y in place.
         kept = None if name.removeprefix("nan") in ("sum", "mean", "var") else y
-        ctx.save_for_backward(*((x, kept, where) if needs_values else ()))
+        ctx.save_for_backward(*((x, kept, where, *extras) if needs_values else ()))
         ctx.call = name, axes, options, x.shape, x.dtype
         return y
 
@@ -197,10 +192,10 @@ class _Reduction(torch.autograd.Function):
         if not (saved := ctx.saved_tensors):
             count = math.prod(shape[axis] for axis in axes) if name == "mean" else 1
             return (grad / count).to(dtype).expand(shape), *[None] * 5
-        x, y, where = saved
+        x, y, where, *extras = saved
         skips_nan = name.startswith("nan")
         slope, operands = _SLOPES[name.removeprefix("nan")](
-            _Call(x, grad if y is None else y, axes, where, skips_nan, options)
+            _Call(x, grad if y is None else y, axes, where, skips_nan, options, extras)
         )
         formula = bound(_gradient, slope, skips_nan)
         dx = mapped(formula, dtype, x, grad, True if where is None else where, *operands)

@@ -18,7 +18,7 @@ _BYTES_HEADER = bytes.__basicsize__ - 1  # where the contents of a bytes object 
 
 class CpuBackend:
     longest_fused_row = longest_summed_row = 1 << 18
-    sums_lines = True
+    sums_part_lines = True
 
     is_long_run = staticmethod(reduce.is_long_run)
     longest_lane_row = staticmethod(reduce.longest_lane_row)
@@ -35,6 +35,12 @@ class CpuBackend:
 
     def __init__(self) -> None:
         self._pool = Pool()
+
+    def longest_fused_column(self, size: int) -> int:
+        return 0
+
+    def groups_ids(self, count: int, rows: int) -> bool:
+        return True
 
     def realigns(self, reduction: Reduction) -> bool:
         return False

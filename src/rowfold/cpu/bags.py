@@ -153,7 +153,6 @@ def find_bad_offsets(k: Cpu, task: Value, tiling: Tiling, bags: Bags) -> Scalar:
 
 
 def plan_grouping(job: Job, ids: View, rows: int) -> tuple[View, View]:
-    """The positions of valid `ids` in a stable order by id, and where each id's positions start."""
     order, offsets = job.scratch(ids.shape, INT64), job.scratch((rows + 2,), INT64)
     submit(
         job,

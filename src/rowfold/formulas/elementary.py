@@ -125,6 +125,16 @@ def log(x: Value) -> Value:
     return _log_or_special(x, head + tail)
 
 
+def log_of_total(x: Value) -> Value:
+    """log(x) for 0, NaN or x >= 1, where an error as large as x's own rounding does no harm."""
+    return x.scope.call(log, x)
+
+
+def share_to_power(x: Value, largest: Value, power: Scalar) -> Value:
+    """(x / largest) ** power for x <= largest and a power above 1, as a term beside 1 in a sum."""
+    return x.scope.call(decay, power * x.scope.call(log, x / largest))
+
+
 def log1p(x: Value) -> Value:
     total = x + 1
     head, tail = _split_log(total)

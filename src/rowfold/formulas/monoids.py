@@ -145,7 +145,7 @@ class Winner(Statistic):
 
 
 def _logarithm(dtype: DType, state: State) -> tuple[Value]:
-    return (state[0] + expand(elementary.log, state[1].astype(dtype)),)
+    return (state[0] + expand(elementary.log_of_total, state[1].astype(dtype)),)
 
 
 def _log_sum_exp(dtype: DType) -> Fold:

@@ -16,6 +16,7 @@ from rowfold.formulas.complexes import choose, flatten, hypot, unflatten
 from rowfold.formulas.math import expand, isnan, maximum, pow, sqrt
 from rowfold.formulas.monoids import (
     ADD,
+    LOGADDEXP,
     MAXIMUM,
     MINIMUM,
     Fold,
@@ -24,7 +25,7 @@ from rowfold.formulas.monoids import (
     floating_type,
     simple,
 )
-from rowfold.formulas.scaled import Moments, Powers, WholePowers, unit
+from rowfold.formulas.scaled import Moments, Powers, WholePowers, unit, unscaled
 from rowfold.formulas.statistics import Both, Element, Prepared, State, Statistic, Sums
 from rowfold.formulas.tracing import Bound, bound
 from rowfold.formulas.values import Scalar, Value, select
@@ -120,8 +121,7 @@ def _spread(root: bool, skips_nan: bool, state: State, _: Value, correction: Val
         freedom = count - correction.astype(count.dtype)
         defined = (freedom > 0) & (count > 0) if skips_nan else count > 0
         scaled = select(defined, squares / maximum(freedom, 0), math.nan)
-        scale = unit(exponent)
-        parts.append(sqrt(scaled) / scale if root else scaled / scale / scale)
+        parts.append(unscaled(sqrt(scaled) if root else unscaled(scaled, exponent), exponent))
     return (parts[0] if len(parts) == 1 else hypot(*parts) if root else parts[0] + parts[1],)
 
 
@@ -134,6 +134,29 @@ def spread(root: bool, skips_nan: bool, request: Request) -> Fold:
     if dtype.kind == "c":
         statistic = Both(_of(_part, statistic, 0), _of(_part, statistic, 1))
     return Fold(statistic, bound(_spread, root, skips_nan), (dtype,), (real_part(dtype),))
+
+
+def _with_mean(finish: Bound, state: State, *extras: Value) -> tuple[Value, Value]:
+    _, exponent, head, tail, _ = state
+    mean = (head.astype(FLOAT64) + tail.astype(FLOAT64)) / unit(exponent).astype(FLOAT64)
+    return *finish(state, *extras), mean
+
+
+def spread_and_mean(root: bool, skips_nan: bool, request: Request) -> Fold:
+    """For the gradient. The mean is in float64, since the spread may be tiny beside it."""
+    fold = spread(root, skips_nan, request)
+    return fold._replace(finish=bound(_with_mean, fold.finish), results=(*fold.results, FLOAT64))
+
+
+def _with_state(finish: Bound, state: State, *_: Value) -> tuple[Value, ...]:
+    return *finish(state), state[0], 1 / state[1]
+
+
+def logsumexp_and_state(request: Request) -> Fold:
+    """For the gradient, which the rounded result would spoil: the largest, and 1 over the total."""
+    fold = LOGADDEXP.fold((request.dtype,), request.chosen)
+    kept = (computed(fold.results[0]),) * 2
+    return fold._replace(finish=bound(_with_state, fold.finish), results=fold.results + kept)
 
 
 def _index(nowhere: int, state: State, *_: Value) -> tuple[Value]:

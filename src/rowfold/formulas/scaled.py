@@ -49,6 +49,11 @@ def unit(exponent: Value) -> Value:
     return elementary.power_of_two(-exponent)
 
 
+def unscaled(number: Value, exponent: Value) -> Value:
+    """`number / unit(exponent)`, in two factors since the smallest scale is not a normal number."""
+    return number * 0.5 * elementary.power_of_two(exponent + 1)
+
+
 def _lowest_exponent(dtype: DType) -> Any:
     return signed(dtype.itemsize).type(1 - np.finfo(dtype).maxexp)
 
@@ -139,7 +144,7 @@ class WholePowers(_ScaledSum):
     def rescaled(self, state: State, number: Value, times: int = 1) -> Value:
         """`number` times the state's scale, `times` over."""
         for _ in range(times):
-            number = number / unit(state[0])
+            number = unscaled(number, state[0])
         return number
 
 
@@ -191,4 +196,6 @@ class Powers(_BesideLargest):
         return self.dtype.type(0), self.total.type(0)
 
     def weight(self, x: Value, largest: Value) -> Value:
-        return expand(elementary.decay, self.power * expand(elementary.log, x / largest))
+        if self.power > 64:  # it would magnify the error of a device's shortcut
+            return elementary.share_to_power(x, largest, self.power)
+        return expand(elementary.share_to_power, x, largest, self.power)

@@ -106,7 +106,10 @@ class Resumed(_Wrapper):
     """For a scan that goes on from a state. An element ends with that state and its position."""
 
     def summarize(self, tile: Sequence[Element]) -> State:
-        ((values, valid),), size = tile, len(self.identity)
+        return tree(self.combine, [self._resumed(*element) for element in tile])
+
+    def _resumed(self, values: tuple[Scalar, ...], valid: Value | None) -> State:
+        size = len(self.identity)
         own = self.inner.summarize([Element(values[: -size - 1], valid)])
         pairs = zip(self.combine(values[-size - 1 : -1], own), own, strict=True)
         return tuple(select(values[-1] == 0, first, later) for first, later in pairs)

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from operator import itemgetter
 from typing import Any
 
-from rowfold.gpu import bags, compiler, gather, normalize, reduce, scan, tuning
+from rowfold.gpu import bags, compiler, gather, grouping, normalize, reduce, scan, tuning
 from rowfold.gpu.blocks import Step
 from rowfold.gpu.driver import Driver, Launcher
+from rowfold.gpu.tuning import holds, walks
 from rowfold.planning.arguments import Number, Slot
 from rowfold.planning.backend import Runtime
 from rowfold.planning.job import Job
@@ -18,13 +19,15 @@ from rowfold.planning.views import View
 class GpuBackend:
     longest_fused_row = 1 << 17
     longest_summed_row = 10240
-    sums_lines = False
-    group_ids = None
+    sums_part_lines = False
 
-    is_long_run = staticmethod(tuning.is_long_run)
+    longest_fused_column = staticmethod(holds.longest_column)
+    is_long_run = staticmethod(walks.is_long_run)
     chunk_length = staticmethod(reduce.chunk_length)
     realigns = staticmethod(reduce.realigns)
-    folded_rows = staticmethod(tuning.folded_rows)
+    folded_rows = staticmethod(walks.folded_rows)
+    groups_ids = staticmethod(tuning.groups_ids)
+    group_ids = staticmethod(grouping.plan)
     combine_bags = staticmethod(bags.plan)
     scan = staticmethod(scan.plan)
     reduce = staticmethod(reduce.plan)

@@ -12,11 +12,11 @@ from rowfold.formulas.values import Value, select
 from rowfold.gpu import tuning
 from rowfold.gpu.blocks import Several, operands, submit
 from rowfold.gpu.gather import Table, filler, lookup_reach, run_for, table_of
-from rowfold.gpu.memory import Gpu
 from rowfold.gpu.sweeps import Sweep, sweep
+from rowfold.gpu.teams import Gpu
 from rowfold.planning.arguments import Operand
 from rowfold.planning.backend import Bagging
-from rowfold.planning.bags import Bags
+from rowfold.planning.bags import BRANCHES, Bags
 from rowfold.planning.emitter import Cursor
 from rowfold.planning.job import Job
 
@@ -38,8 +38,10 @@ def plan(job: Job, work: Bagging) -> None:
     run = run_for(
         work.table[0], work.table[0] if bags.makes_pieces else work.outputs[0], work.decoding
     )
-    most, loads = tuning.bag_loads(bags.total / shape[0], run)
-    runs = sweep(shape, run, work.decoding is not None, most, None, fallback=False)
+    most, loads, stretch = tuning.bag_loads(bags.total / shape[0], run)
+    runs = sweep(
+        shape, run, work.decoding is not None, most, None, False, stretch if run == 1 else 16
+    )
     arguments = Arguments(
         work.statistic, work.finish, table_of(job, work.table, work.decoding, work.lookup, run),
         bags.for_kernel(lambda view: operands([view], 0, 1)[0]),
@@ -74,8 +76,9 @@ def combine_bags(k: Gpu, work: Arguments) -> None:
         cursors = (Cursor.start(pieces).at([piece, *place[1:]]) for place, _ in places)
         return [element for cursor in cursors for element in cursor.elements(k, -1, live)]
 
-    with k.when(k.any(span.length > 0)):
-        for level, items in list(enumerate(span.levels))[-1 if bags.makes_pieces else 0 :]:
+    longest = k.largest(span.length)
+    for level, items in list(enumerate(span.levels))[-1 if bags.makes_pieces else 0 :]:
+        with k.when(longest >= BRANCHES**level):
             read = partial(rows_of, work.pieces[level - 1]) if level else rows_of_table
             statistic = Merged(work.statistic) if level else work.statistic
             with k.loop(0, k.largest(items.length), work.loads) as first:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from rowfold.dtypes import INT32, INT64, UINT32
 from rowfold.formulas.statistics import Element, State, Statistic
 from rowfold.formulas.values import Value, primitive
-from rowfold.gpu.memory import WIDEST_ACCESS, Gpu, Teams
+from rowfold.gpu.memory import WIDEST_ACCESS
+from rowfold.gpu.teams import Gpu, Teams
 from rowfold.planning.arguments import Launch, Number, Operand, launch, operand
 from rowfold.planning.job import Job
 from rowfold.planning.views import Shape, View

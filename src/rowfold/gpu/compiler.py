@@ -13,7 +13,7 @@ from triton.compiler import ASTSource
 
 from rowfold.dtypes import INT32, INT64
 from rowfold.formulas.values import Value
-from rowfold.gpu.memory import Gpu
+from rowfold.gpu.teams import Gpu
 from rowfold.planning.arguments import Number, Slot, substitute
 
 
@@ -33,15 +33,13 @@ def write(
     threads: int,
     wide: bool,
     registers: int | None,
-    prefetches: bool,
+    is_nvidia: bool,
 ) -> Program:
     holes: list[Number | Slot] = []
     substitute(pattern, holes.append)
     order = sorted(range(len(holes)), key=lambda n: isinstance(holes[n], Number))
     dtypes = [INT64 if wide or getattr(holes[n], "wide", True) else INT32 for n in order]
-    k, parameters = Gpu(threads, INT64 if wide else INT32), {}
-
-    k.prefetches = prefetches
+    k, parameters = Gpu(threads, INT64 if wide else INT32, is_nvidia), {}
 
     def body(*values: Value) -> None:
         parameters.update({value.ref: f"i{8 * value.dtype.itemsize}" for value in values})

@@ -14,7 +14,7 @@ from rowfold.dtypes import FLOAT32, INT32, UINT32, bfloat16, unsigned
 from rowfold.formulas.blocks import Bits, Codebook, index_tables
 from rowfold.formulas.tracing import replay
 from rowfold.formulas.values import Scalar, Value
-from rowfold.gpu.memory import Gpu
+from rowfold.gpu.teams import Gpu
 from rowfold.planning.backend import Decoding
 from rowfold.planning.emitter import Cursor, Run
 

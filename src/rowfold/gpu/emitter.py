@@ -13,10 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from rowfold.dtypes import BOOL, FLOAT32, DType, signed
+from rowfold.dtypes import BOOL, FLOAT32, FLOAT64, DType, signed
 from rowfold.formulas import elementary, scaled
 from rowfold.formulas.statistics import State, tree
-from rowfold.formulas.values import Scalar, Value, convert
+from rowfold.formulas.values import Scalar, Value, convert, select
+from rowfold.gpu.offsets import Offsets
 from rowfold.planning.emitter import Emitter, Variable
 
 _EXPRESSIONS = {
@@ -30,6 +31,7 @@ _EXPRESSIONS = {
 }  # fmt: skip
 # Triton's defaults for float32 are approximations.
 _ROUNDED = {"div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}
+_INSTRUCTIONS = {"exp2": "ex2", "log2": "lg2"}
 
 
 def type_name(dtype: DType) -> str:
@@ -54,8 +56,9 @@ class _Names:
 
 
 class Statements(Emitter):
-    def __init__(self, threads: int, index_type: DType) -> None:
-        self.threads, self.index_type = threads, index_type
+    def __init__(self, threads: int, index_type: DType, is_nvidia: bool) -> None:
+        self.threads, self.index_type, self.is_nvidia = threads, index_type, is_nvidia
+        self.offsets = Offsets()
         self._functions: list[list[str]] = []
         self._lines: list[str] = []
         self._known: list[dict[str, str]] = [{}]  # pure expressions, by enclosing block
@@ -108,28 +111,56 @@ class Statements(Emitter):
         if dtype.kind == "f" and not 1e-30 < abs(exact) < 1e30:  # Triton mangles -0.0 and extremes
             bits = signed(dtype.itemsize)
             return self.constant(array.view(bits), bits).view(dtype)
-        return self.pure(dtype, f"tl.full((), {exact * 1!r}, {type_name(dtype)})")
+        value = self.pure(dtype, f"tl.full((), {exact * 1!r}, {type_name(dtype)})")
+        if dtype.kind == "i":
+            self.offsets.constants[value.ref] = exact
+        return value
 
     def index(self, number: Scalar) -> Value:
         return convert(self, number, self.index_type)
 
     def apply(self, op: str, dtype: DType, *args: Value) -> Value:
+        result = self._primitive(op, dtype, args)
+        if dtype.kind == "i":
+            self.offsets.record(result, op, args)
+        return result
+
+    def _primitive(self, op: str, dtype: DType, args: Sequence[Value]) -> Value:
         if op in ("cast", "bitcast"):
             how = ", bitcast=True" if op == "bitcast" else ""
             return self.pure(dtype, f"{args[0].ref}.to({type_name(dtype)}{how})")
         if op == "neg" and dtype.kind != "f":
             return 0 - args[0]
+        if op in ("minimum", "maximum") and dtype == FLOAT64:  # Triton's take 15 instructions
+            a, b = args
+            return select((a < b if op == "minimum" else a > b) | (a != a), a, b)
         template = _ROUNDED[op] if dtype == FLOAT32 and op in _ROUNDED else _EXPRESSIONS[op]
         return self.pure(dtype, template.format(*(arg.ref for arg in args)))
 
     def call(self, function: Callable[..., Value], *args: Value) -> Value:
-        if function is elementary.decay and args[0].dtype == FLOAT32:
-            return self.pure(FLOAT32, f"tl.exp2({(args[0] * math.log2(math.e)).ref})")
-        if function is elementary.log and args[0].dtype == FLOAT32:
-            return self.pure(FLOAT32, f"tl.log({args[0].ref})")
+        x = args[0]
+        if x.dtype == FLOAT32:
+            if function is elementary.log:
+                return self.pure(FLOAT32, f"tl.log({x.ref})")
+            if function is elementary.decay:
+                return self._approximate("exp2", x * math.log2(math.e))
+            if function is elementary.log_of_total:
+                return self._approximate("log2", x) * math.log(2)
+            if function is elementary.share_to_power:
+                share = self.pure(FLOAT32, f"{x.ref} / {args[1].ref}")
+                return self._approximate("exp2", args[2] * self._approximate("log2", share))
         if function is scaled.largest_magnitude:  # here float instructions are the faster ones
             return tree(lambda a, b: self.apply("maximum", a.dtype, a, b), [*map(abs, args)])
         return function(*args)
+
+    def _approximate(self, name: str, x: Value) -> Value:
+        """In one instruction, which takes subnormal numbers for 0."""
+        if not self.is_nvidia:
+            return self.pure(FLOAT32, f"tl.{name}({x.ref})")
+        code = f"'{_INSTRUCTIONS[name]}.approx.ftz.f32 $0, $1;', '=r,r'"
+        return self.pure(
+            FLOAT32, f"tl.inline_asm_elementwise({code}, [{x.ref}], tl.float32, True, 1)"
+        )
 
     def spread(self, value: Value) -> Value:
         return self.pure(value.dtype, f"tl.broadcast_to({value.ref}, ({self.threads},))")

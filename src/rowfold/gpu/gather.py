@@ -17,8 +17,9 @@ from rowfold.formulas.values import Scalar, Value, select
 from rowfold.gpu import tuning
 from rowfold.gpu.blocks import operands, run_length, submit
 from rowfold.gpu.decode import RunDecoder
-from rowfold.gpu.memory import WIDEST_ACCESS, Gpu
+from rowfold.gpu.memory import WIDEST_ACCESS
 from rowfold.gpu.sweeps import Sweep, sweep, within_blocks
+from rowfold.gpu.teams import Gpu
 from rowfold.planning.arguments import Number, Operand, numbers
 from rowfold.planning.backend import Decoding, Gathering, Lookup
 from rowfold.planning.emitter import Cursor, Run
@@ -154,11 +155,11 @@ def gather(k: Gpu, work: Arguments) -> None:
             cursor, _, good = table.row(k, cursor, Cursor.start([table.lookup.ids]).at(place))
         others = Cursor.start(work.others).at(place).read(k, -1)
         values = values[k.run :] or table.read(k, cursor, place[-1], gaps)
-        pairs = zip(values, others, strict=False)
-        results = [work.formula(*first, *rest) for first, rest in pairs]
-        pending.append((Cursor.start(work.outputs).at(place), results, exists, good))
-    # Stores come last, since no load can move above one or be shared across it.
-    for outputs, results, exists, good in pending:
+        inputs = [(*first, *rest) for first, rest in zip(values, others, strict=False)]
+        pending.append((Cursor.start(work.outputs).at(place), inputs, exists, good))
+    # No load can move above a store or a division's branch, or be shared across one.
+    for outputs, inputs, exists, good in pending:
+        results = [work.formula(*arguments) for arguments in inputs]
         outputs.write(k, -1, results, exists & good)
     if table.lookup is not None:
         fill = [filler(k, output, table.lookup.raw_floats) for output in work.outputs]

@@ -1,35 +1,21 @@
-"""A thread's loads and stores, each as wide as alignment allows, and what threads exchange."""
+"""A thread's loads and stores, each as wide as alignment allows."""
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from rowfold.dtypes import BOOL, INT32, INT64, DType, signed
-from rowfold.formulas.statistics import State
-from rowfold.formulas.values import Scalar, Value, convert, select
-from rowfold.gpu.emitter import Statements, names, type_name
+from rowfold.dtypes import INT32, INT64, DType, real_part, unsigned
+from rowfold.formulas.casts import stored
+from rowfold.formulas.complexes import Complex, flatten
+from rowfold.formulas.values import Scalar, Value, convert
+from rowfold.gpu.emitter import Statements, type_name
+from rowfold.gpu.offsets import Parts
+from rowfold.planning.arguments import Operand
 from rowfold.planning.emitter import Cursor, Run, is_fixed
 
 WIDEST_ACCESS = 16
-Combine = Callable[[State, State], State]
-
-
-class Teams(NamedTuple):
-    """The block's threads as a grid, of which each row or each column works together."""
-
-    rows: int
-    columns: int
-    axis: int  # along which the members of a team lie
-
-    @property
-    def size(self) -> int:
-        return self[self.axis]
-
-    @property
-    def count(self) -> int:  # type: ignore[override]
-        return self[1 - self.axis]
 
 
 class Upto(NamedTuple):
@@ -39,14 +25,15 @@ class Upto(NamedTuple):
     grain: int
 
 
-class Gpu(Statements):
+class Memory(Statements):
     run = 1  # how many neighbouring elements a thread reads or writes together
-    prefetches = False  # only NVIDIA's GPUs take the hint
     eviction = ""  # a cache hint for loads
 
     @property
     def thread(self) -> Value:
-        return self.pure(INT32, f"tl.arange(0, {self.threads})")
+        number = self.pure(INT32, f"tl.arange(0, {self.threads})")
+        self.offsets.of_thread.add(number.ref)
+        return number
 
     @property
     def block(self) -> Value:
@@ -59,7 +46,12 @@ class Gpu(Statements):
 
     def pointer(self, base: Value, dtype: DType, offset: Scalar) -> Value:
         start = self.pure(INT64, f"{base.ref}.to(tl.pointer_type({type_name(dtype)}))")
-        return start if is_fixed(offset, 0) else self.pure(INT64, f"{start.ref} + {_text(offset)}")
+        parts = self.offsets.split(offset) if isinstance(offset, Value) else Parts(distance=offset)
+        terms = [part.ref for part in (parts.common, parts.own) if part is not None]
+        terms += [f"{stride}.to(tl.int64) * {count}" for stride, count in parts.steps]
+        for term in (*terms, *[str(parts.distance)] * bool(parts.distance)):
+            start = self.pure(INT64, f"{start.ref} + {term}")
+        return start
 
     def _accesses(self, run: Run, mask: Value | Upto | None) -> tuple[int, list[tuple[str, str]]]:
         """How many elements one access moves, and the pointers and mask of each, in memory order."""
@@ -98,7 +90,13 @@ class Gpu(Statements):
                 else tile
             )
 
-        return width, [(pointers(n), flags(n)) for n in range(0, self.run, width)]
+        accesses = [(pointers(n), flags(n)) for n in range(0, self.run, width)]
+        if width > 1 and step != "1":  # only in a flat tile do neighbouring threads take neighbours
+            flat = f"({self.threads * width},)"
+            accesses = [
+                (f"tl.reshape({a}, {flat})", f"tl.reshape({b}, {flat})") for a, b in accesses
+            ]
+        return width, accesses
 
     def load(self, run: Run, mask: Any) -> list[Value]:
         width, accesses = self._accesses(run, mask)
@@ -112,18 +110,67 @@ class Gpu(Statements):
     def store(self, run: Run, values: Sequence[Value], mask: Any) -> None:
         width, accesses = self._accesses(run, mask)
         values = values[::-1] if is_fixed(run.step, -1) else values
+        if isinstance(mask, Upto):
+            values = self._pinned(run, values)
         for n, (where, flags) in enumerate(accesses):
             tile = self._joined(values[n * width : (n + 1) * width])
-            shape = (self.threads, width) if width > 1 else (self.threads,)
-            self.line(f"tl.store({where}, tl.reshape({tile.ref}, {shape}), {flags})")
+            target = self.let(INT64, where).ref
+            self.line(f"tl.store({target}, tl.reshape({tile.ref}, {target}.shape), {flags})")
+
+    def read(self, operand: Operand, offset: Scalar, step: Scalar, mask: Any) -> list[Any]:
+        if not self._in_pairs(operand, step):
+            return super().read(operand, offset, step, mask)
+        with self._as_reals(operand, offset, step, mask) as (run, mask):
+            parts = self.load(run, mask)
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        return [Complex(*pair[:: run.step]) for pair in pairs]
+
+    def write(
+        self, operand: Operand, offset: Scalar, step: Scalar, values: Sequence[Any], mask: Any
+    ) -> None:
+        if not self._in_pairs(operand, step):
+            return super().write(operand, offset, step, values, mask)
+        with self._as_reals(operand, offset, step, mask) as (run, mask):
+            pairs = (flatten([stored(value, operand.dtype)])[:: run.step] for value in values)
+            return self.store(run, [part for pair in pairs for part in pair], mask)
+
+    def _in_pairs(self, operand: Operand, step: Scalar) -> bool:
+        """Whether a run of complex numbers is one of twice as many real ones."""
+        is_complex = operand.kind == "memory" and operand.dtype.kind == "c"
+        return is_complex and (self.run == 1 or is_fixed(step, 1, -1))
+
+    @contextmanager
+    def _as_reals(
+        self, operand: Operand, offset: Scalar, step: Scalar, mask: Any
+    ) -> Iterator[tuple[Run, Any]]:
+        backward, dtype = is_fixed(step, -1), real_part(operand.dtype)
+        run = Run(
+            operand.base,
+            dtype,
+            offset * 2 + int(backward),
+            -1 if backward else 1,
+            operand.alignment,
+        )
+        self.run *= 2
+        yield run, Upto(mask.count * 2, mask.grain * 2) if isinstance(mask, Upto) else mask
+        self.run //= 2
 
     def _columns(self, tile: Value, width: int) -> list[Value]:
         if width == 1:
             return [tile]
-        shape = (self.threads, width // 2, 2) if width > 2 else (self.threads, 2)
-        halves = self.let_many([tile.dtype] * 2, f"tl.split(tl.reshape({tile.ref}, {shape}))")
-        even, odd = (self._columns(half, width // 2) for half in halves)
-        return [value for pair in zip(even, odd, strict=True) for value in pair]
+        # Halves first: Triton then deals a tile out to the threads once, not piece by piece.
+        halved = f"tl.permute(tl.reshape({tile.ref}, {(self.threads, 2, width // 2)}), (0, 2, 1))"
+        halves = self.let_many([tile.dtype] * 2, f"tl.split({halved if width > 2 else tile.ref})")
+        return [value for half in halves for value in self._columns(half, width // 2)]
+
+    def _pinned(self, run: Run, values: Sequence[Value]) -> list[Value]:
+        """The same values, which Triton must leave in their thread until the whole tile is joined.
+
+        Layouts spread forward from a load. This one never runs, and the compiler later drops it.
+        """
+        never, start = self.thread < 0, self.spread(self.pointer(run.base, run.dtype, 0))
+        anchor = self.let(run.dtype, f"tl.load({start.ref}, {never.ref})")
+        return [self.apply("where", run.dtype, never, anchor, value) for value in values]
 
     def _joined(self, values: Sequence[Value]) -> Value:
         if len(values) == 1:
@@ -131,86 +178,23 @@ class Gpu(Statements):
         even, odd = self._joined(values[::2]), self._joined(values[1::2])
         return self.let(even.dtype, f"tl.join({even.ref}, {odd.ref})")
 
-    def _collective(self, how: str, teams: Teams, state: State, combine: Combine) -> State:
-        dtypes, count = [value.dtype for value in state], len(state)
-        function = self.function(
-            f"combine_{self.name()}", dtypes * 2, lambda *both: combine(both[:count], both[count:])
-        )
-        tiles = [self.let(v.dtype, f"tl.reshape({self.spread(v).ref}, {teams[:2]})") for v in state]
-        return self.let_many(dtypes, f"tl.{how}(({names(tiles)}), {teams.axis}, {function})")
-
-    def team_totals(self, teams: Teams, state: State, combine: Combine) -> State:
-        """One state for each team, for a commutative `combine`. `to_members` hands them back."""
-        return self._collective("reduce", teams, state, combine)
-
-    def to_members(self, teams: Teams, totals: Sequence[Value]) -> State:
-        def each(value: Value) -> Value:
-            every = f"tl.broadcast_to({value.ref}, ({teams.count},))"
-            grid = f"tl.broadcast_to(tl.expand_dims({every}, {teams.axis}), {teams[:2]})"
-            return self.pure(value.dtype, f"tl.reshape({grid}, ({self.threads},))")
-
-        return tuple(map(each, totals))
-
-    def team_scan(self, teams: Teams, state: State, combine: Combine) -> State:
-        """Each member gets its own state combined with those of all before it, in order."""
-        if teams.size == 1:
-            return state
-        scanned = self._collective("associative_scan", teams, state, combine)
-        return tuple(self.let(v.dtype, f"tl.reshape({v.ref}, ({self.threads},))") for v in scanned)
-
-    def team_prefixes(
-        self, teams: Teams, state: State, combine: Combine, nothing: State
-    ) -> tuple[State, State]:
-        """What lies before each member, without and with its own state."""
-        size = len(state)
-
-        def both(left: State, right: State) -> State:
-            return combine(left[size:], right[:size]) + combine(left[size:], right[size:])
-
-        scanned = self.team_scan(teams, nothing + state, both)
-        return scanned[:size], scanned[size:]
-
-    def from_last(self, teams: Teams, state: State) -> State:
-        """The last member's state, for every member."""
-        if teams.size == 1:
-            return state
-        is_last = self.place_in(teams)[1] == teams.size - 1
-        kinds = [INT32 if v.dtype == BOOL else signed(v.dtype.itemsize) for v in state]
-        bits = [
-            v.astype(kind) if v.dtype == BOOL else v.view(kind)
-            for v, kind in zip(state, kinds, strict=True)
-        ]
-        # `tl.gather` would make Triton change the layout of everything around it.
-        alone = tuple(select(is_last, word, 0) for word in bits)
-        shared = self.to_members(
-            teams, self.team_totals(teams, alone, lambda a, b: tuple(map(operator.or_, a, b)))
-        )
-        return tuple(
-            w != 0 if v.dtype == BOOL else w.view(v.dtype)
-            for w, v in zip(shared, state, strict=True)
-        )
-
     def prefetch(self, cursor: Cursor) -> None:
         """Start bringing a sector of each operand into the L2 cache, where there is a hint for it."""
         for operand, offset in zip(cursor.operands, cursor.offsets, strict=True):
-            if self.prefetches:
+            if self.is_nvidia:
                 address = self.spread(
                     operand.base + self.index(offset).astype(INT64) * operand.dtype.itemsize
                 )
                 hint = "'prefetch.global.L2 [$1];', '=r,l'"
                 self.line(f"tl.inline_asm_elementwise({hint}, [{address.ref}], tl.int32, False, 1)")
 
-    def place_in(self, teams: Teams) -> tuple[Value, Value]:
-        """This thread's team, and its rank among the members."""
-        row, column = self.thread // teams.columns, self.thread % teams.columns
-        return (row, column) if teams.axis else (column, row)
+    def both_masks(self, left: Value, ahead: int) -> tuple[Value, Value]:
+        """`left > ahead` in two forms, for a load and for its use.
 
-    def largest(self, values: Value) -> Value:
-        """Over the whole block."""
-        return self.let(values.dtype, f"tl.max({values.ref})")
-
-    def any(self, flags: Value) -> Value:
-        return self.largest(flags.astype(INT32)) != 0
+        A thread has seven predicates, so loads that each kept theirs would go out seven at a time.
+        """
+        size = left.dtype.itemsize
+        return left > ahead, ((ahead - left).view(unsigned(size)) >> (8 * size - 1)) != 0
 
 
 def _text(number: Scalar) -> str:

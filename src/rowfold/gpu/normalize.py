@@ -9,18 +9,22 @@ from typing import Any, NamedTuple
 from rowfold.dtypes import FLOAT64, DType
 from rowfold.formulas.complexes import choose
 from rowfold.formulas.norms import MOST_GUESSES, Guess, Pass
-from rowfold.formulas.statistics import Element, State
+from rowfold.formulas.statistics import Element, State, Sums
+from rowfold.formulas.tracing import bound
 from rowfold.formulas.values import Scalar, Value, primitive, select
-from rowfold.gpu import tuning
-from rowfold.gpu.blocks import Space, operands, run_length, space, submit
-from rowfold.gpu.memory import Gpu, Teams
+from rowfold.gpu.blocks import Several, Space, flattened, operands, run_length, space, submit
+from rowfold.gpu.teams import Gpu, Teams
+from rowfold.gpu.tuning import holds
 from rowfold.planning.arguments import Number, Operand, Slot
 from rowfold.planning.backend import Normalization
 from rowfold.planning.emitter import Cursor, Variable, is_fixed, stacked
+from rowfold.planning.gather import unchanged
 from rowfold.planning.job import Job
+from rowfold.planning.reduce import LONGEST_LANE_STEP
 from rowfold.planning.views import View, ceil_div, regroup
 
 _FLOAT32_TERMS = 32
+_BATCH = 8  # runs whose parameters are loaded together
 
 
 class Arguments(NamedTuple):
@@ -29,6 +33,7 @@ class Arguments(NamedTuple):
     inputs: tuple[Operand, ...]
     outputs: tuple[Operand, ...]
     factors: tuple[Operand, ...]
+    row_sums: tuple[Operand, ...]  # in place of column sums, where a row is one line
     parts: tuple[Operand, ...]  # of the column sums, one row for each team
     stack: tuple[Any, ...]
     rows: Space
@@ -74,28 +79,30 @@ def plan(job: Job, work: Normalization) -> list[View]:
     x, run, formulas = work.inputs[0], _run_length(work), work.formulas
     kept, row = x.shape[: work.kept], x.shape[work.kept :]
     runs, straddles = math.prod(row) // run, row[-1] % run != 0
-    teams, loads = tuning.norm_teams(runs, run, x.dtype.itemsize, formulas)
-    blocks, threads = ceil_div(math.prod(kept), teams.rows), teams.rows * teams.columns
-    summed = FLOAT64 if tuning.sums_in_float64(runs * run, formulas.column_sums) else formulas.dtype
-    if formulas.column_sums:
+    column_sums = formulas.column_sums - len(work.line_sums)
+    if abs(x.strides[-1]) > LONGEST_LANE_STEP:
+        teams, loads, registers = holds.of_columns(runs, x.dtype.itemsize, formulas)
+    elif column_sums:
+        teams, loads, registers = holds.with_column_sums(runs, run, column_sums)
+    else:
+        teams, loads, registers = holds.of_rows(runs, run, x.dtype.itemsize, formulas)
+    blocks, threads = ceil_div(math.prod(kept), teams.count), teams.threads
+    summed = FLOAT64 if holds.sums_in_float64(runs * run, column_sums) else formulas.dtype
+    if column_sums:
         processors = job.backend.driver.processors  # type: ignore[attr-defined]
         fewest = 1 if summed == FLOAT64 else ceil_div(blocks, _FLOAT32_TERMS)
-        blocks = max(min(ceil_div(blocks, 4), tuning.summing_blocks(threads, processors)), fewest)
-    parts = [
-        job.scratch((blocks * teams.rows, *row), formulas.dtype)
-        for _ in range(formulas.column_sums)
-    ]
-    fits = runs <= teams.columns * loads
+        blocks = max(min(ceil_div(blocks, 4), holds.summing_blocks(threads, processors)), fewest)
+    parts = [job.scratch((blocks * teams.count, *row), formulas.dtype) for _ in range(column_sums)]
+    fits = runs <= teams.size * loads
     arguments = Arguments(
         formulas, operands([work.eps], 0, 1)[0], _by_flat_index(work.inputs, work.kept, run),
         _by_flat_index(work.outputs, work.kept, run), operands(work.factors, -1, 1),
-        _by_flat_index(parts, 1, run), tuple(map(Slot, work.stack)), space(kept),
+        operands(work.line_sums, -1, 1), _by_flat_index(parts, 1, run),
+        tuple(map(Slot, work.stack)), space(kept),
         space(row)._replace(total=Number(runs), run=run), teams, loads,
-        runs // teams.columns if fits else None, Number(blocks * teams.rows) if parts else None,
+        runs // teams.size if fits else None, Number(blocks * teams.count) if parts else None,
         Number(row[-1]) if straddles else None, summed,
     )  # fmt: skip
-    held_bytes = loads * run * formulas.dtype.itemsize * (1 + formulas.extra_sums)
-    registers = tuning.norm_registers(threads, held_bytes) if fits and not parts else None
     submit(
         job,
         normalize,
@@ -126,12 +133,12 @@ class _Piece(NamedTuple):
     measured: list[tuple[Any, ...]]
 
 
-def _shares(k: Gpu, work: Arguments, base: Scalar = 0) -> Iterator[_Share]:
+def _shares(k: Gpu, work: Arguments, base: Scalar = 0, whole: bool = False) -> Iterator[_Share]:
     _, rank = k.place_in(work.teams)
     for load in range(work.loads):
-        flat = k.index(rank) + base + load * work.teams.columns
+        flat = k.index(rank) + base + load * work.teams.size
         yield _Share(
-            flat * k.run, None if load < (work.whole_loads or 0) else flat < work.row.total
+            flat * k.run, None if whole or load < (work.whole_loads or 0) else flat < work.row.total
         )
 
 
@@ -170,13 +177,13 @@ def _prefetch(k: Gpu, work: Arguments, own: Value) -> None:
 
 def normalize(k: Gpu, work: Arguments) -> None:
     k.run = work.row.run
-    own = k.block * work.teams.rows + k.place_in(work.teams)[0]
+    own = k.block * work.teams.count + k.place_in(work.teams)[0]
     if not work.parts:
         _normalize_row(k, work, own, None)
         return
     count = work.loads * k.run * len(work.parts)
     totals = k.variable(*[k.spread(k.constant(0, work.summed))] * count)
-    with k.loop(0, work.rows.total - k.block * work.teams.rows, work.team_count) as first:
+    with k.loop(0, work.rows.total - k.block * work.teams.count, work.team_count) as first:
         _normalize_row(k, work, first + own, totals)
     sums = iter(totals.get())
     for share in _shares(k, work):
@@ -191,8 +198,10 @@ def _normalize_row(k: Gpu, work: Arguments, own: Value, totals: Variable | None)
     sums, place = formulas.sums(long=False), work.rows.indices(k, work.rows.clamped(own))
     row = Cursor.start([*stacked(work.inputs, work.stack, place[0]), *work.outputs]).at(place)
 
-    def read(base: Scalar) -> list[_Piece]:
-        cursors = [(s, row.at(s.indices(k, work.row), len(place))) for s in _shares(k, work, base)]
+    def read(base: Scalar, whole: bool = False) -> list[_Piece]:
+        cursors = [
+            (s, row.at(s.indices(k, work.row), len(place))) for s in _shares(k, work, base, whole)
+        ]
         return [_Piece(s, c, c.part(0, formulas.measured).read(k, -1, s.mask)) for s, c in cursors]
 
     held = None if work.whole_loads is None else read(0)
@@ -204,11 +213,14 @@ def _normalize_row(k: Gpu, work: Arguments, own: Value, totals: Variable | None)
     def sweep(visit: Callable[[list[_Piece]], None], eviction: str) -> None:
         if held is not None:
             return visit(held)
-        with k.loop(0, work.row.total, teams.columns * work.loads) as base:
-            k.eviction = eviction
-            pieces = read(base)
-            k.eviction = ""
-            return visit(pieces)
+        step = teams.size * work.loads
+        bulk = work.row.total - primitive("rem", work.row.total, step)
+        for start, stop, whole in ((0, bulk, True), (bulk, work.row.total, False)):
+            with k.loop(start, stop, step) as base:
+                k.eviction = eviction
+                pieces = read(base, whole)
+                k.eviction = ""
+                visit(pieces)
 
     def measure(guess: Guess) -> tuple[State, Value]:
         mine = guess if guess.scale is None else k.to_members(teams, guess)
@@ -224,7 +236,7 @@ def _normalize_row(k: Gpu, work: Arguments, own: Value, totals: Variable | None)
         measures = k.team_totals(teams, state.get(), sums.combine)
         settled = formulas.settle(guess, measures, work.row.total * k.run, k.scalar(work.eps))
         values = (*settled.guess, *settled.coefficients)
-        each = (k.pure(v.dtype, f"tl.broadcast_to({v.ref}, ({teams.rows},))") for v in values)
+        each = (k.pure(v.dtype, f"tl.broadcast_to({v.ref}, ({teams.count},))") for v in values)
         return tuple(each), k.any(settled.again)
 
     found, unsettled = measure(Guess())
@@ -235,19 +247,28 @@ def _normalize_row(k: Gpu, work: Arguments, own: Value, totals: Variable | None)
         tries.set([tries.get()[0] + 1])
         again.set([unsettled & (tries.get()[0] < MOST_GUESSES)])
     coefficients = k.to_members(teams, latest.get()[2:])
-    if work.factors:
-        leads = exists & (k.place_in(teams)[1] == 0)
-        Cursor.start(work.factors).at(place).write(k, -1, [coefficients], leads)
+    leads = exists & (k.place_in(teams)[1] == 0)
+    Cursor.start(work.factors).at(place).write(k, -1, [coefficients], leads)
+    adding = Sums(bound(unchanged), (FLOAT64,) * len(work.row_sums))
+    row_sums = k.variable(*k.identity(adding))
 
     def apply(pieces: list[_Piece]) -> None:
         inputs, terms = len(work.inputs), []
-        others = [_parameters(k, work, row, piece.share) for piece in pieces]
-        for ((_, mask), cursor, measured), rest in zip(pieces, others, strict=True):
-            pairs = zip(measured, rest, strict=True)
-            results = [formulas.apply(coefficients, (*first, *second)) for first, second in pairs]
-            cursor.part(inputs).write(k, -1, results, exists if mask is None else exists & mask)
-            terms += [term for result in results for term in result[len(work.outputs) :]]
+        for first in range(0, len(pieces), _BATCH):  # no load can move above a store
+            batch = pieces[first : first + _BATCH]
+            others = [_parameters(k, work, row, piece.share) for piece in batch]
+            for ((_, mask), cursor, measured), rest in zip(batch, others, strict=True):
+                both = zip(measured, rest, strict=True)
+                results = [formulas.apply(coefficients, (*own, *other)) for own, other in both]
+                cursor.part(inputs).write(k, -1, results, exists if mask is None else exists & mask)
+                terms += [Element(result[len(work.outputs) :], mask) for result in results]
         if totals is not None:
-            totals.set([a + select(exists, b, 0) for a, b in zip(totals.get(), terms, strict=True)])
+            pairs = zip(totals.get(), flattened([term.values for term in terms]), strict=True)
+            totals.set([a + select(exists, b, 0) for a, b in pairs])
+        elif work.row_sums:
+            row_sums.set(adding.combine(row_sums.get(), adding.summarize(terms)))
 
     sweep(apply, "evict_first")
+    if work.row_sums:
+        found = Several(adding, 1).team_total(k, teams, row_sums.get())
+        Cursor.start(work.row_sums).at(place).write(k, -1, [found], leads)

@@ -3,19 +3,31 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
-from rowfold.formulas.statistics import Element, State, Statistic
+from rowfold.dtypes import INT32
+from rowfold.formulas.statistics import Element, State, Statistic, tree
 from rowfold.formulas.tracing import Bound
 from rowfold.formulas.values import Scalar, Value, primitive, select
 from rowfold.gpu import tuning
 from rowfold.gpu.blocks import Several, Space, flattened, operands, run_length, space, submit
-from rowfold.gpu.memory import WIDEST_ACCESS, Gpu, Teams
+from rowfold.gpu.memory import WIDEST_ACCESS, Upto
+from rowfold.gpu.teams import Gpu
+from rowfold.gpu.tuning import walks
 from rowfold.planning.arguments import Number, Operand
 from rowfold.planning.backend import Reduction
 from rowfold.planning.emitter import Cursor, is_fixed
 from rowfold.planning.job import Job
 from rowfold.planning.views import ceil_div
+
+
+class Turned(NamedTuple):
+    """A team's rows are neighbours along this kept axis, as their results are in memory."""
+
+    axis: int
+    size: Any
 
 
 class Arguments(NamedTuple):
@@ -26,187 +38,217 @@ class Arguments(NamedTuple):
     outputs: tuple[Operand, ...]
     kept: Space
     reduced: Space
-    teams: Teams
-    loads: int  # that a thread has in flight for each row
-    rows: int  # that a team takes
+    walk: walks.Walk
+    turned: Turned | None
     ragged: Any
-    window: int  # if rows start anywhere, the length of the aligned runs that they are read in
     inner: Any  # elements for each index of the first reduced axis
+    unaligned: Any  # if rows start anywhere but are read in aligned runs, their length
 
 
 def _column_run(work: Reduction) -> int:
-    return tuning.column_run(work.statistic, run_length(work.inputs[0], work.kept - 1))
+    return walks.column_run(work, run_length(work.inputs[0], work.kept - 1))
 
 
 def chunk_length(work: Reduction) -> int:
-    return tuning.column_chunk(work, _column_run(work)) if work.by_columns else tuning.ROW_CHUNK
+    return walks.column_chunk(work, _column_run(work)) if work.by_columns else walks.ROW_CHUNK
 
 
 def realigns(work: Reduction) -> bool:
     """Whether to read rows in aligned runs, which makes the order of combining follow addresses."""
     lead, *others = work.inputs
-    run = WIDEST_ACCESS // lead.dtype.itemsize
-    return (
-        work.statistic.commutative
-        and not (work.steady or work.by_columns or any(view.kind == "memory" for view in others))
-        and lead.dtype.itemsize < 4
-        and (lead.alignment, lead.strides[-1]) == (WIDEST_ACCESS, 1)
-        and lead.reach[0] >= 0
-        and lead.shape[-1]
-        >= 4 * run * run  # a team then has a member for each element of a last run
-        and any(
-            n % run
-            for n in (
-                lead.shape[-1],
-                lead.offset,
-                *lead.strides[:-1],
-                work.ragged.end if work.ragged else 0,
-            )
-        )
+    if work.steady or work.by_columns or not work.statistic.commutative or lead.strides[-1] != 1:
+        return False
+    end = work.ragged.end if work.ragged else 0
+    edges = (lead.shape[-1], lead.offset, end, *lead.strides[:-1])
+    access = math.gcd(lead.alignment, *(edge * lead.dtype.itemsize for edge in edges))
+    return all(view.kind != "memory" for view in others) and walks.gains_from_realigning(
+        work, access
     )
+
+
+def _turned(work: Reduction) -> Turned | None:
+    steps = [abs(stride) for stride in work.outputs[0].strides[: work.kept]]
+    if 1 not in steps[:-1] or work.ragged or not work.statistic.commutative:
+        return None
+    axis = steps.index(1)
+    return Turned(axis, Number(work.shape[axis])) if walks.turns(work, axis) else None
 
 
 def plan(job: Job, work: Reduction) -> None:
-    kept, reduced, across = work.shape[: work.kept], work.shape[work.kept :], work.kept - 1
-    window = (
-        WIDEST_ACCESS // work.inputs[0].dtype.itemsize
-        if len(reduced) == 1 and realigns(work)
-        else 0
-    )
+    kept, reduced, lead = work.shape[: work.kept], work.shape[work.kept :], work.inputs[0]
+    turned, unaligned, across, along = _turned(work), None, 1, 1
     if work.by_columns:
-        run, rows = _column_run(work), 1
-        teams, loads = tuning.column_teams(work, run)
-        spaces, inputs = (space(kept, run), space(reduced)), operands(work.inputs, across, run)
-    elif not (work.steady or window) and tuning.is_tiny(math.prod(kept), work.count):
-        teams, loads, rows = tuning.TINY_TEAMS, tuning.TINY_STEPS, 1
-        spaces, inputs = (space(kept), space(reduced)), operands(work.inputs, -1, 1)
+        across = 1 if turned else _column_run(work)
+        walk = walks.down_columns(work, across)
+    elif len(reduced) == 1 and realigns(work):
+        along, unaligned = WIDEST_ACCESS // lead.dtype.itemsize, Number(work.count)
+        walk = walks.along_rows(work, along, realigned=True)
+    elif not work.steady and tuning.is_tiny(math.prod(kept), work.count):
+        walk = walks.TINY
     else:
-        ends = [work.ragged.end] if work.ragged and len(reduced) == 1 else []
-        run = window or run_length(work.inputs[0], -1, *ends)
-        teams, loads, rows = tuning.row_teams(
-            work.count // run, run * work.inputs[0].dtype.itemsize, len(work.statistic.identity)
-        )
-        rows = rows if work.statistic.commutative else 1
-        spaces, inputs = (space(kept), space(reduced, run)), operands(work.inputs, -1, run)
-        if window:
-            spaces, inputs = (
-                (spaces[0], space(reduced)),
-                (inputs[0]._replace(alignment=WIDEST_ACCESS), *inputs[1:]),
-            )
+        along = run_length(lead, -1, *[work.ragged.end] if work.ragged and not reduced[1:] else [])
+        walk = walks.along_rows(work, along, realigned=False)
+    lanes = work.kept - 1, across
+    inputs = operands(work.inputs, *(lanes if work.by_columns else (-1, along)))
+    if unaligned:
+        inputs = (inputs[0]._replace(alignment=WIDEST_ACCESS), *inputs[1:])
+    if turned:
+        axis, walk, lanes = turned.axis, walk._replace(rows=walks.TURNED_ROWS), (turned.axis, 1)
+        kept = (*kept[:axis], ceil_div(kept[axis], walk.rows), *kept[axis + 1 :])
     arguments = Arguments(
-        work.statistic, work.finish, inputs, operands(work.operands, across, spaces[0].run),
-        operands(work.outputs, across, spaces[0].run), *spaces, teams, loads, rows,
-        work.ragged and work.ragged.for_kernel(operands([work.ragged.start], across, 1)[0]), window,
-        Number(math.prod(reduced[1:])),
+        work.statistic, work.finish, inputs, operands(work.operands, *lanes),
+        operands(work.outputs, *lanes), space(kept, across), space(reduced, along), walk, turned,
+        work.ragged and work.ragged.for_kernel(operands([work.ragged.start], work.kept - 1, 1)[0]),
+        Number(math.prod(reduced[1:])), unaligned,
     )  # fmt: skip
-    blocks = ceil_div(spaces[0].total.value, teams.count * rows)
-    views = [*work.inputs, *work.operands, *work.outputs]
-    submit(job, reduce, blocks, teams.rows * teams.columns, views, arguments)
-
-
-def _is_constant(operand: Operand, kept: int) -> bool:
-    return all(is_fixed(stride, 0) for stride in operand.strides[kept:])
-
-
-def _length(work: Arguments, place: list[Value]) -> Value:
-    """Of a row, in runs."""
-    if work.ragged is None:
-        return work.reduced.total
-    (first,) = Cursor.start([work.ragged.start]).at(place).offsets
-    left = primitive("minimum", work.ragged.end - first, work.reduced.total * work.reduced.run)
-    return primitive("minimum", work.reduced.total, left * work.inner // work.reduced.run)
-
-
-def _realigned_state(k: Gpu, work: Arguments, place: list[Value]) -> State:
-    """The first run starts early, inside the array; what follows the last is read singly."""
-    statistic, members, (_, rank) = work.statistic, work.teams.size, k.place_in(work.teams)
-    row = Cursor.start(work.inputs).at(place)
-    skip = k.index(row.offsets[0]) % work.window
-    row, end = row.moved(-1, -skip), skip + _length(work, place)
-    whole, k.run = end - end % work.window, 1
-    tail = row.moved(-1, whole + rank).elements(
-        k, -1, (whole + rank < end) & (whole + rank >= skip)
+    blocks = ceil_div(arguments.kept.total.value, walk.teams.count * (1 if turned else walk.rows))
+    views, registers = (
+        [*work.inputs, *work.operands, *work.outputs],
+        walks.registers(work, across),
     )
-    state, k.run = k.variable(*map(k.spread, statistic.summarize(tail))), work.window
-    with k.loop(0, work.reduced.total, members * work.loads * k.run) as base:
-        tile = []
-        for load in range(work.loads):
-            first = base + (rank + load * members) * k.run
-            for lane, (values, inside) in enumerate(
-                row.moved(-1, first).elements(k, -1, first < whole)
-            ):
-                tile.append(Element(values, inside if load else inside & (first + lane >= skip)))
-        state.set(statistic.combine(state.get(), statistic.summarize(tile)))
-    return state.get()
+    submit(job, reduce, blocks, walk.teams.threads, views, arguments, registers=registers)
+
+
+class _Row(NamedTuple):
+    start: Cursor
+    length: Value  # in runs
+
+
+def _whole_row(work: Arguments, place: list[Value]) -> tuple[Cursor, Value]:
+    """Its start, and its length in elements."""
+    count = work.reduced.total * work.reduced.run if work.unaligned is None else work.unaligned
+    if work.ragged is not None:
+        (first,) = Cursor.start([work.ragged.start]).at(place).offsets
+        count = primitive(
+            "minimum", count, primitive("minimum", work.ragged.end - first, count) * work.inner
+        )
+    return Cursor.start(work.inputs).at(place), count
+
+
+def _without_edges(k: Gpu, work: Arguments, start: Cursor, count: Value) -> tuple[_Row, State]:
+    """The aligned runs of a row, and the state of what lies around them: an element to a member."""
+    lead, run, (_, rank) = start.operands[0], work.reduced.run, k.place_in(work.walk.teams)
+    position = k.index((lead.base // lead.dtype.itemsize).astype(INT32) % run) + start.offsets[0]
+    head = primitive("minimum", -position % run, count)
+    body, k.run = (count - head) // run, 1
+    tail = head + body * run + rank
+    edges = start.moved(-1, rank).elements(k, -1, rank < head)
+    edges += start.moved(-1, tail).elements(k, -1, tail < count)
+    return _Row(start.moved(-1, head), body), work.statistic.summarize(edges)
 
 
 def _state(k: Gpu, work: Arguments, places: list[list[Value]]) -> State:
     """Of this thread's share of each row."""
-    if work.window:
-        return flattened([_realigned_state(k, work, place) for place in places])
-    one, every = (Several(work.statistic, work.kept.run * rows) for rows in (1, work.rows))
+    walk, teams, total = work.walk, work.walk.teams, work.reduced.total
+    every = Several(work.statistic, work.kept.run * walk.rows)
+    whole, initial = [_whole_row(work, place) for place in places], every.identity(k)
+    if work.unaligned is None:
+        rows = [_Row(start, count // work.reduced.run) for start, count in whole]
+    else:
+        rows, edges = map(list, zip(*(_without_edges(k, work, *row) for row in whole), strict=True))
+        initial = tuple(map(k.spread, flattened(edges)))
     k.run = work.kept.run * work.reduced.run
-    state = k.variable(*every.identity(k))
-    with k.loop(0, work.reduced.total, work.teams.size * work.loads) as base:
-        summary = flattened([_summary(k, work, one, place, base) for place in places])
-        if not work.statistic.commutative:
-            summary = k.team_scan(work.teams, summary, every.combine)
-        state.set(every.combine(state.get(), summary))
-    return state.get()
+
+    def one_round(base: Scalar, loads: int, sure: int) -> State:
+        summary = flattened([_summary(k, work, row, base, loads, sure) for row in rows])
+        return summary if work.statistic.commutative else k.team_scan(teams, summary, every.combine)
+
+    if walk.sure is not None:
+        state = tuple(map(k.spread, one_round(0, walk.loads, walk.sure)))
+        return state if work.unaligned is None else every.combine(initial, state)
+    running = k.variable(*initial)
+
+    def absorb(start: Scalar, stop: Value, loads: int, sure: int) -> None:
+        with k.loop(start, stop, teams.size * loads) as base:
+            running.set(every.combine(running.get(), one_round(base, loads, sure)))
+
+    bulk: Scalar = 0
+    if walk.bulk_loads:
+        shortest = tree(partial(primitive, "minimum"), [count for _, count in whole])
+        if work.ragged and teams.count > 1:
+            shortest = -k.largest(-shortest)
+        runs = shortest // work.reduced.run - int(work.unaligned is not None)
+        bulk = primitive("maximum", runs, 0) & -(teams.size * walk.bulk_loads)
+        absorb(0, bulk, walk.bulk_loads, walk.bulk_loads)
+    absorb(bulk, total, walk.loads, 0)
+    return running.get()
 
 
-def _summary(k: Gpu, work: Arguments, several: Several, place: list[Value], base: Value) -> State:
-    """Of what this thread reads of one row in one round."""
-    teams, by_columns, in_order = work.teams, work.teams.axis == 0, not work.statistic.commutative
-    (_, rank), length = k.place_in(teams), _length(work, place)
+def _summary(k: Gpu, work: Arguments, row: _Row, base: Scalar, loads: int, sure: int) -> State:
+    """Of what this thread reads of one row in one round. The first `sure` loads need no mask."""
+    teams, in_order, kept = (
+        work.walk.teams,
+        not work.statistic.commutative,
+        len(work.kept.inner) + 1,
+    )
+    # Loads coalesce best where neighbours go to neighbouring threads, but that reorders.
+    first = base + k.index(k.place_in(teams)[1]) * (loads if in_order else 1)
+    if in_order and teams.axis and not work.reduced.inner:
+        return _summary_of_tile(k, work, row, first, loads, sure)
     runs: list[list[Element]] = []
-    axis = len(place) - 1 if by_columns else -1
-    for load in range(work.loads):
-        # Loads coalesce best where neighbours go to neighbouring threads, but that reorders.
-        flat = (
-            base
-            + (rank * work.loads if in_order else rank)
-            + load * (1 if in_order else teams.size)
-        )
-        cursor = Cursor.start(work.inputs).at([*place, *work.reduced.indices(k, flat)])
+    for load in range(loads):
+        ahead = load * (1 if in_order else teams.size)
+        fetched, valid = (None, None) if load < sure else k.both_masks(row.length - first, ahead)
+        cursor = row.start.at(work.reduced.indices(k, first + ahead), kept)
         # Unmasked, an operand that is the same all along the row is loaded only once.
-        masks = [None if _is_constant(o, len(place)) else flat < length for o in work.inputs]
-        lanes = zip(
-            *(cursor.part(n, n + 1).read(k, axis, mask) for n, mask in enumerate(masks)),
-            strict=True,
-        )
-        elements = [Element(flattened(values), flat < length) for values in lanes]
-        runs += [elements] if by_columns else [[element] for element in elements]
-    return several.summarize(runs)
+        masks = [
+            None if all(is_fixed(s, 0) for s in o.strides[kept:]) else fetched for o in work.inputs
+        ]
+        axis = kept - 1 if teams.axis == 0 else -1
+        lanes = (cursor.part(n, n + 1).read(k, axis, mask) for n, mask in enumerate(masks))
+        elements = [Element(flattened(values), valid) for values in zip(*lanes, strict=True)]
+        runs += [elements] if teams.axis == 0 else [[element] for element in elements]
+    return Several(work.statistic, work.kept.run).summarize(runs)
+
+
+def _summary_of_tile(
+    k: Gpu, work: Arguments, row: _Row, first: Value, loads: int, sure: int
+) -> State:
+    """Of a stretch that the team reads in memory order and then deals out."""
+    run, k.run = work.reduced.run, work.reduced.run * loads
+    left = row.length - first
+    values = row.start.moved(-1, first * run).read(
+        k, -1, Upto(k.index(k.run) if sure else left * run, run)
+    )
+    masks = [None if load < sure else left > load for load in range(loads)]
+    return work.statistic.summarize([Element(v, masks[n // run]) for n, v in enumerate(values)])
+
+
+def _place(k: Gpu, work: Arguments, number: Scalar) -> tuple[list[Value], Value]:
+    """Of one of a team's rows; and how many rows exist from there on, if any."""
+    teams, rows = work.walk.teams, work.walk.rows
+    team = k.place_in(teams)[0] if teams.count > 1 else 0
+    flat = (k.block if work.turned else k.block * rows + number) * teams.count + team
+    place, left = work.kept.indices(k, work.kept.clamped(flat)), work.kept.total - flat
+    if work.turned:
+        axis, size = work.turned
+        index = place[axis] * rows + number
+        place[axis], left = primitive("minimum", index, size - 1), select(left > 0, size - index, 0)
+    return place, left
 
 
 def reduce(k: Gpu, work: Arguments) -> None:
-    teams, in_order, (team, rank) = (
-        work.teams,
-        not work.statistic.commutative,
-        k.place_in(work.teams),
-    )
-    one, every = (Several(work.statistic, work.kept.run * rows) for rows in (1, work.rows))
+    teams, rows = work.walk.teams, work.walk.rows
+    state = _state(k, work, [_place(k, work, n)[0] for n in range(rows)])
+    if work.statistic.commutative:
+        state = Several(work.statistic, work.kept.run * rows).team_total(k, teams, state)
 
-    def row(number: Scalar) -> Value:
-        return (k.block * work.rows + number) * teams.count + team
+    def finish(state: State, place: Sequence[Value], axis: int, mask: Value | Upto) -> None:
+        states = Several(work.statistic, k.run).split(state)
+        extras = Cursor.start(work.operands).at(place)
+        runs = extras.read(k, axis, mask if isinstance(mask, Upto) else None)
+        results = [work.finish(s, *extra) for s, extra in zip(states, runs, strict=True)]
+        Cursor.start(work.outputs).at(place).write(k, axis, results, mask)
 
-    state = _state(
-        k, work, [work.kept.indices(k, work.kept.clamped(row(n))) for n in range(work.rows)]
-    )
-    totals = Several(work.statistic, work.rows).split(
-        state if in_order else every.team_total(k, teams, state)
-    )
-
+    if work.turned and teams.size == 1:
+        k.run, (place, left) = rows, _place(k, work, 0)
+        return finish(state, place, work.turned.axis, Upto(left, 1))
     # The members share the team's rows out, from the last member down, and finish them side by side.
-    k.run, turn = work.kept.run, teams.size - 1 - rank
-    for first in range(0, work.rows, teams.size):
+    totals = Several(work.statistic, rows).split(state)
+    k.run, turn = work.kept.run, teams.size - 1 - k.place_in(teams)[1]
+    for first in range(0, rows, teams.size):
         mine, *others = totals[first : first + teams.size]
         for n, other in enumerate(others, 1):
             mine = tuple(select(turn == n, a, b) for a, b in zip(other, mine, strict=True))
-        own = row(first + turn) if others else row(first)
-        place = work.kept.indices(k, work.kept.clamped(own))
-        extras = Cursor.start(work.operands).at(place).read(k, len(place) - 1)
-        results = [work.finish(s, *extra) for s, extra in zip(one.split(mine), extras, strict=True)]
-        mask = (turn <= len(others)) & (own < work.kept.total)
-        Cursor.start(work.outputs).at(place).write(k, len(place) - 1, results, mask)
+        place, left = _place(k, work, first + turn if others else first)
+        finish(mine, place, len(place) - 1, (turn <= len(others)) & (left > 0))

@@ -14,7 +14,7 @@ from rowfold.dtypes import BOOL, INT32, UINT32, UINT64, DType, unsigned
 from rowfold.formulas.statistics import State, tree
 from rowfold.formulas.values import Scalar, Value, primitive, select
 from rowfold.gpu.blocks import Several, operands
-from rowfold.gpu.memory import Gpu, Teams
+from rowfold.gpu.teams import Gpu, Teams
 from rowfold.planning.arguments import Number, Operand, numbers
 from rowfold.planning.gather import clear
 from rowfold.planning.job import Job

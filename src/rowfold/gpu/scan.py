@@ -14,9 +14,11 @@ from rowfold.formulas.statistics import Element, State, Statistic
 from rowfold.formulas.tracing import Bound
 from rowfold.formulas.values import Scalar, Value, primitive, select
 from rowfold.gpu import tuning
-from rowfold.gpu.blocks import Several, Space, flattened, operands, run_length, space, submit
-from rowfold.gpu.memory import Gpu, Teams, Upto
+from rowfold.gpu.blocks import Several, Space, operands, run_length, space, submit
+from rowfold.gpu.memory import Upto
 from rowfold.gpu.relay import Relay, plan_relay
+from rowfold.gpu.teams import Gpu, Teams
+from rowfold.gpu.tuning import tiles
 from rowfold.planning.arguments import Number, Operand
 from rowfold.planning.backend import Scanning
 from rowfold.planning.emitter import Cursor
@@ -38,50 +40,54 @@ class Arguments(NamedTuple):
     grain: int  # what the length is a multiple of, where runs lie along the axis; else 0
     loops: bool
     relay: Relay | None
+    replays: bool  # threads total their elements first and scan them last, and so hold no states
 
 
 def plan(job: Job, work: Scanning) -> None:
     views, by_columns, interleaved = [*work.inputs, *work.outputs], work.by_columns, 1
-    if by_columns and (packed := as_one_axis(views, -1, -2, tuning.NARROW_SCAN)):
+    if by_columns and (packed := as_one_axis(views, -1, -2, tiles.NARROW)):
         views, by_columns, interleaved = packed, False, views[0].shape[-2]
     lead, count = views[0], len(work.inputs)
     kept, length = lead.shape[:-1], lead.shape[-1]
     processors = job.backend.driver.processors  # type: ignore[attr-defined]
     state_bytes = sum(max(part.itemsize, 4) for part in work.statistic.identity)
-    across = by_columns and kept[-1] > tuning.NARROW_SCAN
-    run = (
-        min(run_length(lead, -2), 4 if state_bytes <= 8 else 2 if state_bytes <= 16 else 1)
-        if across
-        else 1
-    )
+    across, run = by_columns and kept[-1] > tiles.NARROW, 1
+    tiny = not by_columns and tuning.is_tiny(math.prod(kept), length)
+    every = tiles.Lines(math.prod(kept), length, lead.dtype.itemsize, state_bytes, processors)
+    if across:
+        run = tiles.column_run(every, run_length(lead, -2), len(work.statistic.identity))
+        teams, steps, walks = tiles.down_columns(every, kept[-1], run)
+    elif by_columns:
+        teams, steps, walks = tiles.down_few_columns(every, kept[-1])
+    else:
+        teams, steps, walks = tiles.TINY if tiny else tiles.along_rows(every)
     lines = space(kept, run)
-    teams, steps, walks = tuning.scan_teams(
-        lines.total.value, length, kept[-1] // run if by_columns else 0, across,
-        run * lead.dtype.itemsize, state_bytes, run, processors,
-    )  # fmt: skip
-    tiny = not by_columns and tuning.is_tiny(lines.total.value, length)
-    if tiny:
-        teams, steps, walks = tuning.TINY_TEAMS, tuning.TINY_STEPS, True
+    # Where a state is larger than its element, it pays to hold the elements instead.
+    words = sum(1 + (view.dtype.kind == "c") for view in work.inputs if view.kind == "memory")
+    replays = len(work.statistic.identity) > words
     if interleaved > 1:
         steps = max(steps, 8) // interleaved * interleaved
-    blocks, tiles = ceil_div(lines.total.value, teams.count), ceil_div(length, teams.size * steps)
+    blocks, rounds = ceil_div(lines.total.value, teams.count), ceil_div(length, teams.size * steps)
     relay = None
-    if tiles > 1 and not walks:
-        relay = plan_relay(job, Several(work.statistic, run * interleaved), blocks, tiles, teams)
-        blocks *= tiles
+    if rounds > 1 and not walks:
+        relay = plan_relay(job, Several(work.statistic, run * interleaved), blocks, rounds, teams)
+        blocks *= rounds
     grain = 0 if across else 1 if tiny else math.gcd(length, steps, power_of_two_above(steps))
     lane = (-2, run) if across else (-1, grain)
     arguments = Arguments(
         work.statistic, work.finish, operands(views[:count], *lane), operands(views[count:], *lane),
         work.exclusive, lines, Number(length), teams, steps, interleaved, grain,
-        tiny or (tiles > 1 and walks), relay,
+        tiny or (rounds > 1 and walks), relay, replays,
     )  # fmt: skip
-    submit(job, scan, blocks, teams.rows * teams.columns, views, arguments)
+    submit(job, scan, blocks, teams.threads, views, arguments)
 
 
 def scan(k: Gpu, work: Arguments) -> None:
-    statistic, teams = work.statistic, work.teams
-    several, (team, rank) = Several(statistic, work.kept.run * work.interleaved), k.place_in(teams)
+    teams = work.teams
+    several, (team, rank) = (
+        Several(work.statistic, work.kept.run * work.interleaved),
+        k.place_in(teams),
+    )
     tile, block = (0, k.block) if work.relay is None else work.relay.take_ticket(k)
     own = block * teams.count + team
     exists, count = own < work.kept.total, len(work.inputs)
@@ -94,8 +100,8 @@ def scan(k: Gpu, work: Arguments) -> None:
             left if k.run == work.steps else primitive("minimum", left, work.steps), work.grain
         )
 
-    def read(first: Value) -> list[State]:
-        """The thread's lifted elements, step by step."""
+    def read(first: Value) -> list[list[Element]]:
+        """The thread's elements, step by step."""
         cursor = line.part(0, count).moved(-1, first)
         if work.grain:
             k.run = power_of_two_above(work.steps)
@@ -107,9 +113,7 @@ def scan(k: Gpu, work: Arguments) -> None:
                 cursor.moved(-1, n).read(k, -2, first + n < work.length) for n in range(work.steps)
             ]
         # What lies past the end only reaches later results, so it needs no masking.
-        return [
-            flattened([statistic.summarize([Element(values)]) for values in row]) for row in rows
-        ]
+        return [list(map(Element, row)) for row in rows]
 
     def write(first: Value, states: list[State]) -> None:
         cursor, left = line.part(count).moved(-1, first), select(exists, work.length - first, 0)
@@ -128,15 +132,26 @@ def scan(k: Gpu, work: Arguments) -> None:
     def advance(start: Scalar, carry: State | None) -> State:
         """Scan one tile. Returns the state at the end of each thread's share."""
         first = k.index(rank) * work.steps + start
-        states = list(accumulate(read(first), several.combine))
-        before, through = k.team_prefixes(teams, states[-1], several.combine, several.identity(k))
+        steps = read(first)
+        states = [several.summarize([step]) for step in steps]
+        if work.replays:
+            total = several.summarize(steps)
+        else:
+            *_, total = states = list(accumulate(states, several.combine))
+        before, through = k.team_prefixes(teams, total, several.combine, several.identity(k))
         if work.relay is not None:
             carry = work.relay.exchange(k, several, teams, tile, own, through)
         before = before if carry is None else several.combine(carry, before)
-        if carry is not None or teams.size > 1:
+        alone = carry is None and teams.size == 1
+        if work.replays:
+            states[0] = states[0] if alone else several.combine(before, states[0])
+            states = list(accumulate(states, several.combine))
+        elif not alone:
             states = [several.combine(before, state) for state in states]
+        if teams.size == 1 and work.loops and not work.grain:
+            k.keep_step()  # warps that share a sector must write it at the same time
         write(first, [before, *states[:-1]] if work.exclusive else states)
-        return states[-1]
+        return several.combine(before, total)
 
     if not work.loops:
         advance(tile * (teams.size * work.steps), None)

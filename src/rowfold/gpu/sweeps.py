@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 
 from rowfold.formulas.values import Value, select
 from rowfold.gpu.blocks import Space, space
-from rowfold.gpu.memory import Gpu
+from rowfold.gpu.teams import Gpu
 from rowfold.planning.arguments import Number
 from rowfold.planning.views import Shape, ceil_div
 
-_LEAST_STRETCH = 16  # runs that neighbouring threads must still take side by side
 _STRIPE = 128  # runs
 _PACKED_TOGETHER, _PACKED_GAP = 4, 32
 
@@ -73,21 +72,30 @@ def within_blocks(shape: Shape, run: int) -> Sweep:
 
 
 def sweep(
-    shape: Shape, run: int, in_blocks: bool, most: int, axis: int | None, fallback: bool = True
+    shape: Shape,
+    run: int,
+    in_blocks: bool,
+    most: int,
+    axis: int | None,
+    fallback: bool = True,
+    least_stretch: int = 16,
 ) -> Sweep:
-    """Along `axis`; or if that is None along the row, unless it is too short and `fallback` holds."""
+    """Along `axis`; or if that is None along the row, unless it is too short and `fallback` holds.
+
+    Neighbouring threads take at least `least_stretch` runs side by side.
+    """
     team = shape[-1] // run if in_blocks else 0
     shape, unit = (shape[:-1], 1) if in_blocks else (shape, run)
     last, loads, stripe = len(shape) - 1, most, 0
     if axis is None:
         axis, count, threads = last, shape[-1] // unit, max(team, 1)
-        fitting = [n for n in range(2, most + 1) if count // n * threads >= _LEAST_STRETCH]
+        fitting = [n for n in range(2, most + 1) if count // n * threads >= least_stretch]
         if count * threads >= 16 * most * _STRIPE or last == 0:
             stripe = _STRIPE // threads * unit
         elif fitting:
             loads = min(fitting, key=lambda n: ceil_div(count, n) * n / count + 0.25 / n)
         else:
-            axis, loads = (last - 1, min(most, 2)) if fallback else (last, 1)
+            axis, loads = (last - 1, min(most, 4 if run == 1 else 2)) if fallback else (last, 1)
     grain = stripe or (unit if axis == last else 1)
     share = ceil_div(shape[axis], loads * grain) * grain
     starts = space((*shape[:axis], share, *shape[axis + 1 :]), 1 if in_blocks else run)

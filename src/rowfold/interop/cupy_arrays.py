@@ -9,7 +9,7 @@ import cupy
 import numpy as np
 
 from rowfold.dtypes import as_dtype
-from rowfold.interop.libraries import Allocator, Array, Device, Library
+from rowfold.interop.libraries import Allocator, Array, Device, Library, key_type
 from rowfold.planning.job import NeedsCopy
 from rowfold.planning.views import View, alignment_of
 
@@ -43,11 +43,14 @@ class CuPy(Library):
         strides = tuple(stride * view.dtype.itemsize for stride in view.strides)
 
         def allocate() -> tuple[Array, int]:
-            with cupy.cuda.Device(place):
-                memory = cupy.cuda.alloc(size)
+            memory = cupy.cuda.alloc(size)
             return cupy.ndarray(view.shape, view.dtype, memory, strides), memory.ptr
 
-        return allocate
+        def on_its_device() -> tuple[Array, int]:
+            with cupy.cuda.Device(place):
+                return allocate()
+
+        return allocate if cupy.cuda.runtime.getDeviceCount() == 1 else on_its_device
 
     def upload(self, host: np.ndarray, device: Device) -> Array:
         with cupy.cuda.Device(device.number):
@@ -58,9 +61,14 @@ class CuPy(Library):
 
     def grouped(self, ids: Array, rows: int) -> tuple[Array, Array]:
         with ids.device:
-            keys = ids.ravel().astype(np.int64)
+            keys = (
+                ids.ravel()
+                .astype(np.int64, copy=False)
+                .clip(-1, rows)
+                .astype(key_type(rows), copy=False)
+            )
             order = keys.argsort(kind="stable")
-            return order, cupy.searchsorted(keys[order], cupy.arange(rows + 1))
+            return order, cupy.searchsorted(keys[order], cupy.arange(rows + 1, dtype=keys.dtype))
 
     def before_writing(self, array: Array) -> None:
         """CuPy has no read-only arrays."""

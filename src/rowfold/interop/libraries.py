@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rowfold.dtypes import BOOL, FLOAT64, INT64, UINT8, as_dtype
+from rowfold.dtypes import BOOL, FLOAT64, INT32, INT64, UINT8, DType, as_dtype
 from rowfold.planning.backend import Runtime
 from rowfold.planning.job import NeedsCopy
 from rowfold.planning.views import View
@@ -88,6 +88,11 @@ class Library(Runtime):
     def finisher(self, view: View) -> Callable[[Array], Array] | None:
         """What turns a filled allocation into the caller's result, if anything must."""
         return None
+
+
+def key_type(rows: int) -> DType:
+    """For ids clamped to just outside their range. Narrow keys sort in fewer passes."""
+    return INT32 if rows < 2**31 - 1 else INT64
 
 
 # `array.ctypes.data` costs as much as a small kernel; the pointer is the object's first field.

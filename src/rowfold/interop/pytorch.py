@@ -24,6 +24,7 @@ from rowfold.interop.libraries import (
     Library,
     Redirect,
     Redirecting,
+    key_type,
 )
 from rowfold.planning.job import NeedsCopy
 from rowfold.planning.views import View, alignment_of
@@ -151,11 +152,10 @@ class PyTorch(Library):
         return array.resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
 
     def grouped(self, ids: Array, rows: int) -> tuple[Array, Array]:
-        # Narrow keys sort in fewer passes. Bad ids stay bad, just outside the range.
-        key_type = torch.int32 if rows < 2**31 - 1 else torch.int64
-        keys, order = ids.reshape(-1).long().clamp(-1, rows).to(key_type).sort(stable=True)
+        narrow = torch_type(key_type(rows))
+        keys, order = ids.reshape(-1).long().clamp(-1, rows).to(narrow).sort(stable=True)
         return order, torch.searchsorted(
-            keys, torch.arange(rows + 1, dtype=key_type, device=ids.device)
+            keys, torch.arange(rows + 1, dtype=narrow, device=ids.device)
         )
 
     def before_writing(self, array: Array) -> None:

@@ -129,12 +129,17 @@ class Runtime:
 
 class Backend(Protocol):
     longest_fused_row: int  # elements; longer rows are reduced, then mapped
-    sums_lines: bool  # whether `normalize` takes line sums
+    sums_part_lines: bool  # whether `normalize` takes line sums where a row has several lines
     longest_summed_row: int  # elements; longer rows get their column sums from a second pass
 
-    # Orders ids for a gradient, or None where the array library does it.
-    @property
-    def group_ids(self) -> Callable[[Job, View, int], tuple[View, View]] | None: ...
+    def longest_fused_column(self, size: int) -> int:
+        """As `longest_fused_row`, for elements of `size` bytes that lie far apart."""
+
+    def groups_ids(self, count: int, rows: int) -> bool:
+        """Whether `group_ids` is to order so many ids, or else the array library."""
+
+    def group_ids(self, job: Job, ids: View, rows: int) -> tuple[View, View]:
+        """The positions of `ids` in a stable order by id, and where each id's positions start."""
 
     def longest_lane_row(self, state_size: int, lead: View) -> int:
         """Rows up to this long are reduced with one row to a lane."""

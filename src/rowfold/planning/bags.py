@@ -20,7 +20,7 @@ from rowfold.planning.job import Job
 from rowfold.planning.tables import Table
 from rowfold.planning.views import View
 
-_BRANCHES, _MOST_LEVELS = 32, 3
+BRANCHES, _MOST_LEVELS = 32, 3
 _WORTH_A_LEVEL = 4  # pieces
 
 
@@ -79,21 +79,19 @@ class Bags(NamedTuple):
         start, end = (select(good, edge, 0).astype(bag.dtype) for edge in (start, end))
         levels, first, count = [], start, end - start
         for level in range(self.levels + 1):
-            above = (first + (_BRANCHES - 1)) // _BRANCHES
-            whole = primitive("maximum", (first + count) // _BRANCHES - above, 0) * int(
+            above = (first + (BRANCHES - 1)) // BRANCHES
+            whole = primitive("maximum", (first + count) // BRANCHES - above, 0) * int(
                 level < self.levels
             )
             levels.append(
-                Items(
-                    first, count - whole * _BRANCHES, above * _BRANCHES - first, whole * _BRANCHES
-                )
+                Items(first, count - whole * BRANCHES, above * BRANCHES - first, whole * BRANCHES)
             )
             first, count = above, whole
         return Span(start, end - start, good, levels)
 
     def _piece(self, k: Emitter, piece: Value) -> tuple[Value, Value]:
         """Its ids, or none if a bag ends among them."""
-        size = _BRANCHES ** (self.levels + 1)
+        size = BRANCHES ** (self.levels + 1)
         start = piece * size
         search = k.variable(start * 0, start * 0 + self.entries)
         halvings = (self.entries.astype(FLOAT32).view(INT32) >> 23) - 126  # log2, rounded up
@@ -157,7 +155,7 @@ def combine_bags(
         )
 
     longest = bags.total if bags.offsets.kind == "memory" else bags.offsets.strides[0]
-    for size in (_BRANCHES**level for level in range(1, _MOST_LEVELS + 1)):
+    for size in (BRANCHES**level for level in range(1, _MOST_LEVELS + 1)):
         if longest >= _WORTH_A_LEVEL * size:
             states = [
                 job.scratch((bags.total // size, output.shape[1]), part.dtype)

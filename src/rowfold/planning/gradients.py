@@ -24,7 +24,8 @@ from rowfold.planning.normalize import (
 from rowfold.planning.reduce import arrange, reduce, unfinished
 from rowfold.planning.views import Shape, View, number, outermost_first
 
-_WORTH_A_STAGE = 64  # elements that share a weight and a row
+_WORTH_A_LINE = 64  # elements that share a weight and a row
+_WORTH_A_STAGE = 16  # the same, where summing them saves a pass over memory
 
 
 def differentiate(
@@ -44,19 +45,21 @@ def differentiate(
     x, wanted = inputs[0], [view for view in parameters if view is not None]
     if job.skips(x):
         return
-    if not fuses(job, x, axes):
+    line = _line_axes(x, wanted, axes) if wanted else ()
+    sums_lines = line and (job.backend.sums_part_lines or row_size(x, line) == row_size(x, axes))
+    # Line sums that need a pass of their own can also stand in for the fused kernel's first one.
+    if not fuses(job, x, axes) or (known and line and not sums_lines):
         _in_stages(job, formulas, eps, inputs, dx, parameters, axes, known)
         return
     shared = all(set(range(len(x.shape))) <= {*axes, *_repeated(view)} for view in wanted)
     summing = replace(formulas, columns=tuple(view is not None for view in parameters))  # type: ignore[arg-type]
-    line = _line_axes(x, wanted, axes) if job.backend.sums_lines else ()
 
     def fused(formulas: Backward, others: Sequence[View]) -> tuple[Normalization, list[View]]:
         views, kept = arrange([*inputs, dx, *(view.broadcast(x.shape) for view in others)], axes)
         target, *rest = views[len(inputs) :]
         return Normalization(formulas, eps, views[: len(inputs)], [target], (), kept), rest
 
-    if wanted and line:
+    if sums_lines:
         sums = [job.scratch(_once(x, line).shape, FLOAT64, x) for _ in wanted]
         work, arranged = fused(summing, sums)
         job.backend.normalize(job, work._replace(line_sums=arranged))
@@ -71,14 +74,26 @@ def differentiate(
         work, arranged = fused(formulas, factors)
         job.backend.normalize(job, work._replace(factors=arranged))
         sources = [*inputs[:2], *(view.broadcast(x.shape) for view in factors)]
-        _parameter_sums(job, formulas, bound(_parameter_terms, formulas), sources, parameters)
+        terms = bound(_parameter_terms, formulas)
+        if line:  # along it the factors stay the same, and so are read once
+            terms, sources = bound(unchanged), _line_sums(job, formulas, sources, line)
+            parameters = [view and _once(view, line) for view in parameters]
+        _parameter_sums(job, formulas, terms, sources, parameters)
+
+
+def _line_sums(job: Job, formulas: Backward, sources: Sequence[View], line: Shape) -> list[View]:
+    """The terms of both parameters' gradients, summed over `line`."""
+    sums = per_row(job, formulas, sources[0], line, 2)
+    statistic = _adding(bound(_parameter_terms, formulas), formulas, 2)
+    reduce(job, statistic, sources, line, bound(unfinished), (), sums, steady=True)
+    return sums
 
 
 def _line_axes(x: View, parameters: Sequence[View], axes: Shape) -> Shape:
     """The innermost of `axes`, if all parameters stay the same along enough of them."""
     inward = outermost_first(x, (axis for axis in axes if x.shape[axis] > 1))[::-1]
     line = tuple(takewhile(lambda a: all(a in _repeated(view) for view in parameters), inward))
-    return line if row_size(x, line) >= _WORTH_A_STAGE else ()
+    return line if row_size(x, line) >= _WORTH_A_LINE else ()
 
 
 def _in_stages(
@@ -98,20 +113,9 @@ def _in_stages(
     sources = [*inputs[:2], *(view.broadcast(x.shape) for view in spread)]
     varying = [*weights, *(view for view in parameters if view is not None)]
     inner = tuple(axis for axis in axes if all(axis in _repeated(view) for view in varying))
-    if inner != axes and row_size(x, inner) >= _WORTH_A_STAGE:
+    if row_size(x, inner) >= _WORTH_A_STAGE:
         # All further sums can be made from these few, without reading x and grad again.
-        sums = per_row(job, formulas, x, inner, 2)
-        reduce(
-            job,
-            _adding(terms, formulas, 2),
-            sources,
-            inner,
-            bound(unfinished),
-            (),
-            sums,
-            steady=True,
-        )
-        terms, sources = bound(unchanged), sums
+        terms, sources = bound(unchanged), _line_sums(job, formulas, sources, inner)
         weights = [_once(view, inner) for view in weights]
         parameters = [view and _once(view, inner) for view in parameters]
     corrections = per_row(job, formulas, x, axes, formulas.extra_sums)

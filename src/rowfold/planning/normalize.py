@@ -21,8 +21,9 @@ def fuses(job: Job, x: View, axes: Shape) -> bool:
     """Decided by the layout of a row and never by the number of rows, so that bits repeat."""
     (lead,), kept = arrange([x], axes)
     scattered = has_short_runs(lead, kept) and math.prod(lead.shape[kept:-1]) >= 16
-    along_memory = abs(lead.strides[-1]) <= LONGEST_LANE_STEP
-    return along_memory and not scattered and row_size(x, axes) <= job.backend.longest_fused_row
+    if abs(lead.strides[-1]) > LONGEST_LANE_STEP:
+        return row_size(x, axes) <= job.backend.longest_fused_column(x.dtype.itemsize)
+    return not scattered and row_size(x, axes) <= job.backend.longest_fused_row
 
 
 def row_size(x: View, axes: Shape) -> int:
@@ -41,11 +42,15 @@ def normalize(
     if job.skips(inputs[0]):
         return
     if fuses(job, inputs[0], axes):
-        views, kept = arrange([*inputs, *outputs], axes)
-        count = len(inputs)
-        job.backend.normalize(
-            job, Normalization(formulas, eps, views[:count], views[count:], (), kept)
+        factors = (
+            [view.broadcast(inputs[0].shape) for view in unstacked(kept_factors)]
+            if kept_factors
+            else []
         )
+        views, kept = arrange([*inputs, *outputs, *factors], axes)
+        count, end = len(inputs), len(inputs) + len(outputs)
+        work = Normalization(formulas, eps, views[:count], views[count:end], views[end:], kept)
+        job.backend.normalize(job, work)
     else:
         apply(
             job, formulas, measure(job, formulas, eps, inputs, axes, kept_factors), inputs, outputs
@@ -78,9 +83,16 @@ def per_row(job: Job, formulas: Pass, x: View, axes: Shape, count: int) -> list[
     return [job.scratch(shape, formulas.dtype, x) for _ in range(count)]
 
 
-def new_factors(job: Job, formulas: Pass, x: View, axes: Shape) -> View | None:
-    """A result to keep the `Factors` in, where measuring again would cost a pass over memory."""
-    if job.skips(x) or fuses(job, x, axes):
+def new_factors(job: Job, formulas: Pass, x: View, axes: Shape, in_lines: bool) -> View | None:
+    """A result to keep the `Factors` in, where measuring again would cost a pass over memory.
+
+    `in_lines` says that the parameters stay the same along stretches of a row.
+    """
+    if job.skips(x):
+        return None
+    if fuses(job, x, axes) and not (
+        in_lines and row_size(x, axes) > job.backend.longest_summed_row
+    ):
         return None
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
     like = x.with_axes(0, 0, (2,), (max(map(abs, x.strides)) + 1,))
@@ -111,12 +123,13 @@ def measure(
 
 def written_out(job: Job, per_row: Sequence[View], x: View) -> list[View]:
     """Repeated along a short innermost axis of x, so that it merges with the next into long runs."""
-    *_, inner = outermost_first(x, (axis for axis, size in enumerate(x.shape) if size > 1)) or [0]
+    *outer, inner = outermost_first(x, (a for a, size in enumerate(x.shape) if size > 1)) or [0]
     size = x.shape[inner]
     sources = [
-        v
-        for v in per_row
-        if v.shape[inner] < size < SHORT_RUN and v.size * size * _SPARSE <= x.size
+        view
+        for view in per_row
+        if view.shape[inner] < size < SHORT_RUN and view.size * size * _SPARSE <= x.size
+        if outer and view.shape[outer[-1]] > 1  # or else the two merge as they are
     ]
     copies = {v: job.scratch(v.sliced(inner, 0, size).shape, v.dtype, x) for v in sources}
     if copies:

@@ -121,6 +121,10 @@ def power_of_two_above(number: int) -> int:
     return 1 << max(number - 1, 0).bit_length()
 
 
+def power_of_two_below(number: int) -> int:
+    return 1 << max(number, 1).bit_length() - 1
+
+
 def dense_strides(shape: Shape, like: View | None = None) -> Shape:
     """Strides without gaps, in the memory order of `like` or else in C order."""
     order = list(range(len(shape)))

@@ -1,0 +1,32 @@
+"""Block shapes by rule, set by measurement on an H200.
+
+A rule that shapes a norm may look at one row, never at how many there are. Blocks start at about
+one every 0.6 ns, so each must move a few kilobytes.
+"""
+
+WARP = 32
+THREADS = 128
+LINE = 128  # bytes that neighbouring threads should cover together
+TINY_STEPS = 8
+_MOST_PAIRS = 1 << 28
+
+
+def is_tiny(lines: int, length: int) -> bool:
+    """Such a job takes no longer than its launch, so one kernel serves all lengths and alignments."""
+    return lines <= 4096 and length <= 2048 and lines * length <= 1 << 19
+
+
+def gather_loads(run: int, decodes: bool, reuses: bool) -> int:
+    """The most runs for one thread."""
+    return 8 if run <= 2 else 4 if decodes or reuses else 2
+
+
+def bag_loads(ids_per_bag: float, run: int) -> tuple[int, int, int]:
+    """The most runs for one thread, ids in flight for each, and the fewest threads for a row."""
+    wide = 1 if run > 2 else 4
+    return (2 * wide, 1, 4) if ids_per_bag < 2 else (wide, 4, 16)
+
+
+def groups_ids(count: int, rows: int) -> bool:
+    """Whether comparing all pairs beats a library's sort. A traced size would have to be fixed."""
+    return type(count) is type(rows) is int and max(count, WARP) * (count + rows) <= _MOST_PAIRS

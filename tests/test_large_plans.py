@@ -1,0 +1,80 @@
+"""The plans that a GPU keeps for large inputs, on inputs small enough for the interpreter."""
+
+import numpy as np
+import pytest
+import test_reductions
+from devices import BF16, assert_close, draw, host, wide
+from test_reductions import check
+
+import rowfold as rf
+from rowfold.interop import calls
+
+
+@pytest.fixture
+def gpu(device, monkeypatch):
+    if not device.is_gpu:
+        pytest.skip("these plans are the GPU's")
+    monkeypatch.setattr("rowfold.gpu.tuning.walks._SMALL_BYTES", 0)
+    monkeypatch.setattr("rowfold.gpu.tuning.is_tiny", lambda lines, length: False)
+    calls.forget_plans()
+    yield device
+    calls.forget_plans()
+
+
+@pytest.mark.parametrize("length", [1, 3, 5, 9, 13, 17, 53, 88, 215, 1897])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_every_length(gpu, random, length, axis):
+    name, dtype = [("var", BF16), ("sum", np.int8), ("argmax", np.float32)][length % 3]
+    check(gpu, name, draw(random, (131, length) if axis else (length, 131), dtype), axis)
+
+
+@pytest.mark.parametrize(
+    "regime", ["long rows", "long columns", "three columns", "short pieces", "long outer axis"]
+)
+def test_rounds_without_masks(gpu, random, regime):
+    shape, axis = test_reductions.REGIMES[regime]
+    check(gpu, "sum", draw(random, shape, np.int32), axis)
+    test_reductions.test_operand_order_is_kept(gpu, random, regime)
+
+
+@pytest.mark.parametrize("skip", [0, 1, 7])
+@pytest.mark.parametrize("shape", [(5, 1031), (2, 8199), (2, 65_537)])
+def test_rows_that_start_anywhere(gpu, random, shape, skip):
+    x = draw(random, shape, np.int16)[:, skip:]
+    check(gpu, "sum", x, 1)
+    x[0, 0] = x[1, -1] = np.iinfo(np.int16).max
+    check(gpu, "argmax", x, 1)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((3, 11, 37), 0), ((19, 9, 21), 0), ((37, 3, 21), 1), ((9, 40, 5, 3), 1)]
+)
+def test_results_in_another_order(gpu, random, shape, axis):
+    x = np.asfortranarray(draw(random, shape))
+    check(gpu, "std", x, axis)
+    offset = draw(random, x.sum(axis).shape)
+    got = rf.max(gpu(x), axis, post=lambda y, o: y + o, operands=(gpu(offset),))
+    assert_close(got, x.max(axis) + offset, ulps=0)
+
+
+@pytest.mark.parametrize("shape", [(70, 9), (3, 301), (2, 5003)])
+@pytest.mark.parametrize("reverse", [False, True])
+def test_scans_of_complex_and_stepped_rows(gpu, random, shape, reverse):
+    order = slice(None, None, -1 if reverse else 1)
+    for x in draw(random, shape, np.complex64), draw(random, shape)[:, ::2]:
+        expected = np.cumsum(wide(x)[:, order], 1)[:, order]
+        assert_close(rf.cumulative_sum(gpu(x), 1, reverse=reverse), expected, ulps=8)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((2, 9001), 1), ((1100, 24), 0), ((9, 40), 0)])
+def test_scans_with_large_states(gpu, random, shape, axis):
+    x = draw(random, shape) * 20
+    expected = np.logaddexp.accumulate(wide(x), axis)
+    assert_close(rf.cumulative_logsumexp(gpu(x), axis), expected)
+
+
+def test_many_ids_are_sorted_by_the_library(gpu, random, monkeypatch):
+    ids, grad = gpu(random.integers(50, size=700)), gpu(draw(random, (700, 5)))
+    counted = host(rf.get_rows_backward(grad, ids, 60))
+    monkeypatch.setattr("rowfold.gpu.tuning._MOST_PAIRS", 0)
+    assert_close(rf.get_rows_backward(grad, ids, 60), counted, ulps=0)
