@@ -195,7 +195,8 @@ def _plan_bags(
         return result
     ids, weights = _flat(ids, len(ids.shape)), weights and _flat(weights, len(weights.shape))
     bags = Bags(offsets, offsets.size, ids.size, weights, padding, False)
-    job.backend.check_offsets(job, bags, count)
+    if offsets.kind == "memory":
+        job.backend.check_offsets(job, bags, count)
     finish = bound(_finish_bag, fold, padding is not None and mode != "sum", post)
     combine_bags(job, fold.statistic, finish, source, ids, bags, operands, result)
     return result

@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from rowfold.cpu.emitter import I32, LANES, Instructions, element_type, is_vector, type_name
-from rowfold.dtypes import BOOL, INT64, UINT8, DType, computed, real_part
+from rowfold.dtypes import BOOL, FLOAT32, INT64, UINT8, UINT32, UINT64, DType, computed, real_part
 from rowfold.formulas.casts import stored
 from rowfold.formulas.complexes import Complex, flatten
 from rowfold.formulas.statistics import State
@@ -138,12 +138,13 @@ class Cpu(Instructions):
 
     def read_turned(
         self, operand: Operand, offset: Scalar, step: Scalar, count: int, mask: Value | None
-    ) -> list[Value]:
+    ) -> list[Any]:
         """`count` neighbouring runs, a power of two, from one short load for each lane.
 
         Masked lanes repeat the first.
         """
-        (run,) = runs_of(operand, offset, step)
+        words = _as_words(operand)
+        (run,) = runs_of(words, offset, step)
         lanes = (n if mask is None else select(self.lane(mask, n), n, 0) for n in range(LANES))
         vectors = [self.fetch(run.base, run.dtype, offset + lane * step, count) for lane in lanes]
         while (size := vectors[0].ref.type.count) < LANES:
@@ -152,6 +153,8 @@ class Cpu(Instructions):
         for _ in range(count.bit_length() - 1):
             halves = list(zip(vectors[::2], vectors[1::2], strict=True))
             vectors = [self.shuffle(*pair, 2 * _ORDER + odd) for odd in (0, 1) for pair in halves]
+        if words is not operand:
+            return list(map(_from_word, vectors))
         return [vector.astype(computed(operand.dtype)) for vector in vectors]
 
     def _pairs(self, operand: Operand, offset: Scalar, mask: Value | None) -> list[tuple[Run, Any]]:
@@ -166,6 +169,8 @@ class Cpu(Instructions):
         ]
 
     def read(self, operand: Operand, offset: Scalar, step: Scalar, mask: Value | None) -> list[Any]:
+        if not is_fixed(step, 0, 1) and (words := _as_words(operand)) is not operand:
+            return list(map(_from_word, super().read(words, offset, step, mask)))
         if operand.dtype.kind != "c" or not is_fixed(step, 1):
             return super().read(operand, offset, step, mask)
         (low,), (high,) = (self.load(*half) for half in self._pairs(operand, offset, mask))
@@ -180,6 +185,15 @@ class Cpu(Instructions):
         for half, (run, flags) in enumerate(self._pairs(operand, offset, mask)):
             picks = (half * LANES + _ORDER) // 2 + _ORDER % 2 * LANES
             self.store(run, [self.shuffle(real, imaginary, picks)], flags)
+
+
+def _as_words(operand: Operand) -> Operand:
+    """A complex64 that must be fetched on its own takes one load, not two."""
+    return operand._replace(dtype=UINT64) if operand.dtype == np.complex64 else operand
+
+
+def _from_word(word: Value) -> Complex:
+    return Complex(*(half.astype(UINT32).view(FLOAT32) for half in (word, word >> 32)))
 
 
 def _lanes_at(within: np.ndarray, wanted: np.ndarray) -> np.ndarray:

@@ -34,6 +34,7 @@ _PANEL_STATE_BYTES = 1 << 14  # leaves most of the first-level cache to the inpu
 _AHEAD = 4096  # bytes; hardware prefetchers stop at the end of a page
 _TURNED_VECTORS = 2  # their rows stay in the first-level cache
 _CHUNK = 1 << 15
+_STRIP_BYTES = 1 << 14
 
 
 def is_long_run(count: int, by_columns: bool) -> bool:
@@ -42,7 +43,7 @@ def is_long_run(count: int, by_columns: bool) -> bool:
 
 def _turns(view: View) -> bool:
     """Whether lanes that each take a row can load a stretch of it at once."""
-    return view.kind == "memory" and view.dtype.kind != "c" and view.strides[-1] == 1
+    return view.kind == "memory" and view.dtype.itemsize <= 8 and view.strides[-1] == 1
 
 
 def longest_lane_row(state_size: int, lead: View) -> int:
@@ -84,7 +85,39 @@ class Arguments(NamedTuple):
         Cursor.start(self.outputs).at(indices).write(k, axis, [self.finish(state, *extra)], mask)
 
 
+def _result_axis(work: Reduction) -> int | None:
+    """Where the last kept axis would leave most lanes idle, the one along which results lie."""
+    steps = work.outputs[0].strides[: work.kept - 1]
+    if not work.by_columns or work.ragged or work.count > 4 * LANES or 1 not in steps:
+        return None
+    axis = steps.index(1)
+    return axis if work.shape[work.kept - 1] <= LANES // 2 < work.shape[axis] else None
+
+
 def plan(job: Job, work: Reduction) -> None:
+    axis = _result_axis(work)
+    if axis is None:
+        return _plan_as_it_lies(job, work)
+    # Lanes take a strip of that axis at a time, so that what they share is still in cache.
+    size, step = work.shape[axis], abs(work.inputs[0].strides[axis]) * work.inputs[0].dtype.itemsize
+    strip = min(max(_STRIP_BYTES // (LANES * max(step, 1)), 1) * LANES, size)
+    whole = size - size % strip
+
+    def part(view: View, start: int, stop: int) -> View:
+        strips = view.sliced(axis, start, stop).split(axis, min(strip, stop - start))
+        lanes = strips.shape[axis + 1 : axis + 2], strips.strides[axis + 1 : axis + 2]
+        return strips.removed(axis + 1).with_axes(work.kept, work.kept, *lanes)
+
+    for ends in [(0, whole), (whole, size)][: 1 + (whole < size)]:
+        inputs, extras, outputs = (
+            [part(view, *ends) for view in views]
+            for views in (work.inputs, work.operands, work.outputs)
+        )
+        strips = work._replace(inputs=inputs, operands=extras, outputs=outputs, kept=work.kept + 1)
+        _plan_as_it_lies(job, strips)
+
+
+def _plan_as_it_lies(job: Job, work: Reduction) -> None:
     kept, across = work.shape[: work.kept], work.kept - 1
     lengths: tuple[Any, ...] = numbers(work.shape[work.kept :])
     if work.by_columns and work.shape[-1] < TILE and work.ragged is None:

@@ -24,8 +24,7 @@ from rowfold.planning.normalize import (
 from rowfold.planning.reduce import arrange, reduce, unfinished
 from rowfold.planning.views import Shape, View, number, outermost_first
 
-_WORTH_A_LINE = 64  # elements that share a weight and a row
-_WORTH_A_STAGE = 16  # the same, where summing them saves a pass over memory
+_WORTH_A_STAGE = 16  # elements that share a weight and a row
 
 
 def differentiate(
@@ -93,7 +92,7 @@ def _line_axes(x: View, parameters: Sequence[View], axes: Shape) -> Shape:
     """The innermost of `axes`, if all parameters stay the same along enough of them."""
     inward = outermost_first(x, (axis for axis in axes if x.shape[axis] > 1))[::-1]
     line = tuple(takewhile(lambda a: all(a in _repeated(view) for view in parameters), inward))
-    return line if row_size(x, line) >= _WORTH_A_LINE else ()
+    return line if row_size(x, line) >= _WORTH_A_STAGE else ()
 
 
 def _in_stages(
