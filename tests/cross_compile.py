@@ -4,6 +4,7 @@ It needs a process of its own, since Triton cannot compile once its interpreter 
 """
 
 import ctypes
+import re
 import sys
 
 import numpy as np
@@ -79,6 +80,10 @@ OTHERS = {
     "fractional norm": lambda: rf.vector_norm(empty(9, 33), 1, ord=1.5, out_dtype=np.int8),
     "recurrence": lambda: rf.linear_recurrence(0.5, empty(99_999, 3, dtype=np.float64), 0),
     "many norms": lambda: rf.l2_norm_many([empty(3, 50), empty(3, 50)]),
+    "short odd rows": lambda: rf.std(empty(1 << 20, 9), 1),
+    "results in another order": lambda: rf.sum(empty(99_999, 56, 3, dtype=BF16).T, 0),
+    "complex scan": lambda: rf.cumulative_sum(empty(9, 99_999, dtype=np.complex64), 1),
+    "norm of short columns": lambda: rf.layer_norm(empty(96, 4000), axis=0),
     "64-bit offsets": lambda: rf.sum(np.broadcast_to(empty(8), (2**29, 8)), 0),
 }
 
@@ -94,7 +99,8 @@ def main(backend, architecture, warp):
         if backend == "cuda":
             ptx = "".join(kernel.asm["ptx"] for kernel in driver.kernels)
             assert name in OTHERS or ".v4.b32" in ptx, f"{name} has no 16-byte access"
-            flushing = [line for line in ptx.splitlines() if ".ftz" in line and "ex2" not in line]
+            # These two serve only for terms beside 1 in a sum, and for that sum.
+            flushing = re.findall(r"\b\S+\.ftz", re.sub(r"(ex|lg)2\S+", "", ptx))
             assert not flushing, f"{name} flushes subnormals: {flushing[0]}"
 
 

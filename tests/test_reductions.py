@@ -125,6 +125,14 @@ def test_columns_in_another_order_than_their_results(device, random, name):
     check(device, name, draw(random, (700, 5, 3)).T, 2)
 
 
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((2101, 3, 19), 0), ((45, 3, 5), 1), ((20, 2, 3, 9), 0)]
+)
+@pytest.mark.parametrize(("name", "dtype"), [("argmin", np.int8), ("mean", np.complex64)])
+def test_short_axes_of_a_transposed_array(device, random, name, dtype, shape, axis):
+    check(device, name, draw(random, shape, dtype).T, axis)
+
+
 @pytest.mark.parametrize("shape", [(5, 2051), (37, 21), (37, 100)])
 def test_a_vector_norm_has_the_same_bits_in_any_batch(device, random, shape):
     x = device(draw(random, shape, np.float16))
