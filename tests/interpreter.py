@@ -103,6 +103,14 @@ def _log(self, x):
     return interpreter.TensorHandle(np.log(x.data, dtype=np.float64).astype(x.data.dtype), x.dtype)
 
 
+def _checked_multiple_of(pointers, divisors, name):
+    """A GPU trusts this hint, and faults where it is false."""
+    addresses, size = pointers.handle.data, pointers.dtype.element_ty.primitive_bitwidth // 8
+    assert not (addresses[:, :: divisors[1] // size] % divisors[1]).any(), "a misaligned access"
+    return pointers
+
+
+interpreter._set_attr = _checked_multiple_of
 # For speed: the interpreter's own go element by element.
 interpreter.ReduceOps.generic_reduce = _reduce_by_halves
 interpreter.ScanOps.generic_scan = _scan_by_doubling

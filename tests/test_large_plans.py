@@ -57,7 +57,7 @@ def test_results_in_another_order(gpu, random, shape, axis):
     assert_close(got, x.max(axis) + offset, ulps=0)
 
 
-@pytest.mark.parametrize("shape", [(70, 9), (3, 301), (2, 5003)])
+@pytest.mark.parametrize("shape", [(4100, 3), (70, 9), (3, 301), (2, 5003)])
 @pytest.mark.parametrize("reverse", [False, True])
 def test_scans_of_complex_and_stepped_rows(gpu, random, shape, reverse):
     order = slice(None, None, -1 if reverse else 1)

@@ -74,7 +74,7 @@ def test_short_last_group_and_post(device):
 
 @pytest.mark.parametrize("order", [np.asarray, channels_last])
 def test_an_image_has_the_same_bits_in_any_batch(device, random, order):
-    x = device(order(draw(random, (3, 24, *device.size((70, 70), (9, 9))))))
+    x = device(order(draw(random, (3, 24, 70, 70))))
     assert_same_bits(rf.group_norm(x[1:2], 4), host(rf.group_norm(x, 4))[1:2])
 
 

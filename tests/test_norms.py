@@ -117,7 +117,7 @@ def test_a_row_has_the_same_bits_anywhere(device, random, name, width):
 
 @pytest.mark.parametrize("length", [70, 5000])
 def test_a_column_has_the_same_bits_in_any_batch(device, random, length):
-    x = device(draw(random, (device.size(length, min(length, 530)), 40)))
+    x = device(draw(random, (length, 40)))
     batch = host(rf.layer_norm(x, axis=0))
     for columns in (slice(0, 1), slice(3, 6), slice(8, 40)):
         assert_same_bits(rf.layer_norm(x[:, columns], axis=0), batch[:, columns])

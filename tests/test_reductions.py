@@ -133,7 +133,7 @@ def test_short_axes_of_a_transposed_array(device, random, name, dtype, shape, ax
     check(device, name, draw(random, shape, dtype).T, axis)
 
 
-@pytest.mark.parametrize("shape", [(5, 2051), (37, 21), (37, 100)])
+@pytest.mark.parametrize("shape", [(5, 2051), (37, 21), (37, 100), (4, 70_001)])
 def test_a_vector_norm_has_the_same_bits_in_any_batch(device, random, shape):
     x = device(draw(random, shape, np.float16))
     batch = host(rf.vector_norm(x, 1, out_dtype=np.float32))

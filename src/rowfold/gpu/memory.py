@@ -160,7 +160,9 @@ class Memory(Statements):
             return [tile]
         # Halves first: Triton then deals a tile out to the threads once, not piece by piece.
         halved = f"tl.permute(tl.reshape({tile.ref}, {(self.threads, 2, width // 2)}), (0, 2, 1))"
-        halves = self.let_many([tile.dtype] * 2, f"tl.split({halved if width > 2 else tile.ref})")
+        if width == 2:
+            halved = f"tl.reshape({tile.ref}, {(self.threads, 2)})"
+        halves = self.let_many([tile.dtype] * 2, f"tl.split({halved})")
         return [value for half in halves for value in self._columns(half, width // 2)]
 
     def _pinned(self, run: Run, values: Sequence[Value]) -> list[Value]:

@@ -33,7 +33,8 @@ def of_rows(runs: int, run: int, size: int, formulas: Pass) -> Hold:
         elements = 16 if run > 1 else 32 if size == 8 else 64
     fewest = min(power_of_two_above(runs) // 2, 8)
     if narrow:  # a team's stores should fill sectors
-        fewest = min(max(_members(width, 10), min(power_of_two_above(runs), 4)), WARP)
+        most = 10 if size == 2 or gradient else 7 if formulas.measured == 1 else 4
+        fewest = min(max(_members(width, most), min(power_of_two_above(runs), 4)), WARP)
     members = max(_members(runs, elements // max(run, 2)), fewest)
     if run == 1 and runs <= 1024 and size <= 4:
         members = min(members, WARP)

@@ -150,7 +150,9 @@ def _in_rounds(
     if not work.statistic.commutative:
         return Walk(teams, min(power_of_two_above(share), whole), 1, whole * (share > whole))
     if share > alone:
-        return Walk(teams, max(whole // 2, min(whole, 4)), 1, whole)
+        # Where a chunk's unmasked rounds end depends on its neighbours, so must not show in the bits.
+        last = whole if work.steady and work.ragged else max(whole // 2, min(whole, 4))
+        return Walk(teams, last, 1, whole)
     fewer, loads = next(pair for pair in pairwise(_LOAD_COUNTS) if pair[1] >= share)
     rows = power_of_two_below(min(64 // (loads * run_bytes), 32 // loads, 8))
     return Walk(teams, loads, rows, 0, 0 if work.ragged else fewer)
