@@ -41,7 +41,8 @@ class HostDriver:
         return self._codebooks.setdefault(book, codebook_entries(book)).ctypes.data
 
     def load(self, program):
-        function = compiler.define(program)
+        source = program.source.replace("tl.multiple_of(", "tl.checked_multiple_of(")
+        function = compiler.define(program._replace(source=source))
         types = [np.dtype(f"int{kind[1:]}") for kind in program.parameters.values()]
 
         def launch(blocks, y, z, stream, *arguments):
@@ -103,14 +104,14 @@ def _log(self, x):
     return interpreter.TensorHandle(np.log(x.data, dtype=np.float64).astype(x.data.dtype), x.dtype)
 
 
-def _checked_multiple_of(pointers, divisors, name):
+def _checked_multiple_of(pointers, divisors):
     """A GPU trusts this hint, and faults where it is false."""
     addresses, size = pointers.handle.data, pointers.dtype.element_ty.primitive_bitwidth // 8
     assert not (addresses[:, :: divisors[1] // size] % divisors[1]).any(), "a misaligned access"
     return pointers
 
 
-interpreter._set_attr = _checked_multiple_of
+tl.checked_multiple_of = _checked_multiple_of
 # For speed: the interpreter's own go element by element.
 interpreter.ReduceOps.generic_reduce = _reduce_by_halves
 interpreter.ScanOps.generic_scan = _scan_by_doubling

@@ -66,7 +66,7 @@ def column_run(lines: Lines, run: int, parts: int) -> int:
     run = min(run, 4 if lines.state_bytes <= 8 else 2 if lines.state_bytes <= 16 else 1)
     if parts == 1 and (lines.size > 2 or down_columns(lines, LINE * run, run).walks):
         return run
-    return 1 if parts > 1 and lines.enough_members() <= 4 else min(run, 2)
+    return 1 if parts > 1 and (lines.size > 2 or lines.enough_members() <= 4) else min(run, 2)
 
 
 def down_columns(lines: Lines, width: int, run: int) -> Tile:
