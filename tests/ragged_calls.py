@@ -1,0 +1,51 @@
+"""Each kind of GPU kernel at ragged sizes, for `make sanitize`. Arguments are a slice of the list."""
+
+import sys
+
+import torch
+
+import rowfold as rf
+from rowfold.gpu.tuning import walks
+
+OWN = rf.Monoid(rf.math.maximum, -float("inf"))
+
+
+def odd(*shape, dtype=torch.float16):
+    return torch.randn(shape, dtype=dtype, device="cuda")
+
+
+def ids(rows, *shape):
+    return torch.randint(rows, shape, device="cuda")
+
+
+def zero_table(name, block_bytes):
+    return rf.QuantizedTensor(
+        torch.zeros(9, 3 * block_bytes, dtype=torch.uint8, device="cuda"), name
+    )
+
+
+CALLS = [
+    lambda: rf.sum(odd(5, 70_003)[:, 1:], 1),
+    lambda: rf.var(odd(5003, 11), 1),
+    lambda: rf.argmax(odd(2101, 37), 0),
+    lambda: rf.sum(odd(37, 11, 3).permute(2, 1, 0), 0),
+    lambda: rf.reduce(odd(67, 9001), OWN, 1),
+    lambda: rf.cumulative_sum(odd(70_001), reverse=True),
+    lambda: rf.cumulative_sum(odd(4101, 11, dtype=torch.complex64), 1),
+    lambda: rf.cumulative_max(odd(5003, 21), 0),
+    lambda: rf.layer_norm(odd(37, 1001), odd(1001)),
+    lambda: rf.rms_norm(odd(3, 40_001)),
+    lambda: rf.layer_norm(odd(45, 131), axis=0),
+    lambda: rf.layer_norm_backward(odd(37, 143), odd(37, 143), odd(143), odd(143)),
+    lambda: rf.group_norm_backward(odd(3, 4, 9, 9), odd(3, 4, 9, 9), 4, odd(4), odd(4)),
+    lambda: rf.get_rows(zero_table("Q6_K", 210), ids(9, 13)),
+    lambda: rf.get_rows(odd(9, 117), ids(9, 13)),
+    lambda: rf.embedding_bag(odd(9, 13), ids(9, 3, 131)),
+    lambda: rf.get_rows_backward(odd(301, 13), ids(7, 301), 45),
+]
+
+if __name__ == "__main__":
+    walks._SMALL_BYTES = 0  # the plans for large inputs have the most ways to go wrong
+    for call in CALLS[slice(*map(int, sys.argv[1:]) if sys.argv[1:] else [None])]:
+        call()
+        rf.synchronize()
