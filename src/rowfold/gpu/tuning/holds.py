@@ -26,20 +26,31 @@ def _members(runs: int, loads: int) -> int:
     return power_of_two_above(ceil_div(runs, max(loads, 1)))
 
 
+def _most_elements(width: int, run: int, size: int, gradient: bool) -> int:
+    """For one thread."""
+    if gradient:  # it holds three arrays
+        return 16 if run > 1 or size == 8 else 32
+    held = 64 if size == 2 and width > (2048 if run > 1 else 1024) else 32
+    return held if run > 1 else held // 2
+
+
+def _fewest_members(runs: int, run: int, size: int, formulas: Pass) -> int:
+    """So that a team's stores fill sectors."""
+    if run * size == WIDEST_ACCESS:
+        return min(power_of_two_above(runs) // 2, 8)
+    most = 10 if size == 2 or formulas.extra_sums else 7 if formulas.measured == 1 else 4
+    return min(max(_members(runs * run, most), min(power_of_two_above(runs), 4)), WARP)
+
+
 def of_rows(runs: int, run: int, size: int, formulas: Pass) -> Hold:
     width, narrow, gradient = runs * run, run * size < WIDEST_ACCESS, formulas.extra_sums > 0
-    elements = 64 if size == 2 and width > (2048 if run > 1 else 1024) else 32
-    if gradient:  # it holds three arrays
-        elements = 16 if run > 1 else 32 if size == 8 else 64
-    fewest = min(power_of_two_above(runs) // 2, 8)
-    if narrow:  # a team's stores should fill sectors
-        most = 10 if size == 2 or gradient else 7 if formulas.measured == 1 else 4
-        fewest = min(max(_members(width, most), min(power_of_two_above(runs), 4)), WARP)
-    members = max(_members(runs, elements // max(run, 2)), fewest)
+    members = _members(runs, _most_elements(width, run, size, gradient) // run)
+    members = max(members, _fewest_members(runs, run, size, formulas))
     if run == 1 and runs <= 1024 and size <= 4:
         members = min(members, WARP)
-    if members > (512 if elements > 32 or gradient else 1024) >> (gradient and run == 1):
-        return _streamed(width * size * formulas.measured, run, size, gradient)
+    largest_team = 256 if gradient and run == 1 else 512 if gradient or size == 2 else 1024
+    if members > largest_team:
+        return _streamed(width * size * formulas.measured, run, gradient)
     teams = Teams.of_rows(members, THREADS if narrow and members <= WARP else 2 * WARP)
     loads = ceil_div(runs, members)
     # Under this cap two large blocks are resident, so that one loads while the other writes.
@@ -48,7 +59,7 @@ def of_rows(runs: int, run: int, size: int, formulas: Pass) -> Hold:
     return Hold(teams, loads, cap if members >= 256 and 3 * cap < 2 * held <= 4 * cap else None)
 
 
-def _streamed(row_bytes: int, run: int, size: int, gradient: bool) -> Hold:
+def _streamed(row_bytes: int, run: int, gradient: bool) -> Hold:
     """Blocks grow with the row, so that all resident rows stay in the L2 cache."""
     share = 512 if gradient and run > 1 else 256 if gradient or run > 1 else 144
     threads = min(max(power_of_two_above(row_bytes // share), 256), 1024)
