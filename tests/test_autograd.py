@@ -265,3 +265,12 @@ def test_any_gradient_that_torch_hands_back(after):
     x = torch.randn(2, 3, 4, requires_grad=True)
     ours, theirs = (after(var(x, 2, correction=0)).sum() for var in (rf.var, torch.var))
     torch.testing.assert_close(*(torch.autograd.grad(y, x)[0].to_dense() for y in (ours, theirs)))
+
+
+@pytest.mark.parametrize("scale", [1e-37, 3e38])
+def test_the_gradient_of_std_does_not_depend_on_the_scale(device, random, scale):
+    values = np.where(random.random(20_000) < 0.2, -1, random.uniform(0.5, 1, 20_000))
+    x = torch.tensor(np.float32(values * scale), device=device.torch_device, requires_grad=True)
+    rf.std(x).backward()
+    exact = host(x).astype(np.float64)
+    assert_close(x.grad, (exact - exact.mean()) / (exact.std() * exact.size), ulps=8)

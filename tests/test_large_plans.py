@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
+import references
 import test_reductions
+import torch
 from devices import BF16, assert_close, draw, host, wide
 from test_reductions import check
 
@@ -78,3 +80,14 @@ def test_many_ids_are_sorted_by_the_library(gpu, random, monkeypatch):
     counted = host(rf.get_rows_backward(grad, ids, 60))
     monkeypatch.setattr("rowfold.gpu.tuning._MOST_PAIRS", 0)
     assert_close(rf.get_rows_backward(grad, ids, 60), counted, ulps=0)
+
+
+def test_rows_whose_flat_index_times_a_stride_passes_32_bits(gpu, random):
+    x = draw(random, (8, 16384, 2))
+    out = gpu(np.zeros(x.shape, np.float32, order="F"))
+    rf.layer_norm(gpu(x), axis=(1, 2), out=out)
+    assert_close(out, references.norm("layer_norm", x, axis=(1, 2)), ulps=6)
+    mask = torch.ones((3 << 23) + 2048, dtype=torch.bool, device=gpu.torch_device)
+    mask = mask.as_strided((2, 1024, 4), (1, 2, 1 << 23))
+    total = rf.sum(gpu(np.ones((2, 1024, 4), np.float32)), (1, 2), where=mask)
+    assert host(total).tolist() == [4096, 4096]

@@ -140,6 +140,14 @@ def test_a_vector_norm_has_the_same_bits_in_any_batch(device, random, shape):
     assert_same_bits(rf.vector_norm(x[3], out_dtype=np.float32), batch[3])
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.complex64], ids=str)
+@pytest.mark.parametrize("width", [7, 33])
+def test_a_fractional_norm_has_the_same_bits_in_any_batch(device, random, width, dtype):
+    x = device(draw(random, (40, width), dtype))
+    alone = np.array([host(rf.vector_norm(row, ord=2.5)) for row in x])
+    assert_same_bits(rf.vector_norm(x, 1, ord=2.5), alone)
+
+
 @pytest.mark.parametrize("regime", [r for r in REGIMES if not isinstance(REGIMES[r][1], tuple)])
 def test_first_of_equal_extremes(device, random, regime):
     shape, axis = REGIMES[regime]

@@ -106,8 +106,11 @@ def _softmax(x: Scalar, largest: Scalar, share: Scalar) -> Scalar:
 def _deviation(
     root: bool, x: Scalar, mean: Scalar, count: Scalar, lost: Scalar, y: Scalar
 ) -> Scalar:
-    slope = ((x - mean) * (1 / (count - lost))).astype(y.dtype)
-    return m.where(y == 0, 0, slope / y) if root else 2 * slope
+    share = 2 / (count - lost)
+    if not root:
+        return ((x - mean) * share).astype(y.dtype)
+    # Halved, the deviation cannot overflow; and beside y it is an ordinary number.
+    return m.where(y == 0, 0, ((x - mean) * 0.5).astype(y.dtype) / y * share.astype(y.dtype))
 
 
 def _spread(root: bool, call: _Call) -> Slope:

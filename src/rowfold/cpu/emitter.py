@@ -151,16 +151,12 @@ class Instructions(Emitter):
 
     def call(self, function: Callable[..., Value], *args: Value) -> Value:
         (x, *_) = args
-        if (
-            function is elementary.decay
-            and "+avx512dq" in self.features
-            and is_vector(x)
-            and x.dtype == FLOAT32
-        ):
-            power = x * math.log2(math.e)
-            round_down = I32(9)
-            fraction = self._avx512("reduce.ps", power.ref, round_down)
-            return self._avx512("scalef.ps", elementary.exp2_of_fraction(fraction).ref, power.ref)
+        if function is elementary.decay and "+avx512dq" in self.features and x.dtype == FLOAT32:
+            # Scalars too, or a row's bits would depend on whether it has neighbours.
+            power, round_down = self.spread(x) * math.log2(math.e), I32(9)
+            fraction = elementary.exp2_of_fraction(self._avx512("reduce.ps", power.ref, round_down))
+            result = self._avx512("scalef.ps", fraction.ref, power.ref)
+            return result if is_vector(x) else self.lane(result, 0)
         return function(*args)
 
     def _avx512(self, name: str, first: Any, second: Any) -> Value:

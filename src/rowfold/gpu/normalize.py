@@ -12,7 +12,16 @@ from rowfold.formulas.norms import MOST_GUESSES, Guess, Pass
 from rowfold.formulas.statistics import Element, State, Sums
 from rowfold.formulas.tracing import bound
 from rowfold.formulas.values import Scalar, Value, primitive, select
-from rowfold.gpu.blocks import Several, Space, flattened, operands, run_length, space, submit
+from rowfold.gpu.blocks import (
+    Several,
+    Space,
+    flat_reach,
+    flattened,
+    operands,
+    run_length,
+    space,
+    submit,
+)
 from rowfold.gpu.teams import Gpu, Teams
 from rowfold.gpu.tuning import holds
 from rowfold.planning.arguments import Number, Operand, Slot
@@ -103,14 +112,10 @@ def plan(job: Job, work: Normalization) -> list[View]:
         runs // teams.size if fits else None, Number(blocks * teams.count) if parts else None,
         Number(row[-1]) if straddles else None, summed,
     )  # fmt: skip
+    views = [*work.inputs, *work.outputs]
+    reach = flat_reach(views, work.kept)
     submit(
-        job,
-        normalize,
-        blocks,
-        threads,
-        [*work.inputs, *work.outputs],
-        arguments,
-        registers=registers,
+        job, normalize, blocks, threads, views, arguments, extra_reach=reach, registers=registers
     )
     return parts
 

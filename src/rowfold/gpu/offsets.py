@@ -1,7 +1,8 @@
 """Splits an offset into parts that a thread's accesses share and constant distances between them.
 
 A 32-bit sum may wrap, so the compiler will not move a constant out of it and into the instruction.
-Added to the pointer part by part, most accesses need no arithmetic of their own.
+Added to the pointer part by part, most accesses need no arithmetic of their own. Each part must
+then fit the kernel's index type by itself, as it does where an index is a sum of valid indices.
 """
 
 from __future__ import annotations

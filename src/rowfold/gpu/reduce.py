@@ -12,7 +12,16 @@ from rowfold.formulas.statistics import Element, State, Statistic, tree
 from rowfold.formulas.tracing import Bound
 from rowfold.formulas.values import Scalar, Value, primitive, select
 from rowfold.gpu import tuning
-from rowfold.gpu.blocks import Several, Space, flattened, operands, run_length, space, submit
+from rowfold.gpu.blocks import (
+    Several,
+    Space,
+    flat_reach,
+    flattened,
+    operands,
+    run_length,
+    space,
+    submit,
+)
 from rowfold.gpu.memory import WIDEST_ACCESS, Upto
 from rowfold.gpu.teams import Gpu
 from rowfold.gpu.tuning import walks
@@ -102,11 +111,11 @@ def plan(job: Job, work: Reduction) -> None:
         Number(math.prod(reduced[1:])), unaligned,
     )  # fmt: skip
     blocks = ceil_div(arguments.kept.total.value, walk.teams.count * (1 if turned else walk.rows))
-    views, registers = (
-        [*work.inputs, *work.operands, *work.outputs],
-        walks.registers(work, across),
-    )
-    submit(job, reduce, blocks, walk.teams.threads, views, arguments, registers=registers)
+    submit(
+        job, reduce, blocks, walk.teams.threads, [*work.inputs, *work.operands, *work.outputs],
+        arguments, extra_reach=flat_reach(work.inputs, work.kept),
+        registers=walks.registers(work, across),
+    )  # fmt: skip
 
 
 class _Row(NamedTuple):
