@@ -4,7 +4,6 @@ It needs a process of its own, since Triton cannot compile once its interpreter 
 """
 
 import ctypes
-import re
 import sys
 
 import numpy as np
@@ -99,8 +98,9 @@ def main(backend, architecture, warp):
         if backend == "cuda":
             ptx = "".join(kernel.asm["ptx"] for kernel in driver.kernels)
             assert name in OTHERS or ".v4.b32" in ptx, f"{name} has no 16-byte access"
-            # These two serve only for terms beside 1 in a sum, and for that sum.
-            flushing = re.findall(r"\b\S+\.ftz", re.sub(r"(ex|lg)2\S+", "", ptx))
+            # ex2 and lg2 serve only for terms beside 1 in a sum, and for that sum.
+            lines = (line for line in ptx.splitlines() if "ex2" not in line and "lg2" not in line)
+            flushing = [line for line in lines if ".ftz" in line]
             assert not flushing, f"{name} flushes subnormals: {flushing[0]}"
 
 

@@ -10,7 +10,18 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from rowfold.cpu.emitter import I32, LANES, Instructions, element_type, is_vector, type_name
-from rowfold.dtypes import BOOL, FLOAT32, INT64, UINT8, UINT32, UINT64, DType, computed, real_part
+from rowfold.dtypes import (
+    BOOL,
+    COMPLEX64,
+    FLOAT32,
+    INT64,
+    UINT8,
+    UINT32,
+    UINT64,
+    DType,
+    computed,
+    real_part,
+)
 from rowfold.formulas.casts import stored
 from rowfold.formulas.complexes import Complex, flatten
 from rowfold.formulas.statistics import State
@@ -189,7 +200,7 @@ class Cpu(Instructions):
 
 def _as_words(operand: Operand) -> Operand:
     """A complex64 that must be fetched on its own takes one load, not two."""
-    return operand._replace(dtype=UINT64) if operand.dtype == np.complex64 else operand
+    return operand._replace(dtype=UINT64) if operand.dtype == COMPLEX64 else operand
 
 
 def _from_word(word: Value) -> Complex:

@@ -39,9 +39,7 @@ def plan(job: Job, work: Bagging) -> None:
         work.table[0], work.table[0] if bags.makes_pieces else work.outputs[0], work.decoding
     )
     most, loads, stretch = tuning.bag_loads(bags.total / shape[0], run)
-    runs = sweep(
-        shape, run, work.decoding is not None, most, None, False, stretch if run == 1 else 16
-    )
+    runs = sweep(shape, run, work.decoding is not None, most, None, False, stretch)
     arguments = Arguments(
         work.statistic, work.finish, table_of(job, work.table, work.decoding, work.lookup, run),
         bags.for_kernel(lambda view: operands([view], 0, 1)[0]),

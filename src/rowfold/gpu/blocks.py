@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from rowfold.dtypes import INT32, INT64, UINT32
 from rowfold.formulas.statistics import Element, State, Statistic
-from rowfold.formulas.values import Value, primitive
+from rowfold.formulas.values import Value, primitive, select
 from rowfold.gpu.memory import WIDEST_ACCESS
 from rowfold.gpu.teams import Gpu, Teams
 from rowfold.planning.arguments import Launch, Number, Operand, launch, operand
@@ -120,6 +120,14 @@ def space(shape: Shape, run: int = 1) -> Space:
 
 def flattened(states: Sequence[Sequence[Value]]) -> tuple[Value, ...]:
     return tuple(value for state in states for value in state)
+
+
+def picked(index: Value, states: Sequence[State]) -> State:
+    """`states[index]` for each thread's own index; the first where that is out of range."""
+    chosen, *others = states
+    for n, other in enumerate(others, 1):
+        chosen = tuple(select(index == n, a, b) for a, b in zip(other, chosen, strict=True))
+    return chosen
 
 
 class Several(NamedTuple):

@@ -7,15 +7,14 @@ from typing import Any, NamedTuple
 
 from rowfold.dtypes import INT32, INT64
 from rowfold.formulas.values import Value, primitive, select
-from rowfold.gpu import tuning
-from rowfold.gpu.blocks import operands, submit
-from rowfold.gpu.teams import Gpu, Teams
+from rowfold.gpu.blocks import operands, picked, submit
+from rowfold.gpu.teams import Gpu
+from rowfold.gpu.tuning import TINY_TEAMS
 from rowfold.planning.arguments import Number, Operand
 from rowfold.planning.emitter import Cursor
 from rowfold.planning.job import Job
 from rowfold.planning.views import View, ceil_div
 
-_TEAMS = Teams.of_rows(tuning.WARP, tuning.THREADS)
 _ITEMS = 8  # for each team, which share the loads of the ids
 
 
@@ -27,7 +26,7 @@ class Arguments(NamedTuple):
 
 
 def plan(job: Job, ids: View, rows: int) -> tuple[View, View]:
-    items, teams = ids.size + rows + 1, _TEAMS
+    items, teams = ids.size + rows + 1, TINY_TEAMS
     both = job.scratch((items,), INT32)
     source, target = operands([ids, both], 0, 1)
     arguments = Arguments(source, target, Number(ids.size), Number(rows))
@@ -36,7 +35,7 @@ def plan(job: Job, ids: View, rows: int) -> tuple[View, View]:
 
 
 def group(k: Gpu, work: Arguments) -> None:
-    teams, count = _TEAMS, work.count
+    teams, count = TINY_TEAMS, work.count
     team, rank = k.place_in(teams)
 
     def key(position: Value, row: Value) -> Value:
@@ -53,9 +52,8 @@ def group(k: Gpu, work: Arguments) -> None:
         counts = zip(earlier.get(), keys, strict=True)
         earlier.set([sum((k.index(key < own) for key in others), before) for before, own in counts])
     totals = k.team_totals(teams, earlier.get(), lambda a, b: tuple(map(operator.add, a, b)))
-    item, (place, *others) = first + rank, k.to_members(teams, totals)
-    for n, other in enumerate(others, 1):
-        place = select(rank == n, other, place)
+    item = first + rank
+    (place,) = picked(rank, [(total,) for total in k.to_members(teams, totals)])
     target = Cursor.start([work.sorted]).moved(0, select(item < count, place, item))
     exists = (rank < _ITEMS) & (item <= count + work.rows)
     target.write(k, 0, [[select(item < count, item, place)]], exists)

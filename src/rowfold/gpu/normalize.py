@@ -30,7 +30,7 @@ from rowfold.planning.emitter import Cursor, Variable, is_fixed, stacked
 from rowfold.planning.gather import unchanged
 from rowfold.planning.job import Job
 from rowfold.planning.reduce import LONGEST_LANE_STEP
-from rowfold.planning.views import View, ceil_div, regroup
+from rowfold.planning.views import View, ceil_div, power_of_two_below, regroup
 
 _FLOAT32_TERMS = 32
 _BATCH = 8  # runs whose parameters are loaded together
@@ -80,7 +80,7 @@ def _run_length(work: Normalization) -> int:
     run = run_length(x, -1)
     if all(_is_flat(v, work.kept) for v in whole) and all(v.strides[-1] == 0 for v in others):
         (merged,), _ = regroup([x], range(work.kept, len(x.shape)))
-        return max(run, min(run_length(merged, -1), 1 << x.shape[-1].bit_length() - 1))
+        return max(run, min(run_length(merged, -1), power_of_two_below(x.shape[-1])))
     return run
 
 

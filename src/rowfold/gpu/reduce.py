@@ -18,6 +18,7 @@ from rowfold.gpu.blocks import (
     flat_reach,
     flattened,
     operands,
+    picked,
     run_length,
     space,
     submit,
@@ -256,8 +257,7 @@ def reduce(k: Gpu, work: Arguments) -> None:
     totals = Several(work.statistic, rows).split(state)
     k.run, turn = work.kept.run, teams.size - 1 - k.place_in(teams)[1]
     for first in range(0, rows, teams.size):
-        mine, *others = totals[first : first + teams.size]
-        for n, other in enumerate(others, 1):
-            mine = tuple(select(turn == n, a, b) for a, b in zip(other, mine, strict=True))
-        place, left = _place(k, work, first + turn if others else first)
-        finish(mine, place, len(place) - 1, (turn <= len(others)) & (left > 0))
+        shared = totals[first : first + teams.size]
+        mine = picked(turn, shared)
+        place, left = _place(k, work, first + turn if len(shared) > 1 else first)
+        finish(mine, place, len(place) - 1, (turn <= len(shared) - 1) & (left > 0))

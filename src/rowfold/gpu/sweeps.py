@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from rowfold.formulas.values import Value, select
 from rowfold.gpu.blocks import Space, space
 from rowfold.gpu.teams import Gpu
+from rowfold.gpu.tuning import STRETCH
 from rowfold.planning.arguments import Number
 from rowfold.planning.views import Shape, ceil_div
 
@@ -78,7 +79,7 @@ def sweep(
     most: int,
     axis: int | None,
     fallback: bool = True,
-    least_stretch: int = 16,
+    least_stretch: int = STRETCH,
 ) -> Sweep:
     """Along `axis`; or if that is None along the row, unless it is too short and `fallback` holds.
 

@@ -4,10 +4,13 @@ A rule that shapes a norm may look at one row, never at how many there are. Bloc
 one every 0.6 ns, so each must move a few kilobytes.
 """
 
+from rowfold.gpu.teams import Teams
+
 WARP = 32
 THREADS = 128
 LINE = 128  # bytes that neighbouring threads should cover together
-TINY_STEPS = 8
+STRETCH = 16  # runs that neighbouring threads should take side by side
+TINY_TEAMS, TINY_STEPS = Teams.of_rows(WARP, THREADS), 8
 _MOST_PAIRS = 1 << 28
 
 
@@ -24,7 +27,9 @@ def gather_loads(run: int, decodes: bool, reuses: bool) -> int:
 def bag_loads(ids_per_bag: float, run: int) -> tuple[int, int, int]:
     """The most runs for one thread, ids in flight for each, and the fewest threads for a row."""
     wide = 1 if run > 2 else 4
-    return (2 * wide, 1, 4) if ids_per_bag < 2 else (wide, 4, 16)
+    if ids_per_bag < 2:
+        return 2 * wide, 1, 4 if run == 1 else STRETCH
+    return wide, 4, STRETCH
 
 
 def groups_ids(count: int, rows: int) -> bool:

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from rowfold.gpu.teams import Teams
-from rowfold.gpu.tuning import LINE, THREADS, TINY_STEPS, WARP
+from rowfold.gpu.tuning import LINE, THREADS, TINY_STEPS, TINY_TEAMS, WARP
 from rowfold.planning.views import ceil_div, power_of_two_above, power_of_two_below
 
 NARROW = 7  # columns; up to this many are read along the scanned axis
@@ -36,7 +36,7 @@ class Lines(NamedTuple):
         return members
 
 
-TINY = Tile(Teams.of_rows(WARP, THREADS), TINY_STEPS, True)
+TINY = Tile(TINY_TEAMS, TINY_STEPS, True)
 
 
 def along_rows(lines: Lines) -> Tile:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from rowfold.gpu.memory import WIDEST_ACCESS
 from rowfold.gpu.teams import Teams
-from rowfold.gpu.tuning import LINE, THREADS, TINY_STEPS, WARP
+from rowfold.gpu.tuning import LINE, THREADS, TINY_STEPS, TINY_TEAMS, WARP
 from rowfold.planning.backend import Reduction
 from rowfold.planning.reduce import has_short_runs
 from rowfold.planning.views import ceil_div, power_of_two_above, power_of_two_below
@@ -27,7 +27,7 @@ class Walk(NamedTuple):
     sure: int | None = None  # if one round reads all: how many of its loads need no mask
 
 
-TINY = Walk(Teams.of_rows(WARP, THREADS), TINY_STEPS)
+TINY = Walk(TINY_TEAMS, TINY_STEPS)
 
 
 def _is_small(work: Reduction) -> bool:
@@ -112,7 +112,7 @@ def along_rows(work: Reduction, run: int, realigned: bool) -> Walk:
     runs, run_bytes = work.count // run, run * work.inputs[0].dtype.itemsize
     loads, rich = min(64 // run_bytes, 32), _state_size(work) > 1
     if not work.statistic.commutative:  # members merge their states in every round
-        loads = min(128 // run_bytes, 32 // run) or 1
+        loads = min(128 // run_bytes, 32 // run)
     elif runs <= 128:
         loads = 8 if run_bytes == 16 and rich else 12 if run_bytes == 4 else min(loads, 16)
     cheap = work.statistic.commutative and _state_size(work) <= 2
