@@ -85,18 +85,15 @@ class Arguments(NamedTuple):
         Cursor.start(self.outputs).at(indices).write(k, axis, [self.finish(state, *extra)], mask)
 
 
-def _result_axis(work: Reduction) -> int | None:
-    """Where the last kept axis would leave most lanes idle, the one along which results lie."""
-    steps = work.outputs[0].strides[: work.kept - 1]
-    if not work.by_columns or work.ragged or work.count > 4 * LANES or 1 not in steps:
-        return None
-    axis = steps.index(1)
-    return axis if work.shape[work.kept - 1] <= LANES // 2 < work.shape[axis] else None
+def _has_idle_lanes(work: Reduction, axis: int) -> bool:
+    """Along the last kept axis, where `axis` would fill them."""
+    narrow = work.shape[work.kept - 1] <= LANES // 2 < work.shape[axis]
+    return narrow and work.by_columns and work.count <= 4 * LANES
 
 
 def plan(job: Job, work: Reduction) -> None:
-    axis = _result_axis(work)
-    if axis is None:
+    axis = work.result_axis
+    if axis is None or not _has_idle_lanes(work, axis):
         return _plan_as_it_lies(job, work)
     # Lanes take a strip of that axis at a time, so that what they share is still in cache.
     size, step = work.shape[axis], abs(work.inputs[0].strides[axis]) * work.inputs[0].dtype.itemsize

@@ -25,7 +25,7 @@ from rowfold.formulas.monoids import (
     floating_type,
     simple,
 )
-from rowfold.formulas.scaled import Moments, Powers, WholePowers, unit, unscaled
+from rowfold.formulas.scaled import Moments, Powers, WholePowers, unscaled
 from rowfold.formulas.statistics import Both, Element, Prepared, State, Statistic, Sums
 from rowfold.formulas.tracing import Bound, bound
 from rowfold.formulas.values import Scalar, Value, select
@@ -138,7 +138,7 @@ def spread(root: bool, skips_nan: bool, request: Request) -> Fold:
 
 def _with_mean(finish: Bound, state: State, *extras: Value) -> tuple[Value, Value]:
     _, exponent, head, tail, _ = state
-    mean = (head.astype(FLOAT64) + tail.astype(FLOAT64)) / unit(exponent).astype(FLOAT64)
+    mean = unscaled(head.astype(FLOAT64) + tail.astype(FLOAT64), exponent)
     return *finish(state, *extras), mean
 
 

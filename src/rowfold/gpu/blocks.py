@@ -44,15 +44,6 @@ def submit(
     job.steps.append(Step(launch(skeleton, *arguments), blocks, threads, wide, registers))
 
 
-def flat_reach(views: Iterable[View], kept: int) -> int:
-    """How far the parts of an offset reach where a row's flat index meets its innermost stride.
-
-    They cancel, but not all in the same width; see `offsets.py`.
-    """
-    split = [view for view in views if len(view.shape) > kept + 1 and view.kind == "memory"]
-    return max((math.prod(v.shape[kept:]) * abs(v.strides[-1]) for v in split), default=0)
-
-
 def operands(views: Iterable[View], lane_axis: int, run: int) -> tuple[Operand, ...]:
     return tuple(
         operand(view, lane_axis, (1, -1), min(WIDEST_ACCESS, run * view.dtype.itemsize))

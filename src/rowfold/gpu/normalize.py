@@ -12,16 +12,7 @@ from rowfold.formulas.norms import MOST_GUESSES, Guess, Pass
 from rowfold.formulas.statistics import Element, State, Sums
 from rowfold.formulas.tracing import bound
 from rowfold.formulas.values import Scalar, Value, primitive, select
-from rowfold.gpu.blocks import (
-    Several,
-    Space,
-    flat_reach,
-    flattened,
-    operands,
-    run_length,
-    space,
-    submit,
-)
+from rowfold.gpu.blocks import Several, Space, flattened, operands, run_length, space, submit
 from rowfold.gpu.teams import Gpu, Teams
 from rowfold.gpu.tuning import holds
 from rowfold.planning.arguments import Number, Operand, Slot
@@ -60,28 +51,33 @@ def _is_flat(view: View, kept: int) -> bool:
 
 
 def _by_flat_index(views: Sequence[View], kept: int, run: int) -> tuple[Operand, ...]:
-    """For the indices that `_shares` gives. A row that is one stretch needs only the last of them."""
+    """With two more axes: the index in the whole row, which serves a flat row alone, and the lanes."""
 
     def one(view: View) -> Operand:
-        rank, step = len(view.shape), view.strides[-1]
-        if _is_flat(view, kept):
-            strides = (*(0,) * (rank - kept), step)
-            return operands([view.with_axes(kept, rank, (1,) * len(strides), strides)], -1, run)[0]
-        restrided = operands([view.with_axes(rank - 1, rank, (1, 1), (-step, step))], -1, run)[0]
-        return restrided._replace(alignment=operands([view], -1, run)[0].alignment)
+        rank, flat = len(view.shape), _is_flat(view, kept)
+        if flat:
+            view = view.with_axes(kept, rank - 1, (), ())
+        (operand,) = operands([view], -1, run)
+        *outer, step = operand.strides
+        last = (*(0,) * (rank - kept), step) if flat else (step, 0)
+        return operand._replace(strides=(*outer, *last, step))
 
     return tuple(map(one, views))
 
 
+def _may_straddle(work: Normalization) -> bool:
+    """Whether only per-stretch parameters tell a row's stretches apart."""
+    measured, others = work.inputs[: work.formulas.measured], work.inputs[work.formulas.measured :]
+    flat = all(_is_flat(view, work.kept) for view in (*measured, *work.outputs))
+    return flat and all(view.strides[-1] == 0 for view in others)
+
+
 def _run_length(work: Normalization) -> int:
-    """Runs may straddle stretches where only per-stretch parameters tell those apart."""
-    x, others = work.inputs[0], work.inputs[work.formulas.measured :]
-    whole = [*work.inputs[: work.formulas.measured], *work.outputs]
-    run = run_length(x, -1)
-    if all(_is_flat(v, work.kept) for v in whole) and all(v.strides[-1] == 0 for v in others):
-        (merged,), _ = regroup([x], range(work.kept, len(x.shape)))
-        return max(run, min(run_length(merged, -1), power_of_two_below(x.shape[-1])))
-    return run
+    x, run = work.inputs[0], run_length(work.inputs[0], -1)
+    if not _may_straddle(work):
+        return run
+    (merged,), _ = regroup([x], range(work.kept, len(x.shape)))
+    return max(run, min(run_length(merged, -1), power_of_two_below(x.shape[-1])))
 
 
 def plan(job: Job, work: Normalization) -> list[View]:
@@ -113,10 +109,7 @@ def plan(job: Job, work: Normalization) -> list[View]:
         Number(row[-1]) if straddles else None, summed,
     )  # fmt: skip
     views = [*work.inputs, *work.outputs]
-    reach = flat_reach(views, work.kept)
-    submit(
-        job, normalize, blocks, threads, views, arguments, extra_reach=reach, registers=registers
-    )
+    submit(job, normalize, blocks, threads, views, arguments, registers=registers)
     return parts
 
 
@@ -127,9 +120,7 @@ class _Share(NamedTuple):
     mask: Value | None
 
     def indices(self, k: Gpu, row: Space, lane: int = 0) -> list[Value]:
-        """The innermost index comes as two flat ones: of the start of its stretch, and its own."""
-        *outer, inner = row._replace(run=1).indices(k, self.first + lane)
-        return [*outer, self.first + lane - inner, self.first + lane]
+        return [*row._replace(run=1).indices(k, self.first + lane), self.first + lane]
 
 
 class _Piece(NamedTuple):
@@ -150,12 +141,12 @@ def _shares(k: Gpu, work: Arguments, base: Scalar = 0, whole: bool = False) -> I
 def _parameters(k: Gpu, work: Arguments, row: Cursor, share: _Share) -> list[tuple[Any, ...]]:
     """The inputs that are not measured, for each element of a run."""
     cursor, axis = row.part(work.formulas.measured, len(work.inputs)), len(work.rows.inner) + 1
-    *_, start, first = indices = share.indices(k, work.row)
+    *_, inner, _ = indices = share.indices(k, work.row)
     values = cursor.at(indices, axis).read(k, -1, share.mask)
     if work.stretch is None:
         return values
     beyond = cursor.at(share.indices(k, work.row, k.run - 1), axis).read(k, -1, share.mask)[0]
-    left = work.stretch - (first - start)
+    left = work.stretch - inner
     return [
         tuple(
             own if own.weak else choose(left > lane, own, other)

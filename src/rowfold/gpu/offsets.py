@@ -2,7 +2,8 @@
 
 A 32-bit sum may wrap, so the compiler will not move a constant out of it and into the instruction.
 Added to the pointer part by part, most accesses need no arithmetic of their own. Each part must
-then fit the kernel's index type by itself, as it does where an index is a sum of valid indices.
+then fit the kernel's index type by itself. The terms of a sum of indices do; those of a difference
+may not, so it stays whole.
 """
 
 from __future__ import annotations
@@ -48,7 +49,7 @@ class Offsets:
     def record(self, result: Value, op: str, args: tuple[Value, ...]) -> None:
         if all(arg.ref in self.of_thread or arg.ref in self.constants for arg in args):
             self.of_thread.add(result.ref)
-        if op in ("add", "sub", "mul"):
+        if op in ("add", "mul") or (op == "sub" and args[1].ref in self.constants):
             self._sources[result.ref] = op, args
 
     def split(self, offset: Value) -> Parts:

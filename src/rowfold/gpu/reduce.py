@@ -15,7 +15,6 @@ from rowfold.gpu import tuning
 from rowfold.gpu.blocks import (
     Several,
     Space,
-    flat_reach,
     flattened,
     operands,
     picked,
@@ -77,11 +76,10 @@ def realigns(work: Reduction) -> bool:
 
 
 def _turned(work: Reduction) -> Turned | None:
-    steps = [abs(stride) for stride in work.outputs[0].strides[: work.kept]]
-    if 1 not in steps[:-1] or work.ragged or not work.statistic.commutative:
+    axis = work.result_axis
+    if axis is None or not (work.statistic.commutative and walks.turns(work, axis)):
         return None
-    axis = steps.index(1)
-    return Turned(axis, Number(work.shape[axis])) if walks.turns(work, axis) else None
+    return Turned(axis, Number(work.shape[axis]))
 
 
 def plan(job: Job, work: Reduction) -> None:
@@ -112,11 +110,8 @@ def plan(job: Job, work: Reduction) -> None:
         Number(math.prod(reduced[1:])), unaligned,
     )  # fmt: skip
     blocks = ceil_div(arguments.kept.total.value, walk.teams.count * (1 if turned else walk.rows))
-    submit(
-        job, reduce, blocks, walk.teams.threads, [*work.inputs, *work.operands, *work.outputs],
-        arguments, extra_reach=flat_reach(work.inputs, work.kept),
-        registers=walks.registers(work, across),
-    )  # fmt: skip
+    views, registers = [*work.inputs, *work.operands, *work.outputs], walks.registers(work, across)
+    submit(job, reduce, blocks, walk.teams.threads, views, arguments, registers=registers)
 
 
 class _Row(NamedTuple):

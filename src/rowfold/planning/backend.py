@@ -49,6 +49,12 @@ class Reduction(NamedTuple):
     def count(self) -> int:  # type: ignore[override]
         return math.prod(self.shape[self.kept :])
 
+    @property
+    def result_axis(self) -> int | None:
+        """The kept axis along which whole results lie in memory, unless it is the last."""
+        steps = [abs(stride) for stride in self.outputs[0].strides[: self.kept - 1]]
+        return steps.index(1) if 1 in steps and not self.ragged else None
+
 
 class Normalization(NamedTuple):
     """Each row is measured and then mapped."""
