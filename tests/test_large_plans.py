@@ -16,7 +16,7 @@ from rowfold.interop import calls
 def gpu(device, monkeypatch):
     if not device.is_gpu:
         pytest.skip("these plans are the GPU's")
-    monkeypatch.setattr("rowfold.gpu.tuning.walks._SMALL_BYTES", 0)
+    monkeypatch.setattr("rowfold.gpu.tuning._SMALL_BYTES", 0)
     monkeypatch.setattr("rowfold.gpu.tuning.is_tiny", lambda lines, length: False)
     calls.forget_plans()
     yield device

@@ -22,7 +22,7 @@ Axis = int | tuple[int, ...]
 NORMS = {
     "rms": Norm(),
     "layer": Norm(centered=True),
-    "group": Norm(centered=True),
+    "group": Norm(centered=True, elastic=True),
     "l2": Norm(floored=True),
 }
 

@@ -181,8 +181,8 @@ def _reduce(
 
 
 def with_extras(
-    recipe: Recipe, name: str, x: Array, axis: Axes, where: Array, dtype: Any, out_dtype: Any,
-    lost: float | None,
+    recipe: Recipe, name: str, x: Array, axis: Axes, where: Array, out_dtype: Any,
+    dtype: Any = None, lost: float | None = None,
 ) -> list[Array]:  # fmt: skip
     """For autograd: the reduction `name` with its axes kept, and the further results of `recipe`."""
     return _reduce((name, recipe), x, axis, True, where, lost, dtype, None, out_dtype, None, ())

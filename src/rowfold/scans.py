@@ -11,9 +11,9 @@ from rowfold.dtypes import BOOL, INT64, UINT8, DType, as_dtype, computed
 from rowfold.formulas import monoids
 from rowfold.formulas.casts import cast
 from rowfold.formulas.monoids import Fold, Monoid, Operator, Winner
-from rowfold.formulas.scans import Affine
+from rowfold.formulas.scans import Affine, Pull
 from rowfold.formulas.statistics import Element, Prepared, State, Swapped
-from rowfold.formulas.tracing import bound
+from rowfold.formulas.tracing import Bound, bound
 from rowfold.formulas.values import Value, select
 from rowfold.interop.calls import call, takes_list
 from rowfold.interop.dispatch import public
@@ -113,6 +113,11 @@ def linear_recurrence(
     if a is None:
         raise TypeError("a: got None, expected an array or a number")
     return call(_plan_recurrence, [b, a, reset, initial, out], (axis, reverse))
+
+
+def pull_back(share: Bound, x: Array, y: Array, grad: Array, axis: int, reverse: bool) -> Array:
+    """For autograd: the gradient of x, where y is its scan; see `Pull`."""
+    return call(_plan_pull, [x, y, grad], (share, axis, reverse))
 
 
 def scanned_axis(axis: Any, rank: int) -> int:
@@ -226,3 +231,11 @@ def _plan_recurrence(
         job, affine, bound(Affine.offset, affine), inputs, [result], axis, reverse
     )
     return result
+
+
+def _plan_pull(
+    job: Job, x: View, y: View, grad: View, share: Bound, axis: int, reverse: bool
+) -> View:
+    pull, dx = Pull(y.dtype, share), job.new(x.shape, x.dtype, like=x)
+    plan_scan(job, pull, bound(Pull.gradient, pull), [x, y, grad], [dx], axis, not reverse)
+    return dx

@@ -66,17 +66,14 @@ def _constant(x: Scalar, slope: Scalar) -> Scalar:
     return slope
 
 
-def _is_result(of_size: bool, x: Scalar, y: Scalar) -> Scalar:
-    return ((abs(x) if of_size else x) == y) | (m.isnan(x) & m.isnan(y))
-
-
-def _shared(of_size: bool, x: Scalar, y: Scalar, ties: Scalar) -> Scalar:
-    return m.where(_is_result(of_size, x, y), (sign(x) if of_size else 1) / ties.astype(y.dtype), 0)
-
-
-def _extreme(call: _Call, of_size: bool = False) -> Slope:
+def _shared(of_size: bool, x: Scalar, y: Scalar, share: Scalar) -> Scalar:
     """Equals share the gradient, as in `torch.amax`."""
-    return bound(_shared, of_size), (call.y, call.how_many(bound(_is_result, of_size), call.y))
+    is_result = ((abs(x) if of_size else x) == y) | (m.isnan(x) & m.isnan(y))
+    return m.where(is_result, sign(x) * share if of_size else share, 0)
+
+
+def _extreme(call: _Call) -> Slope:
+    return bound(_shared, False), (call.y, *call.extras)
 
 
 def _is_zero(x: Scalar) -> Scalar:
@@ -133,11 +130,13 @@ def _above_floor(slope: Bound, x: Scalar, raw: Scalar, y: Scalar, *operands: Sca
 def _vector_norm(call: _Call) -> Slope:
     p, root = float(call.options.get("ord", 2)), call.options.get("root", True)
     raw = call.y
-    if call.options.get("eps"):
-        raw = call.again(reductions.vector_norm, call.x, ord=p, root=root, out_dtype=call.y.dtype)
     slope: Slope = (bound(_power, p, root), [call.y]) if p else (bound(_constant), [0.0])
     if math.isinf(p):
-        slope = _extreme(call._replace(y=raw), of_size=True)
+        recipe = bound(recipes.extreme_and_share, p > 0, False, True)
+        raw, share = reductions.with_extras(recipe, "", call.x, call.axes, call.where, raw.dtype)
+        slope = bound(_shared, True), (raw, share)
+    elif call.options.get("eps"):
+        raw = call.again(reductions.vector_norm, call.x, ord=p, root=root, out_dtype=call.y.dtype)
     if call.options.get("eps_mode", "max") == "add":
         return slope
     return bound(_above_floor, slope[0]), (raw, call.y, *slope[1])
@@ -155,9 +154,14 @@ _SLOPES: dict[str, Callable[[_Call], Slope]] = {
     "vector_norm": _vector_norm,
 }
 _KEEPING: dict[str, Any] = {
-    prefix + name: bound(recipes.spread_and_mean, name == "std", bool(prefix))
-    for name in ("var", "std")
-    for prefix in ("", "nan")
+    prefix + name: recipe
+    for prefix, skips_nan in (("", False), ("nan", True))
+    for name, recipe in {
+        "var": bound(recipes.spread_and_mean, False, skips_nan),
+        "std": bound(recipes.spread_and_mean, True, skips_nan),
+        "min": bound(recipes.extreme_and_share, False, skips_nan, False),
+        "max": bound(recipes.extreme_and_share, True, skips_nan, False),
+    }.items()
 } | {"logsumexp": bound(recipes.logsumexp_and_state)}
 _OPERATORS = {"add": "sum", "multiply": "prod", "minimum": "min", "maximum": "max"}
 _OPERATORS |= {"logaddexp": "logsumexp", "hypot": "vector_norm"}
@@ -176,9 +180,9 @@ class _Reduction(torch.autograd.Function):
         ctx: Any, x: Tensor, where: Any, name: str, function: Any, axes: Any, options: Any
     ) -> Tensor:
         if name in _KEEPING:
-            types = options.get("dtype"), options["out_dtype"]
-            lost = None if name == "logsumexp" else _lost(options)
-            y, *extras = reductions.with_extras(_KEEPING[name], name, x, axes, where, *types, lost)
+            lost = _lost(options) if name.endswith(("var", "std")) else None
+            manner = options["out_dtype"], options.get("dtype"), lost
+            y, *extras = reductions.with_extras(_KEEPING[name], name, x, axes, where, *manner)
         else:
             y, extras = function(x, axis=axes, keepdims=True, where=where, **options), []
         needs_values = name not in ("sum", "mean") or where is not None

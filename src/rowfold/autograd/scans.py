@@ -20,6 +20,7 @@ from rowfold.autograd.common import (
     working_type,
 )
 from rowfold.dtypes import as_dtype
+from rowfold.formulas import elementary
 from rowfold.formulas import math as m
 from rowfold.formulas.monoids import Monoid, Operator
 from rowfold.formulas.tracing import bound
@@ -65,15 +66,11 @@ class _Direction(NamedTuple):
 
 
 def _share_of_log(part: Scalar, whole: Scalar) -> Scalar:
-    return m.where(part == -math.inf, 0, m.exp(part - whole))
+    return m.where(part == -math.inf, 0, m.expand(elementary.decay, part - whole))
 
 
 def _share_of_length(part: Scalar, whole: Scalar) -> Scalar:
     return m.where(part == 0, 0, part / whole)
-
-
-def _times_share(share: Any, pull: Scalar, x: Scalar, y: Scalar) -> Scalar:
-    return pull * share(x, y)
 
 
 def _times(a: Scalar, b: Scalar, skipped: Scalar = False) -> Scalar:
@@ -91,9 +88,8 @@ def _scan_gradient(op: Operator, way: _Direction, grad: Tensor, x: Tensor) -> Te
             bound(_times), x.dtype, way.pulled_back(grad, way.late(x)), forward(exclusive=True)
         )
     if op in (ops.logaddexp, ops.hypot):
-        y, share = forward(), bound(_share_of_log if op is ops.logaddexp else _share_of_length)
-        pull = way.pulled_back(grad, mapped(share, y.dtype, way.early(y), way.late(y)))
-        return mapped(bound(_times_share, share), x.dtype, pull, x, y)
+        share = bound(_share_of_log if op is ops.logaddexp else _share_of_length)
+        return scans.pull_back(share, x, forward(), grad, *way)
     extreme = scans.cumulative_max if op is ops.maximum else scans.cumulative_min
     _, source = extreme(x, way.axis, reverse=way.reverse, return_indices=True)
     taken_over = way.early(source) != way.late(source)

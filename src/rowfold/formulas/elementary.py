@@ -156,6 +156,19 @@ def pow(x: Value, y: Value) -> Value:
     return select((y == 0) | (x == 1), 1, result)
 
 
+def cube_root(x: Value) -> Value:
+    """For x that is neither negative nor subnormal. Newton's steps for 1 / root need no division."""
+    info, bits = np.finfo(x.dtype), signed(x.dtype.itemsize)
+    one = (info.maxexp - 1.045) * 2.0**info.nmant  # a float's bits are nearly its logarithm
+    inverse = fma(x.view(bits).astype(x.dtype), -1 / 3, 4 / 3 * one).astype(bits).view(x.dtype)
+    for _ in range(_by_precision(x, 2, 3)):
+        inverse = fma(fma(x * inverse, -inverse * inverse, 1), inverse * (1 / 3), inverse)
+    square = inverse * inverse
+    root = x * square
+    root = fma(fma(-root * root, root, x), square * (1 / 3), root)
+    return select((x > 0) & (x < math.inf), root, x)
+
+
 _ERF_SATURATES = 6.0
 
 

@@ -17,7 +17,16 @@ from rowfold.formulas.casts import cast
 from rowfold.formulas.complexes import choose, flatten, unflatten
 from rowfold.formulas.math import expand, isnan, maximum, minimum, sqrt
 from rowfold.formulas.scaled import Exponentials, WholePowers
-from rowfold.formulas.statistics import Both, Element, Prepared, State, Statistic, Sums, tree
+from rowfold.formulas.statistics import (
+    Both,
+    Element,
+    Prepared,
+    State,
+    Statistic,
+    Sums,
+    total_of,
+    tree,
+)
 from rowfold.formulas.tracing import Argument, Bound, Function, bound
 from rowfold.formulas.users import trace_combine
 from rowfold.formulas.values import Scalar, Value, select
@@ -142,6 +151,30 @@ class Winner(Statistic):
         better = (b > a if self.largest else b < a) | ((a == b) & preferred)
         better |= isnan(b) & (preferred | ~isnan(a))
         return flatten([choose(better, b, a), select(better, j, i)])
+
+
+@dataclass(frozen=True)
+class Ties(Statistic):
+    """The largest or smallest element, NaN above all, and how many equal it."""
+
+    dtype: DType
+    count: DType
+    largest: bool
+
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        return self.dtype.type(bound_of(self.dtype, not self.largest)), self.count.type(0)
+
+    def summarize(self, tile: Sequence[Element]) -> State:
+        one = tile[0].values[0].scope.constant(1, self.count)
+        return self._best([(e.keep(e.values[0], self.identity[0]), e.keep(one, 0)) for e in tile])
+
+    def combine(self, left: State, right: State) -> State:
+        return self._best([left, right])
+
+    def _best(self, states: Sequence[State]) -> State:
+        best = tree(maximum if self.largest else minimum, [value for value, _ in states])
+        return best, total_of([select((v == best) | isnan(v), count, 0) for v, count in states])
 
 
 def _logarithm(dtype: DType, state: State) -> tuple[Value]:

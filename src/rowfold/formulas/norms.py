@@ -54,6 +54,7 @@ class Factors(NamedTuple):
 class Norm:
     centered: bool = False
     floored: bool = False  # eps is a floor under the length, not a term under the root
+    elastic: bool = False  # rows grow with an image or a sequence, so one program meets many widths
 
     def divisor(self, variance: Scalar, count: Value, eps: Value, scale: Scalar = 1) -> Value:
         """In units of 1 / scale. `eps` is float64, so that it survives being scaled."""
@@ -70,6 +71,10 @@ class Norm:
     def normalized(self, x: Value, factors: Factors) -> Value:
         deviation = self.deviation(x, factors.scale, factors.shift)
         return (deviation - factors.mean if self.centered else deviation) * factors.gain
+
+    def normalized_sum(self, weighted: Value, weights: Value, mean: Value, gain: Value) -> Value:
+        """The sum of h times normalized values, from the sums of h times deviations and of h."""
+        return (fma(-mean, weights, weighted) if self.centered else weighted) * gain
 
     def factors(
         self, guess: Guess, mean: Value, variance: Value, count: Value, eps: Value
@@ -256,8 +261,8 @@ class Backward(Pass):
         return (Product(h, deviation), h)[: self.extra_sums]
 
     def extra_coefficients(self, factors: Factors, sums: State, count: Value, eps: Value) -> State:
-        along = fma(-factors.mean, sums[1], sums[0]) if self.norm.centered else sums[0]
-        return self.corrections(factors, along * factors.gain, sums[-1], count, eps)
+        along = self.norm.normalized_sum(sums[0], sums[-1], factors.mean, factors.gain)
+        return self.corrections(factors, along, sums[-1], count, eps)
 
     def corrections(
         self, factors: Factors, along: Value, total: Value, count: Value, eps: Value

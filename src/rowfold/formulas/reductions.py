@@ -21,6 +21,7 @@ from rowfold.formulas.monoids import (
     MINIMUM,
     Fold,
     Monoid,
+    Ties,
     Winner,
     floating_type,
     simple,
@@ -159,6 +160,19 @@ def logsumexp_and_state(request: Request) -> Fold:
     return fold._replace(finish=bound(_with_state, fold.finish), results=fold.results + kept)
 
 
+def _with_share(skips_nan: bool, state: State, *_: Value) -> tuple[Value, Value]:
+    best, ties = state
+    return select(ties == 0, math.nan, best) if skips_nan else best, 1 / ties.astype(best.dtype)
+
+
+def extreme_and_share(largest: bool, skips_nan: bool, of_size: bool, request: Request) -> Fold:
+    """For the gradient, which equal elements share: also 1 over their number."""
+    dtype = computed(request.dtype)
+    ties = Ties(dtype, request.index_type, largest)
+    statistic, finish = _of(abs, ties) if of_size else ties, bound(_with_share, skips_nan)
+    return Fold(statistic, finish, (request.dtype,), (request.dtype, dtype), not of_size)
+
+
 def _index(nowhere: int, state: State, *_: Value) -> tuple[Value]:
     return (select(state[-1] == nowhere, -1, state[-1]),)
 
@@ -199,6 +213,12 @@ class Lp(NamedTuple):
     def rooted(self, total: Value) -> Value:
         return total if self.p == 1 else sqrt(total) if self.p == 2 else pow(total, 1 / self.p)
 
+    def root_of_scaled(self, total: Value) -> Value:
+        """Where rows are short, a general power would take longer than their elements."""
+        if self.p == 3:
+            return elementary.cube_root(total)
+        return sqrt(sqrt(total)) if self.p == 4 else self.rooted(total)
+
 
 def _small_power(p: float, x: Scalar) -> Value:
     if p in (0, 1):
@@ -224,9 +244,8 @@ def _scaled_norm(lp: Lp, statistic: Any, state: State, _: Value, eps: Value) -> 
             else state[1] * pow(state[0], lp.p)
         )
         return (lp.with_eps(total, eps),)
-    norm = (
-        statistic.rescaled(state, lp.rooted(state[1])) if whole else state[0] * lp.rooted(state[1])
-    )
+    root = lp.root_of_scaled(state[1])
+    norm = statistic.rescaled(state, root) if whole else state[0] * root
     if lp.eps_mode == "max":
         norm = maximum(norm, lp.rooted(eps.astype(FLOAT64)).astype(norm.dtype))
     return (norm,)

@@ -10,6 +10,7 @@ from rowfold.dtypes import UINT8, DType
 from rowfold.formulas.casts import cast
 from rowfold.formulas.complexes import choose, flatten, unflatten
 from rowfold.formulas.statistics import State, Statistic
+from rowfold.formulas.tracing import Bound
 from rowfold.formulas.values import Scalar, fma, select
 
 
@@ -61,3 +62,38 @@ class Affine(Statistic):
 
     def offset(self, state: State) -> tuple[Scalar]:
         return self.members(state)[:1]
+
+
+_NO_SHARE = 2  # more than any real one
+
+
+@dataclass(frozen=True)
+class Pull(Statistic):
+    """Walks back over a scan y of x in which y[j] moves with x[i] by share(x[i], y[j]).
+
+    An element is x, y and the gradient of y. A state is the gradient that has reached the latest
+    y, that y, and the share of its own x in it.
+    """
+
+    dtype: DType
+    share: Bound
+
+    @property
+    def commutative(self) -> bool:
+        return False
+
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        return tuple(map(self.dtype.type, (0, 0, _NO_SHARE)))
+
+    def lift(self, *values: Scalar) -> State:
+        x, y, grad = (cast(value, self.dtype) for value in values)
+        return grad, y, self.share(x, y)
+
+    def combine(self, left: State, right: State) -> State:
+        pull = fma(left[0], self.share(right[1], left[1]), right[0])
+        both = select(left[2] == _NO_SHARE, right[0], pull), *right[1:]
+        return tuple(select(right[2] == _NO_SHARE, a, b) for a, b in zip(left, both, strict=True))
+
+    def gradient(self, state: State) -> tuple[Scalar]:
+        return (state[0] * state[2],)

@@ -25,10 +25,10 @@ class Element(NamedTuple):
 
 
 def tree(combine: Callable[[T, T], T], items: Sequence[T]) -> T:
-    """Combine neighbours, then their results, keeping the order."""
+    """Combine neighbours, then their results, in order. Items added at the end regroup nothing."""
     if len(items) == 1:
         return items[0]
-    half = (len(items) + 1) // 2
+    half = 1 << (len(items) - 1).bit_length() - 1
     return combine(tree(combine, items[:half]), tree(combine, items[half:]))
 
 

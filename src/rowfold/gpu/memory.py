@@ -190,7 +190,7 @@ class Memory(Statements):
                 hint = "'prefetch.global.L2 [$1];', '=r,l'"
                 self.line(f"tl.inline_asm_elementwise({hint}, [{address.ref}], tl.int32, False, 1)")
 
-    def both_masks(self, left: Value, ahead: int) -> tuple[Value, Value]:
+    def both_masks(self, left: Value, ahead: Scalar) -> tuple[Value, Value]:
         """`left > ahead` in two forms, for a load and for its use.
 
         A thread has seven predicates, so loads that each kept theirs would go out seven at a time.

@@ -12,6 +12,7 @@ from rowfold.formulas.norms import MOST_GUESSES, Guess, Pass
 from rowfold.formulas.statistics import Element, State, Sums
 from rowfold.formulas.tracing import bound
 from rowfold.formulas.values import Scalar, Value, primitive, select
+from rowfold.gpu import tuning
 from rowfold.gpu.blocks import Several, Space, flattened, operands, run_length, space, submit
 from rowfold.gpu.teams import Gpu, Teams
 from rowfold.gpu.tuning import holds
@@ -98,14 +99,18 @@ def plan(job: Job, work: Normalization) -> list[View]:
         fewest = 1 if summed == FLOAT64 else ceil_div(blocks, _FLOAT32_TERMS)
         blocks = max(min(ceil_div(blocks, 4), holds.summing_blocks(threads, processors)), fewest)
     parts = [job.scratch((blocks * teams.count, *row), formulas.dtype) for _ in range(column_sums)]
-    fits = runs <= teams.size * loads
+    whole_loads = runs // teams.size if runs <= teams.size * loads else None
+    if formulas.norm.elastic and tuning.is_small(x) and whole_loads is not None and not parts:
+        # Idle loads leave the bits as they are, so one kernel serves all rows of this team.
+        loads, whole_loads, registers = holds.most_loads(loads, run), 0, None
+        straddles = run > 1 and len(row) > 1 and _may_straddle(work)
     arguments = Arguments(
         formulas, operands([work.eps], 0, 1)[0], _by_flat_index(work.inputs, work.kept, run),
         _by_flat_index(work.outputs, work.kept, run), operands(work.factors, -1, 1),
         operands(work.line_sums, -1, 1), _by_flat_index(parts, 1, run),
         tuple(map(Slot, work.stack)), space(kept),
         space(row)._replace(total=Number(runs), run=run), teams, loads,
-        runs // teams.size if fits else None, Number(blocks * teams.count) if parts else None,
+        whole_loads, Number(blocks * teams.count) if parts else None,
         Number(row[-1]) if straddles else None, summed,
     )  # fmt: skip
     views = [*work.inputs, *work.outputs]

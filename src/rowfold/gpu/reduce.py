@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 from rowfold.dtypes import INT32
@@ -52,6 +52,7 @@ class Arguments(NamedTuple):
     ragged: Any
     inner: Any  # elements for each index of the first reduced axis
     unaligned: Any  # if rows start anywhere but are read in aligned runs, their length
+    dealt: Any  # if elements are read one by one, the length of the runs that members take in turn
 
 
 def _column_run(work: Reduction) -> int:
@@ -84,7 +85,7 @@ def _turned(work: Reduction) -> Turned | None:
 
 def plan(job: Job, work: Reduction) -> None:
     kept, reduced, lead = work.shape[: work.kept], work.shape[work.kept :], work.inputs[0]
-    turned, unaligned, across, along = _turned(work), None, 1, 1
+    turned, unaligned, dealt, across, along = _turned(work), None, None, 1, 1
     if work.by_columns:
         across = 1 if turned else _column_run(work)
         walk = walks.down_columns(work, across)
@@ -96,6 +97,8 @@ def plan(job: Job, work: Reduction) -> None:
     else:
         along = run_length(lead, -1, *[work.ragged.end] if work.ragged and not reduced[1:] else [])
         walk = walks.along_rows(work, along, realigned=False)
+        if work.steady and tuning.is_small(lead):
+            walk, dealt, along = walks.by_elements(walk, along), Number(along), 1
     lanes = work.kept - 1, across
     inputs = operands(work.inputs, *(lanes if work.by_columns else (-1, along)))
     if unaligned:
@@ -107,7 +110,7 @@ def plan(job: Job, work: Reduction) -> None:
         work.statistic, work.finish, inputs, operands(work.operands, *lanes),
         operands(work.outputs, *lanes), space(kept, across), space(reduced, along), walk, turned,
         work.ragged and work.ragged.for_kernel(operands([work.ragged.start], work.kept - 1, 1)[0]),
-        Number(math.prod(reduced[1:])), unaligned,
+        Number(math.prod(reduced[1:])), unaligned, dealt,
     )  # fmt: skip
     blocks = ceil_div(arguments.kept.total.value, walk.teams.count * (1 if turned else walk.rows))
     views, registers = [*work.inputs, *work.operands, *work.outputs], walks.registers(work, across)
@@ -169,7 +172,7 @@ def _state(k: Gpu, work: Arguments, places: list[list[Value]]) -> State:
 
     bulk: Scalar = 0
     if walk.bulk_loads:
-        shortest = tree(partial(primitive, "minimum"), [count for _, count in whole])
+        shortest = tree(functools.partial(primitive, "minimum"), [count for _, count in whole])
         if work.ragged and teams.count > 1:
             shortest = -k.largest(-shortest)
         runs = shortest // work.reduced.run - int(work.unaligned is not None)
@@ -187,12 +190,16 @@ def _summary(k: Gpu, work: Arguments, row: _Row, base: Scalar, loads: int, sure:
         len(work.kept.inner) + 1,
     )
     # Loads coalesce best where neighbours go to neighbouring threads, but that reorders.
-    first = base + k.index(k.place_in(teams)[1]) * (loads if in_order else 1)
+    first = base + k.index(k.place_in(teams)[1]) * (
+        loads if in_order else 1 if work.dealt is None else work.dealt
+    )
     if in_order and teams.axis and not work.reduced.inner:
         return _summary_of_tile(k, work, row, first, loads, sure)
     runs: list[list[Element]] = []
     for load in range(loads):
-        ahead = load * (1 if in_order else teams.size)
+        ahead: Scalar = load * (1 if in_order else teams.size)
+        if work.dealt is not None:
+            ahead -= (load & (work.dealt - 1)) * (teams.size - 1)
         fetched, valid = (None, None) if load < sure else k.both_masks(row.length - first, ahead)
         cursor = row.start.at(work.reduced.indices(k, first + ahead), kept)
         # Unmasked, an operand that is the same all along the row is loaded only once.
@@ -203,7 +210,9 @@ def _summary(k: Gpu, work: Arguments, row: _Row, base: Scalar, loads: int, sure:
         lanes = (cursor.part(n, n + 1).read(k, axis, mask) for n, mask in enumerate(masks))
         elements = [Element(flattened(values), valid) for values in zip(*lanes, strict=True)]
         runs += [elements] if teams.axis == 0 else [[element] for element in elements]
-    return Several(work.statistic, work.kept.run).summarize(runs)
+    several, size = Several(work.statistic, work.kept.run), work.walk.tile * k.run or len(runs)
+    tiles = [several.summarize(runs[n : n + size]) for n in range(0, len(runs), size)]
+    return functools.reduce(several.combine, tiles)
 
 
 def _summary_of_tile(

@@ -23,7 +23,7 @@ from rowfold.planning.arguments import Number, Operand
 from rowfold.planning.backend import Scanning
 from rowfold.planning.emitter import Cursor
 from rowfold.planning.job import Job
-from rowfold.planning.views import as_one_axis, ceil_div, power_of_two_above
+from rowfold.planning.views import View, as_one_axis, ceil_div, power_of_two_above
 
 
 class Arguments(NamedTuple):
@@ -41,20 +41,45 @@ class Arguments(NamedTuple):
     loops: bool
     relay: Relay | None
     replays: bool  # threads total their elements first and scan them last, and so hold no states
+    period: int  # if a thread's steps are several short rows, their length
 
 
 def plan(job: Job, work: Scanning) -> None:
-    views, by_columns, interleaved = [*work.inputs, *work.outputs], work.by_columns, 1
+    views = [*work.inputs, *work.outputs]
+    *_, rows, length = views[0].shape
+    bundle = 0 if work.by_columns else tiles.bundled_rows(views[0], _state_bytes(work))
+    if not bundle or as_one_axis(views, -2, -1, length) is None:
+        return _plan_lines(job, work, views)
+    axis, whole = len(views[0].shape) - 2, rows - rows % bundle
+    bundles = [
+        view.with_axes(axis, axis + 2, (rows // bundle, bundle * length), (bundle * outer, inner))
+        for view in views
+        for outer, inner in [view.strides[-2:]]
+    ]
+    _plan_lines(job, work, bundles, length)
+    if whole < rows:
+        _plan_lines(job, work, [view.sliced(axis, whole, rows) for view in views])
+
+
+def _state_bytes(work: Scanning) -> int:
+    return sum(max(part.itemsize, 4) for part in work.statistic.identity)
+
+
+def _plan_lines(job: Job, work: Scanning, views: list[View], period: int = 0) -> None:
+    by_columns, interleaved = work.by_columns, 1
     if by_columns and (packed := as_one_axis(views, -1, -2, tiles.NARROW)):
         views, by_columns, interleaved = packed, False, views[0].shape[-2]
     lead, count = views[0], len(work.inputs)
     kept, length = lead.shape[:-1], lead.shape[-1]
     processors = job.backend.driver.processors  # type: ignore[attr-defined]
-    state_bytes = sum(max(part.itemsize, 4) for part in work.statistic.identity)
     across, run = by_columns and kept[-1] > tiles.NARROW, 1
-    tiny = not by_columns and tuning.is_tiny(math.prod(kept), length)
-    every = tiles.Lines(math.prod(kept), length, lead.dtype.itemsize, state_bytes, processors)
-    if across:
+    tiny = not (by_columns or period) and tuning.is_tiny(math.prod(kept), length)
+    every = tiles.Lines(
+        math.prod(kept), length, lead.dtype.itemsize, _state_bytes(work), processors
+    )
+    if period:
+        teams, steps, walks = Teams.of_rows(1, tuning.THREADS), length, True
+    elif across:
         run = tiles.column_run(every, run_length(lead, -2), len(work.statistic.identity))
         teams, steps, walks = tiles.down_columns(every, kept[-1], run)
     elif by_columns:
@@ -77,7 +102,7 @@ def plan(job: Job, work: Scanning) -> None:
     arguments = Arguments(
         work.statistic, work.finish, operands(views[:count], *lane), operands(views[count:], *lane),
         work.exclusive, lines, Number(length), teams, steps, interleaved, grain,
-        tiny or (rounds > 1 and walks), relay, replays,
+        tiny or (rounds > 1 and walks), relay, replays, period,
     )  # fmt: skip
     submit(job, scan, blocks, teams.threads, views, arguments)
 
@@ -153,6 +178,12 @@ def scan(k: Gpu, work: Arguments) -> None:
         write(first, [before, *states[:-1]] if work.exclusive else states)
         return several.combine(before, total)
 
+    if work.period:
+        start, ends = k.index(0), slice(0, -1) if work.exclusive else slice(1, None)
+        states = [several.summarize([step]) for step in read(start)]
+        rows = (states[n : n + work.period] for n in range(0, work.steps, work.period))
+        scanned = ([several.identity(k), *accumulate(row, several.combine)] for row in rows)
+        return write(start, [state for row in scanned for state in row[ends]])
     if not work.loops:
         advance(tile * (teams.size * work.steps), None)
         return

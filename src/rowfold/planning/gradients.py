@@ -6,7 +6,7 @@ from itertools import takewhile
 
 from rowfold.dtypes import FLOAT64
 from rowfold.formulas.norms import Backward, Factors
-from rowfold.formulas.statistics import State, Sums
+from rowfold.formulas.statistics import Product, State, Sums
 from rowfold.formulas.tracing import Bound, bound
 from rowfold.formulas.values import Value
 from rowfold.planning.backend import Normalization
@@ -83,8 +83,10 @@ def differentiate(
 def _line_sums(job: Job, formulas: Backward, sources: Sequence[View], line: Shape) -> list[View]:
     """The terms of both parameters' gradients, summed over `line`."""
     sums = per_row(job, formulas, sources[0], line, 2)
-    statistic = _adding(bound(_parameter_terms, formulas), formulas, 2)
-    reduce(job, statistic, sources, line, bound(unfinished), (), sums, steady=True)
+    statistic, finish = _adding(bound(_line_terms, formulas), formulas, 2), bound(_line, formulas)
+    *measured, mean, gain, _ = sources
+    late = [_once(view, line) for view in (mean, gain)]  # to spare the registers of the walk
+    reduce(job, statistic, measured, line, finish, late, sums, steady=True)
     return sums
 
 
@@ -176,6 +178,16 @@ def _sum_into(
 
 def _parameter_terms(formulas: Backward, x: Value, grad: Value, *factors: Value) -> State:
     return formulas.parameter_terms(Factors(*factors), x, grad)
+
+
+def _line_terms(formulas: Backward, x: Value, grad: Value, *guess: Value) -> tuple[Product, Value]:
+    x, grad = x.astype(formulas.dtype), grad.astype(formulas.dtype)
+    return Product(grad, formulas.norm.deviation(x, *guess)), grad
+
+
+def _line(formulas: Backward, sums: State, mean: Value, gain: Value) -> State:
+    weighted, total = (value.astype(formulas.dtype) for value in sums)
+    return formulas.norm.normalized_sum(weighted, total, mean, gain), total
 
 
 def _picked(terms: Bound, which: Shape, *values: Value) -> State:

@@ -5,6 +5,7 @@ one every 0.6 ns, so each must move a few kilobytes.
 """
 
 from rowfold.gpu.teams import Teams
+from rowfold.planning.views import View
 
 WARP = 32
 THREADS = 128
@@ -12,11 +13,17 @@ LINE = 128  # bytes that neighbouring threads should cover together
 STRETCH = 16  # runs that neighbouring threads should take side by side
 TINY_TEAMS, TINY_STEPS = Teams.of_rows(WARP, THREADS), 8
 _MOST_PAIRS = 1 << 28
+_SMALL_BYTES = 1 << 23
 
 
 def is_tiny(lines: int, length: int) -> bool:
     """Such a job takes no longer than its launch, so one kernel serves all lengths and alignments."""
     return lines <= 4096 and length <= 2048 and lines * length <= 1 << 19
+
+
+def is_small(lead: View) -> bool:
+    """Latency then counts for more than bandwidth, so idle loads cost less than more kernels."""
+    return lead.size * lead.dtype.itemsize < _SMALL_BYTES
 
 
 def gather_loads(run: int, decodes: bool, reuses: bool) -> int:

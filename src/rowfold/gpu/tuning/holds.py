@@ -59,6 +59,10 @@ def of_rows(runs: int, run: int, size: int, formulas: Pass) -> Hold:
     return Hold(teams, loads, cap if members >= 256 and 3 * cap < 2 * held <= 4 * cap else None)
 
 
+def most_loads(loads: int, run: int) -> int:
+    return power_of_two_above(max(loads, 32 // run))
+
+
 def _streamed(row_bytes: int, run: int, gradient: bool) -> Hold:
     """Blocks grow with the row, so that all resident rows stay in the L2 cache."""
     share = 512 if gradient and run > 1 else 256 if gradient or run > 1 else 144

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from rowfold.gpu.teams import Teams
-from rowfold.gpu.tuning import LINE, THREADS, TINY_STEPS, TINY_TEAMS, WARP
-from rowfold.planning.views import ceil_div, power_of_two_above, power_of_two_below
+from rowfold.gpu.tuning import LINE, THREADS, TINY_STEPS, TINY_TEAMS, WARP, is_small
+from rowfold.planning.views import View, ceil_div, power_of_two_above, power_of_two_below
 
 NARROW = 7  # columns; up to this many are read along the scanned axis
 
@@ -48,6 +48,15 @@ def along_rows(lines: Lines) -> Tile:
         in_wide_loads = lines.length % 8 == 0 and lines.state_bytes == 4
         most, steps = (THREADS, steps) if in_wide_loads else (WARP, 2 * steps)
     return Tile(Teams.of_rows(lines.team_size(steps, most, enough), THREADS), steps, True)
+
+
+def bundled_rows(lead: View, state_bytes: int) -> int:
+    """How many short rows a thread takes, so that it moves enough bytes; 0 to leave them to teams."""
+    *_, rows, length = lead.shape
+    most = min(64 // lead.dtype.itemsize, 32)
+    if is_small(lead) or length > most or rows < 8 * THREADS:
+        return 0
+    return power_of_two_below(most // length)
 
 
 def down_few_columns(lines: Lines, width: int) -> Tile:

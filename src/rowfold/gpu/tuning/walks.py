@@ -6,14 +6,13 @@ from typing import NamedTuple
 
 from rowfold.gpu.memory import WIDEST_ACCESS
 from rowfold.gpu.teams import Teams
-from rowfold.gpu.tuning import LINE, THREADS, TINY_STEPS, TINY_TEAMS, WARP
+from rowfold.gpu.tuning import LINE, THREADS, TINY_STEPS, TINY_TEAMS, WARP, is_small
 from rowfold.planning.backend import Reduction
 from rowfold.planning.reduce import has_short_runs
 from rowfold.planning.views import ceil_div, power_of_two_above, power_of_two_below
 
 ROW_CHUNK = 1 << 15
 TURNED_ROWS = 8
-_SMALL_BYTES = 1 << 23  # below this, latency counts for more than bandwidth
 _RESIDENT = 100_000  # threads that are all on the device at once, whatever registers they need
 _COLUMN_LOADS = 8
 _LOAD_COUNTS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
@@ -25,13 +24,14 @@ class Walk(NamedTuple):
     rows: int = 1  # that a team takes
     bulk_loads: int = 0  # the same as `loads`, in earlier rounds that need no masks
     sure: int | None = None  # if one round reads all: how many of its loads need no mask
+    tile: int = 0  # if not 0, so many loads are summarized at a time, whatever the rounds
 
 
 TINY = Walk(TINY_TEAMS, TINY_STEPS)
 
 
 def _is_small(work: Reduction) -> bool:
-    return work.inputs[0].size * work.inputs[0].dtype.itemsize < _SMALL_BYTES
+    return is_small(work.inputs[0])
 
 
 def _state_size(work: Reduction) -> int:
@@ -96,12 +96,16 @@ def down_columns(work: Reduction, run: int) -> Walk:
     if work.steady:
         members = min(members, 4)
     else:
+        if _is_small(work):  # few choices, for few kernels
+            members = 1 if members == 1 else 16 if members <= 16 else 2 * THREADS
         filling = power_of_two_below(_RESIDENT * (14 if run_bytes < 4 else 7) // (4 * runs))
         narrow = min(THREADS // power_of_two_above(work.shape[work.kept - 1] // run), 8)
         members = min(members, _most_members(work, run), max(filling, narrow))
     if loads < work.count // members < 4 * loads and not _is_small(work):
         loads = _COLUMN_LOADS  # or the last round would be mostly idle
     teams = Teams(members, max(THREADS // members, 1), 0)
+    if _is_small(work) and runs <= _RESIDENT and not work.steady:
+        return Walk(teams, loads)
     walk = _in_rounds(work, teams, work.count, run_bytes, loads, loads)
     most_rows = 32 // (run * _state_size(work)) if members == 1 and not _is_small(work) else 1
     return walk._replace(rows=min(walk.rows, power_of_two_below(most_rows)))
@@ -110,7 +114,8 @@ def down_columns(work: Reduction, run: int) -> Walk:
 def along_rows(work: Reduction, run: int, realigned: bool) -> Walk:
     """About 64 bytes in flight for each thread. Merging rich states is dear, so each takes more."""
     runs, run_bytes = work.count // run, run * work.inputs[0].dtype.itemsize
-    loads, rich = min(64 // run_bytes, 32), _state_size(work) > 1
+    loads = tile = min(64 // run_bytes, 32)
+    rich = _state_size(work) > 1
     if not work.statistic.commutative:  # members merge their states in every round
         loads = min(128 // run_bytes, 32 // run)
     elif runs <= 128:
@@ -127,7 +132,16 @@ def along_rows(work: Reduction, run: int, realigned: bool) -> Walk:
         members = 1
     alone = max(loads, min(16, 64 // run)) if rich else loads
     walk = _in_rounds(work, Teams.of_rows(members, THREADS), runs, run_bytes, loads, alone)
+    if work.steady and walk.sure is None:
+        return Walk(walk.teams, tile, 1, tile, None, tile)
+    if work.steady:
+        return walk._replace(tile=tile)
     return walk._replace(sure=0) if realigned and walk.sure else walk
+
+
+def by_elements(walk: Walk, run: int) -> Walk:
+    """A steady walk's order of combining, in a kernel that serves all runs and lengths."""
+    return Walk(walk.teams, walk.tile * run)
 
 
 def _lies_in_short_pieces(work: Reduction) -> bool:
@@ -161,5 +175,5 @@ def _in_rounds(
 def registers(work: Reduction, run: int) -> int | None:
     """Left alone, the compiler gives long column walks too few to keep loads in flight, or too many."""
     held = run * sum(part.itemsize for part in work.statistic.identity)
-    long = run > 1 and work.count > 256 and not _is_small(work)
+    long = run > 1 and (work.count > 256 or work.ragged) and not _is_small(work)
     return 80 if long and len(work.inputs) == 1 and held <= 80 else None
