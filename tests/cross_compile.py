@@ -24,7 +24,7 @@ class CompilingDriver:
     several = False
 
     def __init__(self, target):
-        self.target, self.kernels, self.is_nvidia = target, [], target.backend == "cuda"
+        self.target, self.kernels = target, []
 
     def current_device(self):
         return 0

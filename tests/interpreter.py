@@ -9,6 +9,7 @@ os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 import ml_dtypes
 import numpy as np
 import triton.language as tl
+from triton.backends.compiler import GPUTarget
 from triton.runtime import interpreter
 
 from rowfold.gpu import compiler
@@ -18,7 +19,8 @@ from rowfold.gpu.decode import codebook_entries
 class HostDriver:
     """Stands in for `rowfold.gpu.driver.Driver`. Few processors make small inputs count as large."""
 
-    number, device, processors, is_nvidia, several = 0, "the interpreter", 1, False, True
+    number, device, processors, several = 0, "the interpreter", 1, True
+    target = GPUTarget("interpreter", 0, 32)
 
     def __init__(self):
         self.alarm = ctypes.c_int32()

@@ -17,7 +17,7 @@ def gpu(device, monkeypatch):
     if not device.is_gpu:
         pytest.skip("these plans are the GPU's")
     monkeypatch.setattr("rowfold.gpu.tuning._SMALL_BYTES", 0)
-    monkeypatch.setattr("rowfold.gpu.tuning.is_tiny", lambda lines, length: False)
+    monkeypatch.setattr("rowfold.gpu.tuning.FEW_ELEMENTS", 0)
     calls.forget_plans()
     yield device
     calls.forget_plans()
@@ -66,6 +66,18 @@ def test_scans_of_complex_and_stepped_rows(gpu, random, shape, reverse):
     for x in draw(random, shape, np.complex64), draw(random, shape)[:, ::2]:
         expected = np.cumsum(wide(x)[:, order], 1)[:, order]
         assert_close(rf.cumulative_sum(gpu(x), 1, reverse=reverse), expected, ulps=8)
+
+
+@pytest.mark.parametrize(("length", "dtype"), [(2, np.int8), (5, np.int16), (13, np.int32)])
+@pytest.mark.parametrize("reverse", [False, True])
+def test_scans_of_several_short_rows_to_a_thread(gpu, random, length, dtype, reverse):
+    order = slice(None, None, -1 if reverse else 1)
+    x = draw(random, (2, 1029, length), dtype)[:, :-2]
+    expected = np.cumsum(x[..., order], -1, dtype)[..., order]
+    assert_close(rf.cumulative_sum(gpu(x), -1, reverse=reverse, dtype=dtype), expected, dtype)
+    target = gpu(x.copy())
+    rf.cumulative_sum(target, -1, reverse=reverse, exclusive=True, dtype=dtype, out=target)
+    assert_close(target, expected - x, dtype)
 
 
 @pytest.mark.parametrize(("shape", "axis"), [((2, 9001), 1), ((1100, 24), 0), ((9, 40), 0)])

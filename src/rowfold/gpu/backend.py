@@ -64,7 +64,7 @@ class GpuBackend:
         key = (step.launch.skeleton, step.launch.pattern, step.threads, step.wide, step.registers)
         if key not in self._kernels:
             self._kernels.setdefault(
-                key, self.driver.load(compiler.write(*key, self.driver.is_nvidia))
+                key, self.driver.load(compiler.write(*key, self.driver.target))
             )
         return self._kernels[key]
 

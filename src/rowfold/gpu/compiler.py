@@ -25,6 +25,7 @@ class Program(NamedTuple):
     parameters: dict[str, str]
     threads: int
     registers: int | None
+    starts_early: bool  # it is set up while the kernel before it ends, and then waits for that one
 
 
 def write(
@@ -33,8 +34,10 @@ def write(
     threads: int,
     wide: bool,
     registers: int | None,
-    is_nvidia: bool,
+    target: Any,
 ) -> Program:
+    is_nvidia = target.backend == "cuda"
+    starts_early = is_nvidia and target.arch >= 90
     holes: list[Number | Slot] = []
     substitute(pattern, holes.append)
     order = sorted(range(len(holes)), key=lambda n: isinstance(holes[n], Number))
@@ -44,10 +47,12 @@ def write(
     def body(*values: Value) -> None:
         parameters.update({value.ref: f"i{8 * value.dtype.itemsize}" for value in values})
         by_hole = iter([value for _, value in sorted(zip(order, values, strict=True))])
+        if starts_early:
+            k.line("tl.extra.cuda.gdc_wait()")
         skeleton(k, *substitute(pattern, lambda hole: next(by_hole)))
 
     name = k.function(f"rowfold_{skeleton.__name__}", dtypes, body)
-    return Program(name, k.source(), parameters, threads, registers)
+    return Program(name, k.source(), parameters, threads, registers, starts_early)
 
 
 def define(program: Program) -> Any:
@@ -63,6 +68,7 @@ def build(program: Program, target: Any) -> Any:
     options = {
         "num_warps": max(program.threads // target.warp_size, 1),
         "num_stages": 1,
+        "launch_pdl": program.starts_early,
         "maxnreg": program.registers,
         "enable_fp_fusion": False,  # formulas say where they want it
         "enable_reflect_ftz": False,

@@ -31,9 +31,10 @@ class Driver:
         active = triton.runtime.driver.active
         self.number, self.device = number, torch.device(kind, number)
         self.current_device, self.stream = active.get_current_device, active.get_current_stream
-        self._active, self._runtime = active, torch.get_device_module(kind)
+        self._runtime = torch.get_device_module(kind)
         self.processors: int = self._runtime.get_device_properties(number).multi_processor_count
-        self.is_nvidia = active.get_current_target().backend == "cuda"
+        with self.selected():
+            self.target = active.get_current_target()
         self.several = self._runtime.device_count() > 1
         self._loaded: list[Any] = []
         self._codebooks: dict[Codebook, torch.Tensor] = {}
@@ -50,7 +51,7 @@ class Driver:
 
     def load(self, program: compiler.Program) -> Launcher:
         with self.selected():
-            kernel = compiler.build(program, self._active.get_current_target())
+            kernel = compiler.build(program, self.target)
             run, function, metadata = kernel.run, kernel.function, kernel.packed_metadata
         self._loaded.append(kernel)  # its module is unloaded when it dies
 

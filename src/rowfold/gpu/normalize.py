@@ -100,7 +100,8 @@ def plan(job: Job, work: Normalization) -> list[View]:
         blocks = max(min(ceil_div(blocks, 4), holds.summing_blocks(threads, processors)), fewest)
     parts = [job.scratch((blocks * teams.count, *row), formulas.dtype) for _ in range(column_sums)]
     whole_loads = runs // teams.size if runs <= teams.size * loads else None
-    if formulas.norm.elastic and tuning.is_small(x) and whole_loads is not None and not parts:
+    brief = x.size <= tuning.FEW_ELEMENTS and not formulas.extra_sums
+    if formulas.norm.elastic and brief and whole_loads is not None:
         # Idle loads leave the bits as they are, so one kernel serves all rows of this team.
         loads, whole_loads, registers = holds.most_loads(loads, run), 0, None
         straddles = run > 1 and len(row) > 1 and _may_straddle(work)

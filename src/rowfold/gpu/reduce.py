@@ -97,7 +97,7 @@ def plan(job: Job, work: Reduction) -> None:
     else:
         along = run_length(lead, -1, *[work.ragged.end] if work.ragged and not reduced[1:] else [])
         walk = walks.along_rows(work, along, realigned=False)
-        if work.steady and tuning.is_small(lead):
+        if work.steady and len(work.inputs) == 1 and lead.size <= tuning.FEW_ELEMENTS:
             walk, dealt, along = walks.by_elements(walk, along), Number(along), 1
     lanes = work.kept - 1, across
     inputs = operands(work.inputs, *(lanes if work.by_columns else (-1, along)))

@@ -47,7 +47,8 @@ class Arguments(NamedTuple):
 def plan(job: Job, work: Scanning) -> None:
     views = [*work.inputs, *work.outputs]
     *_, rows, length = views[0].shape
-    bundle = 0 if work.by_columns else tiles.bundled_rows(views[0], _state_bytes(work))
+    size = max(view.dtype.itemsize for view in views)
+    bundle = 0 if work.by_columns else tiles.bundled_rows(views[0], size)
     if not bundle or as_one_axis(views, -2, -1, length) is None:
         return _plan_lines(job, work, views)
     axis, whole = len(views[0].shape) - 2, rows - rows % bundle
@@ -61,10 +62,6 @@ def plan(job: Job, work: Scanning) -> None:
         _plan_lines(job, work, [view.sliced(axis, whole, rows) for view in views])
 
 
-def _state_bytes(work: Scanning) -> int:
-    return sum(max(part.itemsize, 4) for part in work.statistic.identity)
-
-
 def _plan_lines(job: Job, work: Scanning, views: list[View], period: int = 0) -> None:
     by_columns, interleaved = work.by_columns, 1
     if by_columns and (packed := as_one_axis(views, -1, -2, tiles.NARROW)):
@@ -72,11 +69,10 @@ def _plan_lines(job: Job, work: Scanning, views: list[View], period: int = 0) ->
     lead, count = views[0], len(work.inputs)
     kept, length = lead.shape[:-1], lead.shape[-1]
     processors = job.backend.driver.processors  # type: ignore[attr-defined]
+    state_bytes = sum(max(part.itemsize, 4) for part in work.statistic.identity)
     across, run = by_columns and kept[-1] > tiles.NARROW, 1
     tiny = not (by_columns or period) and tuning.is_tiny(math.prod(kept), length)
-    every = tiles.Lines(
-        math.prod(kept), length, lead.dtype.itemsize, _state_bytes(work), processors
-    )
+    every = tiles.Lines(math.prod(kept), length, lead.dtype.itemsize, state_bytes, processors)
     if period:
         teams, steps, walks = Teams.of_rows(1, tuning.THREADS), length, True
     elif across:

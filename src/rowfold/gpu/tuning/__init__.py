@@ -12,17 +12,18 @@ THREADS = 128
 LINE = 128  # bytes that neighbouring threads should cover together
 STRETCH = 16  # runs that neighbouring threads should take side by side
 TINY_TEAMS, TINY_STEPS = Teams.of_rows(WARP, THREADS), 8
+FEW_ELEMENTS = 1 << 19  # so few take no longer than a launch, even with many idle loads
 _MOST_PAIRS = 1 << 28
 _SMALL_BYTES = 1 << 23
 
 
 def is_tiny(lines: int, length: int) -> bool:
-    """Such a job takes no longer than its launch, so one kernel serves all lengths and alignments."""
-    return lines <= 4096 and length <= 2048 and lines * length <= 1 << 19
+    """One kernel serves such jobs at all lengths and alignments."""
+    return lines <= 4096 and length <= 2048 and lines * length <= FEW_ELEMENTS
 
 
 def is_small(lead: View) -> bool:
-    """Latency then counts for more than bandwidth, so idle loads cost less than more kernels."""
+    """Latency then counts for more than bandwidth."""
     return lead.size * lead.dtype.itemsize < _SMALL_BYTES
 
 

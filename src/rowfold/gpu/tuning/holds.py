@@ -31,13 +31,13 @@ def _most_elements(width: int, run: int, size: int, gradient: bool) -> int:
     if gradient:  # it holds three arrays
         return 16 if run > 1 or size == 8 else 32
     held = 64 if size == 2 and width > (2048 if run > 1 else 1024) else 32
-    return held if run > 1 else held // 2
+    return held if run > 1 or (size == 4 and width > 4096) else held // 2
 
 
 def _fewest_members(runs: int, run: int, size: int, formulas: Pass) -> int:
     """So that a team's stores fill sectors."""
     if run * size == WIDEST_ACCESS:
-        return min(power_of_two_above(runs) // 2, 8)
+        return min(power_of_two_above(runs) // (4 if size == 2 and runs & runs - 1 else 2), 8)
     most = 10 if size == 2 or formulas.extra_sums else 7 if formulas.measured == 1 else 4
     return min(max(_members(runs * run, most), min(power_of_two_above(runs), 4)), WARP)
 
@@ -48,7 +48,13 @@ def of_rows(runs: int, run: int, size: int, formulas: Pass) -> Hold:
     members = max(members, _fewest_members(runs, run, size, formulas))
     if run == 1 and runs <= 1024 and size <= 4:
         members = min(members, WARP)
-    largest_team = 256 if gradient and run == 1 else 512 if gradient or size == 2 else 1024
+    largest_team = (
+        256
+        if gradient and run == 1
+        else 512
+        if gradient or size == 2 or (run == 1 and size == 4)
+        else 1024
+    )
     if members > largest_team:
         return _streamed(width * size * formulas.measured, run, gradient)
     teams = Teams.of_rows(members, THREADS if narrow and members <= WARP else 2 * WARP)

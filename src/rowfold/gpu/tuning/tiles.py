@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from rowfold.gpu.memory import WIDEST_ACCESS
 from rowfold.gpu.teams import Teams
 from rowfold.gpu.tuning import LINE, THREADS, TINY_STEPS, TINY_TEAMS, WARP, is_small
 from rowfold.planning.views import View, ceil_div, power_of_two_above, power_of_two_below
@@ -50,13 +51,13 @@ def along_rows(lines: Lines) -> Tile:
     return Tile(Teams.of_rows(lines.team_size(steps, most, enough), THREADS), steps, True)
 
 
-def bundled_rows(lead: View, state_bytes: int) -> int:
-    """How many short rows a thread takes, so that it moves enough bytes; 0 to leave them to teams."""
+def bundled_rows(lead: View, size: int) -> int:
+    """How many short rows a thread takes, so that its accesses are wide; 0 to leave them to teams."""
     *_, rows, length = lead.shape
-    most = min(64 // lead.dtype.itemsize, 32)
-    if is_small(lead) or length > most or rows < 8 * THREADS:
+    if is_small(lead) or rows < 8 * THREADS or length * size % WIDEST_ACCESS == 0:
         return 0
-    return power_of_two_below(most // length)
+    fitting = 64 // (size * length) if size > 2 else max(32 // length, min(64 // length, 4))
+    return power_of_two_below(fitting) if fitting > 1 else 0
 
 
 def down_few_columns(lines: Lines, width: int) -> Tile:

@@ -99,6 +99,8 @@ def down_columns(work: Reduction, run: int) -> Walk:
         if _is_small(work):  # few choices, for few kernels
             members = 1 if members == 1 else 16 if members <= 16 else 2 * THREADS
         filling = power_of_two_below(_RESIDENT * (14 if run_bytes < 4 else 7) // (4 * runs))
+        if _is_small(work) and _state_size(work) > 2:  # merging would take longer than reading
+            filling //= 4
         narrow = min(THREADS // power_of_two_above(work.shape[work.kept - 1] // run), 8)
         members = min(members, _most_members(work, run), max(filling, narrow))
     if loads < work.count // members < 4 * loads and not _is_small(work):
@@ -126,6 +128,8 @@ def along_rows(work: Reduction, run: int, realigned: bool) -> Walk:
     if rich:
         fewest = 4 if run_bytes == 16 else 8
         members = min(members, max(power_of_two_above(ceil_div(runs, 4 * loads)), fewest))
+    if run_bytes == WIDEST_ACCESS and runs > 4:  # or each load would touch too many lines
+        members = max(members, 4)
     if realigned:
         members = max(members, run)  # one for each element of an edge
     elif _lies_in_short_pieces(work):
