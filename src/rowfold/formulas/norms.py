@@ -176,8 +176,9 @@ class Pass:
     def settle(self, guess: Guess, sums: State, count: Value, eps: Value) -> Settled:
         count = count.astype(self.dtype)
         squares, *rest = (total.astype(self.dtype) for total in sums)
-        variance = squares / count
-        mean = rest.pop(0) / count if self.norm.centered else count.scope.constant(0, self.dtype)
+        share = 1 / count  # found while the row loads, whereas divisions would follow its sums
+        variance = squares * share
+        mean = rest.pop(0) * share if self.norm.centered else count.scope.constant(0, self.dtype)
         if self.norm.centered:
             variance = primitive("maximum", fma(-mean, mean, variance), 0)
         factors = self.norm.factors(guess, mean, variance, count, eps)
@@ -271,7 +272,7 @@ class Backward(Pass):
         along, total, count = (value.astype(self.dtype) for value in (along, total, count))
         if self.norm.floored:  # under the floor, the divisor does not depend on x
             return (select(factors.inverse < 1 / eps.astype(self.dtype), along, 0),)
-        return (along / count, total / count)[: self.extra_sums]
+        return tuple(value * (1 / count) for value in (along, total)[: self.extra_sums])
 
     def apply(self, coefficients: State, inputs: Sequence[Value]) -> tuple[Value, ...]:
         factors, (along, *mean) = Factors(*coefficients[:5]), coefficients[5:]

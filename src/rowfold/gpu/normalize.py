@@ -24,9 +24,6 @@ from rowfold.planning.job import Job
 from rowfold.planning.reduce import LONGEST_LANE_STEP
 from rowfold.planning.views import View, ceil_div, power_of_two_below, regroup
 
-_FLOAT32_TERMS = 32
-_BATCH = 8  # runs whose parameters are loaded together
-
 
 class Arguments(NamedTuple):
     formulas: Pass
@@ -42,6 +39,7 @@ class Arguments(NamedTuple):
     teams: Teams
     loads: int
     whole_loads: int | None  # how many need no mask; None if the row does not fit in registers
+    rereads: bool
     team_count: Any
     stretch: Any  # where runs may straddle two stretches of a row, their length
     summed: DType
@@ -81,23 +79,29 @@ def _run_length(work: Normalization) -> int:
     return max(run, min(run_length(merged, -1), power_of_two_below(x.shape[-1])))
 
 
+def _hold(work: Normalization, runs: int, run: int, column_sums: int) -> holds.Hold:
+    x, formulas = work.inputs[0], work.formulas
+    if abs(x.strides[-1]) > LONGEST_LANE_STEP:
+        return holds.of_columns(runs, x.dtype.itemsize, formulas)
+    if column_sums:
+        return holds.with_column_sums(runs, run, x.dtype.itemsize, column_sums)
+    parameters = sum(view.strides[-1] != 0 for view in work.inputs[formulas.measured :])
+    return holds.of_rows(runs, run, x.dtype.itemsize, formulas, parameters)
+
+
 def plan(job: Job, work: Normalization) -> list[View]:
     x, run, formulas = work.inputs[0], _run_length(work), work.formulas
     kept, row = x.shape[: work.kept], x.shape[work.kept :]
     runs, straddles = math.prod(row) // run, row[-1] % run != 0
     column_sums = formulas.column_sums - len(work.line_sums)
-    if abs(x.strides[-1]) > LONGEST_LANE_STEP:
-        teams, loads, registers = holds.of_columns(runs, x.dtype.itemsize, formulas)
-    elif column_sums:
-        teams, loads, registers = holds.with_column_sums(runs, run, column_sums)
-    else:
-        teams, loads, registers = holds.of_rows(runs, run, x.dtype.itemsize, formulas)
+    teams, loads, registers, rereads = _hold(work, runs, run, column_sums)
     blocks, threads = ceil_div(math.prod(kept), teams.count), teams.threads
-    summed = FLOAT64 if holds.sums_in_float64(runs * run, column_sums) else formulas.dtype
+    terms = holds.float32_terms(runs * run, column_sums, x.dtype.itemsize)
+    summed = formulas.dtype if terms else FLOAT64
     if column_sums:
         processors = job.backend.driver.processors  # type: ignore[attr-defined]
-        fewest = 1 if summed == FLOAT64 else ceil_div(blocks, _FLOAT32_TERMS)
-        blocks = max(min(ceil_div(blocks, 4), holds.summing_blocks(threads, processors)), fewest)
+        most = min(ceil_div(blocks, 4), holds.summing_blocks(threads, loads * run, processors))
+        blocks = max(most, 1 if summed == FLOAT64 else ceil_div(blocks, terms))
     parts = [job.scratch((blocks * teams.count, *row), formulas.dtype) for _ in range(column_sums)]
     whole_loads = runs // teams.size if runs <= teams.size * loads else None
     brief = x.size <= tuning.FEW_ELEMENTS and not formulas.extra_sums
@@ -111,7 +115,7 @@ def plan(job: Job, work: Normalization) -> list[View]:
         operands(work.line_sums, -1, 1), _by_flat_index(parts, 1, run),
         tuple(map(Slot, work.stack)), space(kept),
         space(row)._replace(total=Number(runs), run=run), teams, loads,
-        whole_loads, Number(blocks * teams.count) if parts else None,
+        whole_loads, rereads, Number(blocks * teams.count) if parts else None,
         Number(row[-1]) if straddles else None, summed,
     )  # fmt: skip
     views = [*work.inputs, *work.outputs]
@@ -206,15 +210,15 @@ def _normalize_row(k: Gpu, work: Arguments, own: Value, totals: Variable | None)
         ]
         return [_Piece(s, c, c.part(0, formulas.measured).read(k, -1, s.mask)) for s, c in cursors]
 
-    held = None if work.whole_loads is None else read(0)
+    held = None if work.whole_loads is None or work.rereads else read(0)
     if totals is not None:
         _prefetch(
             k, work, select(own + work.team_count < work.rows.total, own + work.team_count, own)
         )
 
     def sweep(visit: Callable[[list[_Piece]], None], eviction: str) -> None:
-        if held is not None:
-            return visit(held)
+        if work.whole_loads is not None:
+            return visit(held or read(0))
         step = teams.size * work.loads
         bulk = work.row.total - primitive("rem", work.row.total, step)
         for start, stop, whole in ((0, bulk, True), (bulk, work.row.total, False)):
@@ -255,9 +259,9 @@ def _normalize_row(k: Gpu, work: Arguments, own: Value, totals: Variable | None)
     row_sums = k.variable(*k.identity(adding))
 
     def apply(pieces: list[_Piece]) -> None:
-        inputs, terms = len(work.inputs), []
-        for first in range(0, len(pieces), _BATCH):  # no load can move above a store
-            batch = pieces[first : first + _BATCH]
+        inputs, terms, together = len(work.inputs), [], holds.parameter_loads(k.run)
+        for first in range(0, len(pieces), together):  # no load can move above a store
+            batch = pieces[first : first + together]
             others = [_parameters(k, work, row, piece.share) for piece in batch]
             for ((_, mask), cursor, measured), rest in zip(batch, others, strict=True):
                 both = zip(measured, rest, strict=True)
@@ -266,7 +270,7 @@ def _normalize_row(k: Gpu, work: Arguments, own: Value, totals: Variable | None)
                 terms += [Element(result[len(work.outputs) :], mask) for result in results]
         if totals is not None:
             pairs = zip(totals.get(), flattened([term.values for term in terms]), strict=True)
-            totals.set([a + select(exists, b, 0) for a, b in pairs])
+            totals.set([a + (select(exists, b, 0) if teams.count > 1 else b) for a, b in pairs])
         elif work.row_sums:
             row_sums.set(adding.combine(row_sums.get(), adding.summarize(terms)))
 

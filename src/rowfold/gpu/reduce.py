@@ -104,7 +104,8 @@ def plan(job: Job, work: Reduction) -> None:
     if unaligned:
         inputs = (inputs[0]._replace(alignment=WIDEST_ACCESS), *inputs[1:])
     if turned:
-        axis, walk, lanes = turned.axis, walk._replace(rows=walks.TURNED_ROWS), (turned.axis, 1)
+        axis, lanes, held = turned.axis, (turned.axis, 1), max(walk.loads, walk.bulk_loads) * along
+        walk = walk._replace(rows=walks.turned_rows(work, axis, held * walk.teams.size))
         kept = (*kept[:axis], ceil_div(kept[axis], walk.rows), *kept[axis + 1 :])
     arguments = Arguments(
         work.statistic, work.finish, inputs, operands(work.operands, *lanes),

@@ -65,9 +65,9 @@ def differentiate(
         _parameter_sums(job, formulas, bound(unchanged), sums, [_once(v, line) for v in wanted])
     elif not wanted or (shared and row_size(x, axes) <= job.backend.longest_summed_row):
         work, targets = fused(summing, wanted)
-        for part, view in zip(job.backend.normalize(job, work), targets, strict=True):
-            target = view.with_axes(0, work.kept, part.shape[:1], (0,))
-            _sum_into(job, bound(unchanged), [part], [target], formulas)
+        parts = job.backend.normalize(job, work)
+        targets = [view.with_axes(0, work.kept, parts[0].shape[:1], (0,)) for view in targets]
+        _parameter_sums(job, formulas, bound(unchanged), parts, targets)
     else:
         factors = per_row(job, formulas, x, axes, len(Factors._fields))
         work, arranged = fused(formulas, factors)

@@ -20,6 +20,7 @@ class Hold(NamedTuple):
     teams: Teams
     loads: int
     registers: int | None = None  # the most for each thread
+    rereads: bool = False  # so is this one, from the nearest cache, to spare registers
 
 
 def _members(runs: int, loads: int) -> int:
@@ -38,31 +39,41 @@ def _fewest_members(runs: int, run: int, size: int, formulas: Pass) -> int:
     """So that a team's stores fill sectors."""
     if run * size == WIDEST_ACCESS:
         return min(power_of_two_above(runs) // (4 if size == 2 and runs & runs - 1 else 2), 8)
-    most = 10 if size == 2 or formulas.extra_sums else 7 if formulas.measured == 1 else 4
-    return min(max(_members(runs * run, most), min(power_of_two_above(runs), 4)), WARP)
+    most = 10 if formulas.extra_sums or size == 2 <= run else 7 if formulas.measured == 1 else 4
+    members = max(_members(runs * run, most), min(power_of_two_above(runs), 4))
+    return min(members, 16 if formulas.measured == 1 else WARP)
 
 
-def of_rows(runs: int, run: int, size: int, formulas: Pass) -> Hold:
+def _largest_team(run: int, size: int, gradient: bool) -> int:
+    if gradient:
+        return 256 if run == 1 else 512
+    return 512 if size == 2 or (run == 1 and size == 4) else 1024
+
+
+def of_rows(runs: int, run: int, size: int, formulas: Pass, parameters: int) -> Hold:
+    """`parameters` counts the further arrays that vary along a row."""
     width, narrow, gradient = runs * run, run * size < WIDEST_ACCESS, formulas.extra_sums > 0
     members = _members(runs, _most_elements(width, run, size, gradient) // run)
     members = max(members, _fewest_members(runs, run, size, formulas))
     if run == 1 and runs <= 1024 and size <= 4:
         members = min(members, WARP)
-    largest_team = (
-        256
-        if gradient and run == 1
-        else 512
-        if gradient or size == 2 or (run == 1 and size == 4)
-        else 1024
-    )
-    if members > largest_team:
+    if run == 1 and runs <= 16384 and size == 2 and not gradient:
+        members = min(members, 256)
+    if members > _largest_team(run, size, gradient):
         return _streamed(width * size * formulas.measured, run, gradient)
     teams = Teams.of_rows(members, THREADS if narrow and members <= WARP else 2 * WARP)
     loads = ceil_div(runs, members)
+    if size == 2 and run > 1 and members > WARP and parameters > 1 and formulas.measured == 1:
+        return Hold(teams, loads, rereads=True)
     # Under this cap two large blocks are resident, so that one loads while the other writes.
     cap = _REGISTERS // (2 * teams.threads)
     held = loads * run * formulas.dtype.itemsize * (1 + formulas.extra_sums)
     return Hold(teams, loads, cap if members >= 256 and 3 * cap < 2 * held <= 4 * cap else None)
+
+
+def parameter_loads(run: int) -> int:
+    """How many runs have their parameters loaded together."""
+    return min(32 // run, 8)
 
 
 def most_loads(loads: int, run: int) -> int:
@@ -79,18 +90,30 @@ def _streamed(row_bytes: int, run: int, gradient: bool) -> Hold:
     return Hold(Teams.of_rows(threads), 2 if wide else 4, None if gradient and not wide else 64)
 
 
-def with_column_sums(runs: int, run: int, sums: int) -> Hold:
+def with_column_sums(runs: int, run: int, size: int, sums: int) -> Hold:
     """Threads also hold sums for their columns, so registers decide how many are resident."""
-    if run > 1:
-        members = _members(runs, (24 if sums == 1 or runs * run > 4096 else 16) // run)
-        every = power_of_two_above(runs)
-        members = max(members, min(every // 2, 8), min(every, 4))
-        return Hold(Teams.of_rows(members, 2 * WARP), ceil_div(runs, members))
-    members, cap = max(_members(runs, 12 // (1 + sums)), 4), 64
+    half = size == 2  # whose sums are float32, in half the registers
+    if run == 1:
+        return _odd_with_column_sums(runs, half, sums)
+    members, every = _members(runs, (24 if sums == 1 else 28) // run), power_of_two_above(runs)
+    wasteful = runs * run > 16 * members if sums == 1 else members > WARP
+    if half and wasteful and runs * run <= 20 * members:
+        members //= 2
+    members = max(members, min(every // 2, 8), min(every, 2 if run == 8 else 4))
+    loads = ceil_div(runs, members)
+    crowded = half and sums == 2 and loads * run == 24 and members <= THREADS
+    return Hold(Teams.of_rows(members, 2 * WARP), loads, 168 if crowded else None)
+
+
+def _odd_with_column_sums(width: int, half: bool, sums: int) -> Hold:
+    members = max(_members(width, 6 if half else 12 // (1 + sums)), 4)
+    cap = 128 if members > WARP or (half and sums == 2) else 64
     if members > WARP:
-        members, cap = _members(runs, 16 if sums == 1 or runs > 4096 else 10), 128
+        members = _members(width, 16 if sums == 1 or width > 4096 else 10)
+    if half and 1024 < width <= min(10 * members, 4096):
+        members, cap = members // 2, 168
     teams = Teams.of_rows(members, 2 * WARP)
-    return Hold(teams, ceil_div(runs, members), cap if members <= 256 else None)
+    return Hold(teams, ceil_div(width, members), cap if members <= 256 else None)
 
 
 def longest_column(size: int) -> int:
@@ -106,11 +129,11 @@ def of_columns(length: int, size: int, formulas: Pass) -> Hold:
     return Hold(Teams(members, max(side, THREADS // members), 0), ceil_div(length, members))
 
 
-def sums_in_float64(width: int, column_sums: int) -> bool:
-    """Whether such column sums fit in registers beside the row."""
-    return width * column_sums <= 8192
+def float32_terms(width: int, column_sums: int, size: int) -> int:
+    """How many rows a team may add up in float32; 0 where float64 sums are worth their registers."""
+    return 256 if size == 2 else 32 if width * column_sums > 8192 else 0
 
 
-def summing_blocks(threads: int, processors: int) -> int:
-    """Blocks that keep column sums take many rows each; two rounds of them even out."""
-    return processors * max(1024 // threads, 1)
+def summing_blocks(threads: int, elements: int, processors: int) -> int:
+    """Blocks that keep column sums take many rows each; whole rounds of resident ones even out."""
+    return processors * max((1024 if elements <= 16 else 768) // threads, 1)

@@ -30,9 +30,9 @@ class Lines(NamedTuple):
         fitting = max(power_of_two_below(held_bytes // self.state_bytes), 4)
         return min(power_of_two_above(self.length), fitting, most)
 
-    def team_size(self, steps: int, most: int, enough: int) -> int:
+    def team_size(self, steps: int, most: int, enough: int, fewest: int = 8) -> int:
         members = min(power_of_two_above(ceil_div(self.length, steps)), most)
-        while members > max(enough, 8) and -self.length % (members * steps) > self.length // 4:
+        while members > max(enough, fewest) and -self.length % (members * steps) > self.length // 4:
             members //= 2  # more rounds, but fewer idle threads in the last
         return members
 
@@ -48,7 +48,10 @@ def along_rows(lines: Lines) -> Tile:
     if lines.size <= 2 and enough <= 2 * WARP and lines.length >= 2048:  # more bytes in flight
         in_wide_loads = lines.length % 8 == 0 and lines.state_bytes == 4
         most, steps = (THREADS, steps) if in_wide_loads else (WARP, 2 * steps)
-    return Tile(Teams.of_rows(lines.team_size(steps, most, enough), THREADS), steps, True)
+    fewest = 16 if lines.size == 4 and lines.length % 4 else 8  # ragged stretches must be long
+    if lines.size == lines.state_bytes == 4 and steps == 16:  # so light a state is cheap to share
+        most, steps, fewest, enough = min(2 * most, 2 * THREADS), 8, 2 * fewest, 2 * enough
+    return Tile(Teams.of_rows(lines.team_size(steps, most, enough, fewest), THREADS), steps, True)
 
 
 def bundled_rows(lead: View, size: int) -> int:

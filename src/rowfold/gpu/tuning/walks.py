@@ -12,7 +12,7 @@ from rowfold.planning.reduce import has_short_runs
 from rowfold.planning.views import ceil_div, power_of_two_above, power_of_two_below
 
 ROW_CHUNK = 1 << 15
-TURNED_ROWS = 8
+_FEWEST_TURNED = 8
 _RESIDENT = 100_000  # threads that are all on the device at once, whatever registers they need
 _COLUMN_LOADS = 8
 _LOAD_COUNTS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
@@ -60,7 +60,13 @@ def gains_from_realigning(work: Reduction, access: int) -> bool:
 
 def turns(work: Reduction, axis: int) -> bool:
     """Whether results are so many that writing them across memory would take most of the time."""
-    return work.count <= 64 and work.shape[axis] >= TURNED_ROWS and not _is_small(work)
+    return work.count <= 64 and work.shape[axis] >= _FEWEST_TURNED and not _is_small(work)
+
+
+def turned_rows(work: Reduction, axis: int, elements: int) -> int:
+    """For a team that holds so many `elements` of each. Their results are written together."""
+    fitting = 768 // (elements * max(work.inputs[0].dtype.itemsize, 4) * len(work.inputs))
+    return max(power_of_two_below(min(fitting, work.shape[axis] // 2, 32)), _FEWEST_TURNED)
 
 
 def column_run(work: Reduction, run: int) -> int:
@@ -83,7 +89,7 @@ def column_chunk(work: Reduction, run: int) -> int:
         return 256
     members, runs = _most_members(work, run), math.prod(work.shape[: work.kept]) // run
     one_round = members * _COLUMN_LOADS
-    if _is_small(work) and work.count < 16 * one_round:  # not worth a second launch
+    if _is_small(work) and work.count < 8 * one_round:  # not worth a second launch
         return 8 * one_round
     threads = _RESIDENT * (1 if work.statistic.commutative else 3)
     return max(2 * one_round, work.count * runs * min(members, max(THREADS // runs, 4)) // threads)
@@ -126,10 +132,9 @@ def along_rows(work: Reduction, run: int, realigned: bool) -> Walk:
     most = 2 * THREADS if cheap and runs * run_bytes >= 1 << 17 else THREADS
     members = min(power_of_two_above(ceil_div(runs, loads)), most)
     if rich:
-        fewest = 4 if run_bytes == 16 else 8
-        members = min(members, max(power_of_two_above(ceil_div(runs, 4 * loads)), fewest))
-    if run_bytes == WIDEST_ACCESS and runs > 4:  # or each load would touch too many lines
-        members = max(members, 4)
+        members = min(members, _members_worth_merging(work, run, loads))
+    elif runs * run_bytes >= LINE:  # or each load would touch too many lines
+        members = max(members, 32 // run_bytes, 4)
     if realigned:
         members = max(members, run)  # one for each element of an edge
     elif _lies_in_short_pieces(work):
@@ -141,6 +146,18 @@ def along_rows(work: Reduction, run: int, realigned: bool) -> Walk:
     if work.steady:
         return walk._replace(tile=tile)
     return walk._replace(sure=0) if realigned and walk.sure else walk
+
+
+def _members_worth_merging(work: Reduction, run: int, loads: int) -> int:
+    """Of rich states. The less arithmetic a row's bytes leave time for, the fewer."""
+    runs, size, richest = work.count // run, work.inputs[0].dtype.itemsize, _state_size(work) > 2
+    if runs > 128:
+        return max(power_of_two_above(ceil_div(runs, loads * (8 if richest or size < 4 else 4))), 8)
+    if run * size < WIDEST_ACCESS:
+        fewest = 4 if richest and run > 1 else 8
+    else:
+        fewest = 4 if size >= 4 else 2 if richest else 4 if work.steady else 16
+    return max(power_of_two_above(ceil_div(runs, loads * (8 if richest else 4))), fewest)
 
 
 def by_elements(walk: Walk, run: int) -> Walk:
