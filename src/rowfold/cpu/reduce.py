@@ -22,7 +22,7 @@ from rowfold.cpu.tasks import (
 )
 from rowfold.formulas.statistics import Element, Merged, State, Statistic, tree
 from rowfold.formulas.tracing import Bound
-from rowfold.formulas.values import Scalar, Value
+from rowfold.formulas.values import Scalar, Value, primitive, select
 from rowfold.planning.arguments import Operand, numbers
 from rowfold.planning.backend import Reduction
 from rowfold.planning.emitter import Cursor, is_fixed
@@ -157,6 +157,15 @@ def fold(k: Cpu, statistic: Statistic, first: State, second: State) -> State:
     return statistic.combine(left, right)
 
 
+def _ahead_in_row(lead: Operand, lengths: Sequence[Scalar]) -> Scalar:
+    """In bytes. What follows a short stretch in memory may belong to another row."""
+    if len(lengths) == 1:
+        return _AHEAD
+    size = lead.dtype.itemsize
+    stretches = primitive("quot", _AHEAD // size, lengths[-1] + 1) + 1
+    return select(lengths[-1] * size > 8 * _AHEAD, _AHEAD, stretches * lead.strides[-2] * size)
+
+
 def sweep_row(
     k: Cpu,
     statistic: Statistic,
@@ -166,13 +175,13 @@ def sweep_row(
 ) -> State:
     """A row's state, still spread over lanes. `extra` is appended to each element."""
     axis = len(cursor.operands[0].strides) - 1
-    state = k.variable(*k.identity(statistic))
+    state, size = k.variable(*k.identity(statistic)), cursor.operands[0].dtype.itemsize
+    ahead = _ahead_in_row(cursor.operands[0], lengths)
     with each_position(k, cursor, axis + 1 - len(lengths), lengths[:-1]) as line:
 
         def absorb(starts: list[Value], mask: Value | None) -> None:
-            size = cursor.operands[0].dtype.itemsize
             for start in starts[:: max(4 // size, 1)]:
-                prefetch(k, line.moved(axis, start), axis, _AHEAD)
+                prefetch(k, line.moved(axis, start), axis, ahead)
             reads = (line.moved(axis, start).read(k, axis, mask)[0] for start in starts)
             tile = [Element((*values, *extra), mask) for values in reads]
             if statistic.commutative:

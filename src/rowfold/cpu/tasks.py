@@ -135,7 +135,7 @@ def along(
         body([done], k.first_lanes(count - done))
 
 
-def prefetch(k: Cpu, cursor: Cursor, axis: int, bytes_on: int = 0) -> None:
+def prefetch(k: Cpu, cursor: Cursor, axis: int, bytes_on: Scalar = 0) -> None:
     """For the operands that lie along memory on `axis`."""
     for source, offset in zip(cursor.operands, cursor.offsets, strict=True):
         if source.kind == "memory" and is_fixed(source.strides[axis], 1):

@@ -137,7 +137,7 @@ def spread(root: bool, skips_nan: bool, request: Request) -> Fold:
     return Fold(statistic, bound(_spread, root, skips_nan), (dtype,), (real_part(dtype),))
 
 
-def _with_mean(finish: Bound, state: State, *extras: Value) -> tuple[Value, Value]:
+def _with_mean(finish: Bound, state: State, *extras: Value) -> tuple[Value, ...]:
     _, exponent, head, tail, _ = state
     mean = unscaled(head.astype(FLOAT64) + tail.astype(FLOAT64), exponent)
     return *finish(state, *extras), mean
