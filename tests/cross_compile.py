@@ -98,6 +98,8 @@ def main(backend, architecture, warp):
         if backend == "cuda":
             ptx = "".join(kernel.asm["ptx"] for kernel in driver.kernels)
             assert name in OTHERS or ".v4.b32" in ptx, f"{name} has no 16-byte access"
+            early = [kernel.metadata.launch_pdl for kernel in driver.kernels]
+            assert ptx.count("griddepcontrol.wait") == sum(early), f"{name} does not wait"
             # ex2 and lg2 serve only for terms beside 1 in a sum, and for that sum.
             lines = (line for line in ptx.splitlines() if "ex2" not in line and "lg2" not in line)
             flushing = [line for line in lines if ".ftz" in line]

@@ -5,7 +5,7 @@ import sys
 import torch
 
 import rowfold as rf
-from rowfold.gpu.tuning import walks
+from rowfold.gpu import tuning
 
 OWN = rf.Monoid(rf.math.maximum, -float("inf"))
 
@@ -28,10 +28,14 @@ CALLS = [
     lambda: rf.sum(odd(5, 70_003)[:, 1:], 1),
     lambda: rf.var(odd(5003, 11), 1),
     lambda: rf.argmax(odd(2101, 37), 0),
-    lambda: rf.sum(odd(37, 11, 3).permute(2, 1, 0), 0),
+    lambda: rf.sum(odd(37, 71, 3).permute(2, 1, 0), 0),
     lambda: rf.reduce(odd(67, 9001), OWN, 1),
     lambda: rf.cumulative_sum(odd(70_001), reverse=True),
     lambda: rf.cumulative_sum(odd(4101, 11, dtype=torch.complex64), 1),
+    lambda: rf.cumulative_sum(odd(4103, 5), 1, reverse=True),
+    lambda: rf.vector_norm(odd(37, 1004), 1),
+    lambda: rf.group_norm(odd(3, 16, 9, 9), 2, odd(16), odd(16)),
+    lambda: rf.layer_norm(odd(5, 3208), odd(3208), odd(3208)),
     lambda: rf.cumulative_max(odd(5003, 21), 0),
     lambda: rf.layer_norm(odd(37, 1001), odd(1001)),
     lambda: rf.rms_norm(odd(3, 40_001)),
@@ -45,7 +49,7 @@ CALLS = [
 ]
 
 if __name__ == "__main__":
-    walks._SMALL_BYTES = 0  # the plans for large inputs have the most ways to go wrong
+    tuning._SMALL_BYTES = 0  # the plans for large inputs have the most ways to go wrong
     for call in CALLS[slice(*map(int, sys.argv[1:]) if sys.argv[1:] else [None])]:
         call()
         rf.synchronize()

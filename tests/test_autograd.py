@@ -274,3 +274,33 @@ def test_the_gradient_of_std_does_not_depend_on_the_scale(device, random, scale)
     rf.std(x).backward()
     exact = host(x).astype(np.float64)
     assert_close(x.grad, (exact - exact.mean()) / (exact.std() * exact.size), ulps=8)
+
+
+@pytest.mark.parametrize("axis", [0, 1, (0, 1)])
+def test_ties_are_counted_across_a_large_array(device, random, axis):
+    values = random.integers(-9, 10, (device.size(3001, 301), 67)).astype(np.float32)
+    for ours, theirs in [
+        (lambda x: rf.min(x, axis), lambda x: x.amin(axis)),
+        (lambda x: rf.nanmax(x, axis), lambda x: x.amax(axis)),
+        (lambda x: rf.vector_norm(x, axis, ord=np.inf), lambda x: x.abs().amax(axis)),
+    ]:
+        assert_close(gradient(device, ours, values), host(gradient(device, theirs, values)))
+
+
+def test_extremes_of_nan_and_of_nothing(device):
+    nan, inf = np.nan, np.inf
+    assert gradient(device, rf.max, [1, nan, inf, nan]).tolist() == [0, 0.5, 0, 0.5]
+    assert gradient(device, rf.nanmax, [-inf, nan, -inf]).tolist() == [0.5, 0, 0.5]
+    assert gradient(device, rf.nanmin, [nan, nan]).tolist() == [0, 0]
+    assert rf.nanmin(leaf(device, [nan, nan])).isnan()
+    assert rf.max(leaf(device, [1, 2]), where=[False, False]) == -inf
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize(("shape", "axis"), [((2, 9001), 1), ((1100, 9), 0), ((300, 5), 1)])
+def test_gradient_of_a_long_logsumexp_scan(device, random, shape, axis, reverse):
+    values = random.standard_normal(shape).astype(np.float32) * 3
+    got = gradient(device, lambda x: rf.cumulative_logsumexp(x, axis, reverse=reverse), values)
+    terms = np.exp(np.flip(values, axis) if reverse else values, dtype=float)
+    expected = terms * np.flip(np.flip(1 / terms.cumsum(axis), axis).cumsum(axis), axis)
+    np.testing.assert_allclose(host(got), np.flip(expected, axis) if reverse else expected, 1e-5)

@@ -135,6 +135,16 @@ def test_graph_capture_and_replay(cuda):
         torch.testing.assert_close(results, everything_large(*args), rtol=0, atol=0)
 
 
+def test_each_kernel_sees_all_that_the_one_before_wrote(cuda):
+    """Kernels are launched before the last one has ended."""
+    x = torch.zeros((2048, 2048), dtype=torch.int32, device="cuda")
+    last_first = torch.arange(2047, -1, -1, device="cuda")
+    torch.cuda._sleep(100_000_000)  # so that the launches queue up
+    for _ in range(300):
+        x = rf.get_rows(x, last_first, post=lambda y: y + 1)
+    assert (x == 300).all()
+
+
 def test_side_stream_and_no_waiting(cuda):
     args, stream = arguments(50_000), torch.cuda.Stream()
     fresh = torch.randn_like(args[0])

@@ -5,7 +5,7 @@ import pytest
 import references
 import test_reductions
 import torch
-from devices import BF16, assert_close, draw, host, wide
+from devices import BF16, assert_close, assert_same_bits, draw, host, wide
 from test_reductions import check
 
 import rowfold as rf
@@ -49,7 +49,8 @@ def test_rows_that_start_anywhere(gpu, random, shape, skip):
 
 
 @pytest.mark.parametrize(
-    ("shape", "axis"), [((3, 11, 37), 0), ((19, 9, 21), 0), ((37, 3, 21), 1), ((9, 40, 5, 3), 1)]
+    ("shape", "axis"),
+    [((3, 11, 37), 0), ((19, 9, 21), 0), ((37, 3, 21), 1), ((9, 40, 5, 3), 1), ((71, 5, 3), 2)],
 )
 def test_results_in_another_order(gpu, random, shape, axis):
     x = np.asfortranarray(draw(random, shape))
@@ -103,3 +104,29 @@ def test_rows_whose_flat_index_times_a_stride_passes_32_bits(gpu, random):
     mask = mask.as_strided((2, 1024, 4), (1, 2, 1 << 23))
     total = rf.sum(gpu(np.ones((2, 1024, 4), np.float32)), (1, 2), where=mask)
     assert host(total).tolist() == [4096, 4096]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, BF16], ids=str)
+@pytest.mark.parametrize("length", [2, 9, 24, 70, 203, 504, 1030, 2900])
+def test_norms_have_the_same_bits_as_in_small_jobs(gpu, random, monkeypatch, length, dtype):
+    x, weight = gpu(draw(random, (2, 6, length), dtype)), gpu(draw(random, 6))
+
+    def norms():
+        calls.forget_plans()
+        return [
+            rf.group_norm(x, 2, weight, weight, out_dtype=np.float32),
+            *(rf.vector_norm(x, 2, ord=p, out_dtype=np.float32) for p in (1, 2, 2.5)),
+        ]
+
+    large = norms()
+    monkeypatch.setattr("rowfold.gpu.tuning.FEW_ELEMENTS", 1 << 19)
+    for got, expected in zip(norms(), large, strict=True):
+        assert_same_bits(got, expected)
+
+
+def test_wide_rows_that_are_read_twice_may_be_overwritten(gpu, random):
+    x, weight, bias = draw(random, (3, 3208), BF16), draw(random, 3208), draw(random, 3208)
+    x[1] *= BF16.type(1e30)
+    target = gpu(x.copy())
+    rf.layer_norm(target, gpu(weight), gpu(bias), out=target)
+    assert_close(target, references.norm("layer_norm", x, weight, bias), BF16, ulps=6)

@@ -168,3 +168,9 @@ def test_parameter_gradients_keep_small_terms(device):
     x = np.tile(np.float32([1, -1]), (rows, 4))
     _, _, dbias = rf.rms_norm_backward(device(grad), device(x), None, device(x[0]))
     assert_close(dbias, wide(grad).sum(0), ulps=1)
+
+
+@pytest.mark.parametrize("width", [24, 67, 768, 1099, 1280])
+def test_parameter_gradients_of_many_16_bit_rows(device, random, width):
+    grad, x = (draw(random, (device.size(9001, 9), width), BF16) for _ in range(2))
+    check(device, "layer_norm", grad, x, draw(random, width), draw(random, width))

@@ -148,6 +148,18 @@ def test_a_fractional_norm_has_the_same_bits_in_any_batch(device, random, width,
     assert_same_bits(rf.vector_norm(x, 1, ord=2.5), alone)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64], ids=str)
+@pytest.mark.parametrize("p", [3, 4])
+def test_roots_of_short_rows_at_every_scale(device, random, p, dtype):
+    info, x = np.finfo(dtype), random.integers(-99, 100, (600, 3)).astype(float)
+    exponents = np.linspace(info.minexp - info.nmant, info.maxexp - 9, len(x)).astype(int)
+    x[:3] = [[0, 0, 0], [1, np.inf, 2], [1, np.nan, 2]]
+    got = rf.vector_norm(device(np.ldexp(x, exponents[:, None]).astype(dtype)), 1, ord=p)
+    total = (np.abs(x) ** p).sum(1)
+    expected = np.ldexp(np.cbrt(total) if p == 3 else total**0.25, exponents)
+    np.testing.assert_allclose(host(got), expected, 2 * info.eps, info.smallest_subnormal)
+
+
 @pytest.mark.parametrize("regime", [r for r in REGIMES if not isinstance(REGIMES[r][1], tuple)])
 def test_first_of_equal_extremes(device, random, regime):
     shape, axis = REGIMES[regime]

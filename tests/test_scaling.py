@@ -54,6 +54,9 @@ BY_LENGTH = {
     "embedding_bag": lambda n: rf.embedding_bag(TABLE, np.zeros((4, n), int)),
     "sum of each row": lambda n: rf.sum(empty(n, 768), 1),
     "mean over a sequence": lambda n: rf.mean(empty(4, n, 768), 1),
+    "var over a sequence": lambda n: rf.var(empty(4, n, 768), 1),
+    "vector_norm along a sequence": lambda n: rf.vector_norm(empty(32, n), 1),
+    "group_norm along a sequence": lambda n: rf.group_norm(empty(2, 64, n), 8, *[empty(64)] * 2),
     "logsumexp over a sequence": lambda n: rf.logsumexp(empty(32, n), 1),
     "scan over a sequence": lambda n: rf.cumulative_sum(empty(4, n, 768), 1),
     "scan along a sequence": lambda n: rf.cumulative_sum(empty(32, n), 1),
@@ -61,11 +64,13 @@ BY_LENGTH = {
 }
 
 
+@pytest.mark.parametrize("lengths", [range(1, 201), range(1, 4097, 21)], ids=str)
 @pytest.mark.parametrize("name", BY_LENGTH)
-def test_two_hundred_lengths_need_few_kernels(jobs, name):
-    for length in range(1, 201):
+def test_two_hundred_lengths_need_few_kernels(jobs, name, lengths):
+    for length in lengths:
         BY_LENGTH[name](length)
-    kernels = {(step.launch.skeleton, step.launch.pattern) for job in jobs for step in job.steps}
+    steps = [step for job in jobs for step in job.steps]
+    kernels = {(*step.launch[:2], getattr(step, "registers", None)) for step in steps}
     assert 1 <= len(kernels) <= 10
 
 

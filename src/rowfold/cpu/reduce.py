@@ -114,10 +114,19 @@ def plan(job: Job, work: Reduction) -> None:
         _plan_as_it_lies(job, strips)
 
 
+def _unrolls(work: Reduction) -> bool:
+    """Whether a few rows are worth a kernel for their number."""
+    lead = work.inputs[0]
+    if work.steady or lead.strides[work.kept - 1] != 1:
+        return True
+    brief = len(work.statistic.identity) == 1 and lead.size < _CHUNK
+    return not (brief or isinstance(work.statistic, Merged))
+
+
 def _plan_as_it_lies(job: Job, work: Reduction) -> None:
     kept, across = work.shape[: work.kept], work.kept - 1
     lengths: tuple[Any, ...] = numbers(work.shape[work.kept :])
-    if work.by_columns and work.shape[-1] < TILE and work.ragged is None:
+    if work.by_columns and work.shape[-1] < TILE and work.ragged is None and _unrolls(work):
         lengths = (*lengths[:-1], work.shape[-1])
     inputs = operands(work.inputs, across if work.by_columns else -1)
     tiles = work.by_columns and work.shape[-1] >= TILE and work.ragged is None

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from rowfold.dtypes import UINT8, DType
+from rowfold.dtypes import FLOAT64, UINT8, DType
 from rowfold.formulas.casts import cast
 from rowfold.formulas.complexes import choose, flatten, unflatten
 from rowfold.formulas.statistics import State, Statistic
@@ -94,6 +94,9 @@ class Pull(Statistic):
         pull = fma(left[0], self.share(right[1], left[1]), right[0])
         both = select(left[2] == _NO_SHARE, right[0], pull), *right[1:]
         return tuple(select(right[2] == _NO_SHARE, a, b) for a, b in zip(left, both, strict=True))
+
+    def for_long_runs(self) -> Statistic:
+        return replace(self, dtype=FLOAT64)
 
     def gradient(self, state: State) -> tuple[Scalar]:
         return (state[0] * state[2],)
