@@ -174,3 +174,13 @@ def test_parameter_gradients_keep_small_terms(device):
 def test_parameter_gradients_of_many_16_bit_rows(device, random, width):
     grad, x = (draw(random, (device.size(9001, 9), width), BF16) for _ in range(2))
     check(device, "layer_norm", grad, x, draw(random, width), draw(random, width))
+
+
+@pytest.mark.parametrize(("scale", "grad_scale"), [(1e17, 1e22), (1e-12, 1e-32), (1e30, 1e30)])
+@pytest.mark.parametrize("shift", [0, 100])
+def test_grad_times_x_may_be_out_of_range(device, random, scale, grad_scale, shift):
+    x, grad = (draw(random, (2, 4, 81)) + shift) * scale, draw(random, (2, 4, 81)) * grad_scale
+    for name in ("rms_norm", "layer_norm"):
+        check(device, name, grad, x, draw(random, 81), eps=0)
+    check(device, "l2_norm", grad, x, eps=0)
+    check(device, "group_norm", grad, x, draw(random, 4), draw(random, 4), groups=2, eps=0)

@@ -148,6 +148,10 @@ def test_a_fractional_norm_has_the_same_bits_in_any_batch(device, random, width,
     assert_same_bits(rf.vector_norm(x, 1, ord=2.5), alone)
 
 
+def test_variance_of_a_few_wide_rows(device, random):
+    check(device, "var", draw(random, (3, 50_257)), 0)
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64], ids=str)
 @pytest.mark.parametrize("p", [3, 4])
 def test_roots_of_short_rows_at_every_scale(device, random, p, dtype):

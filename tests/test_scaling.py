@@ -95,6 +95,22 @@ def test_scratch_memory_is_under_two_percent(jobs, function, shape, axis):
     assert jobs[0].scratch_bytes < 0.02 * x.nbytes
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64], ids=str)
+def test_the_rules_give_a_plan_at_every_size(jobs, random, dtype):
+    functions = [rf.sum, rf.var, rf.vector_norm, rf.cumulative_sum, rf.cumulative_logsumexp]
+    functions += [
+        lambda x, axis: rf.layer_norm(x, axis=axis),
+        lambda x, axis: rf.layer_norm_backward(x, x, *[x[0, 0]] * 2, axis=axis),
+        lambda x, axis: rf.group_norm(x, 1),
+    ]
+    for _ in range(150):
+        shape = np.exp2(random.dirichlet([0.7] * 3) * random.uniform(8, 25)).astype(int)
+        x = torch.empty(tuple(shape), dtype=dtype).permute(*random.permutation(3))
+        for function in functions:
+            function(x, int(random.integers(3)))
+            assert min(step[1] for step in jobs.pop().steps) > 0  # tasks, or blocks
+
+
 def test_lookups_and_norms_need_no_scratch(jobs):
     rf.layer_norm(rf.get_rows(TABLE, np.zeros(999, int)))
     assert [job.scratch_bytes for job in jobs] == [0, 0]

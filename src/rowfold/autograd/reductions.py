@@ -132,7 +132,7 @@ def _vector_norm(call: _Call) -> Slope:
     raw = call.y
     slope: Slope = (bound(_power, p, root), [call.y]) if p else (bound(_constant), [0.0])
     if math.isinf(p):
-        recipe = bound(recipes.extreme_and_share, p > 0, False, True)
+        recipe = bound(recipes.extreme_size_and_share, p > 0)
         raw, share = reductions.with_extras(recipe, "", call.x, call.axes, call.where, raw.dtype)
         slope = bound(_shared, True), (raw, share)
     elif call.options.get("eps"):
@@ -159,8 +159,8 @@ _KEEPING: dict[str, Any] = {
     for name, recipe in {
         "var": bound(recipes.spread_and_mean, False, skips_nan),
         "std": bound(recipes.spread_and_mean, True, skips_nan),
-        "min": bound(recipes.extreme_and_share, False, skips_nan, False),
-        "max": bound(recipes.extreme_and_share, True, skips_nan, False),
+        "min": bound(recipes.extreme_and_share, False, skips_nan),
+        "max": bound(recipes.extreme_and_share, True, skips_nan),
     }.items()
 } | {"logsumexp": bound(recipes.logsumexp_and_state)}
 _OPERATORS = {"add": "sum", "multiply": "prod", "minimum": "min", "maximum": "max"}

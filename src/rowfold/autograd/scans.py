@@ -1,4 +1,4 @@
-"""Scans under autograd. Each gradient is a linear recurrence that runs the other way."""
+"""Scans under autograd. Each gradient is a scan that runs the other way."""
 
 from __future__ import annotations
 

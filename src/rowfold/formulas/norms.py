@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 from rowfold.dtypes import FLOAT32, FLOAT64, DType
 from rowfold.formulas.casts import rounded
-from rowfold.formulas.scaled import Moments, WholePowers, unit
+from rowfold.formulas.elementary import power_of_two
+from rowfold.formulas.scaled import Moments, WholePowers, exponent_above, unit
 from rowfold.formulas.statistics import Product, State, Statistic, Sums, total_of
 from rowfold.formulas.tracing import Formula, bound
 from rowfold.formulas.values import Scalar, Value, fma, primitive, select
@@ -72,9 +73,9 @@ class Norm:
         deviation = self.deviation(x, factors.scale, factors.shift)
         return (deviation - factors.mean if self.centered else deviation) * factors.gain
 
-    def normalized_sum(self, weighted: Value, weights: Value, mean: Value, gain: Value) -> Value:
-        """The sum of h times normalized values, from the sums of h times deviations and of h."""
-        return (fma(-mean, weights, weighted) if self.centered else weighted) * gain
+    def centered_sum(self, weighted: Value, weights: Value, mean: Value) -> Value:
+        """The sum of h * (d - mean), from those of h * d and of h."""
+        return fma(-mean, weights, weighted) if self.centered else weighted
 
     def factors(
         self, guess: Guess, mean: Value, variance: Value, count: Value, eps: Value
@@ -157,6 +158,10 @@ class Pass:
     def extra_coefficients(self, factors: Factors, sums: State, count: Value, eps: Value) -> State:
         return ()
 
+    def extra_scale(self, factors: Factors, sums: State) -> Scalar:
+        """What the guess must be multiplied by for the extra sums to stay in range."""
+        return 1
+
     def apply(self, coefficients: State, inputs: Sequence[Value]) -> tuple[Value, ...]:
         """The outputs for one element, then its terms of any column sums."""
         raise NotImplementedError
@@ -183,6 +188,10 @@ class Pass:
             variance = primitive("maximum", fma(-mean, mean, variance), 0)
         factors = self.norm.factors(guess, mean, variance, count, eps)
         better = self.norm.improve(factors, squares, variance)
+        if self.extra_sums:
+            served = (better.scale == factors.scale) & (variance > 0)
+            change = select(served, self.extra_scale(factors, tuple(rest)), 1)
+            better = Guess(better.scale * change, better.shift * change)
         again = (better.scale != factors.scale) | (better.shift != factors.shift)
         extra = self.extra_coefficients(factors, tuple(rest), count, eps)
         return Settled((*factors, *extra), better, again)
@@ -262,8 +271,14 @@ class Backward(Pass):
         return (Product(h, deviation), h)[: self.extra_sums]
 
     def extra_coefficients(self, factors: Factors, sums: State, count: Value, eps: Value) -> State:
-        along = self.norm.normalized_sum(sums[0], sums[-1], factors.mean, factors.gain)
+        along = self.norm.centered_sum(sums[0], sums[-1], factors.mean) * factors.gain
         return self.corrections(factors, along, sums[-1], count, eps)
+
+    def extra_scale(self, factors: Factors, sums: State) -> Scalar:
+        along, gain, tiny = abs(sums[0]), factors.gain, _RANGES[self.dtype].tiny
+        overflows = ~(along < math.inf) & (gain < 0.5) & (gain > tiny**2)
+        underflows = (along < tiny**2) & (gain > 2**16) & (factors.inverse < math.inf)
+        return select(overflows | underflows, power_of_two(exponent_above([gain])), 1)
 
     def corrections(
         self, factors: Factors, along: Value, total: Value, count: Value, eps: Value

@@ -165,12 +165,16 @@ def _with_share(skips_nan: bool, state: State, *_: Value) -> tuple[Value, Value]
     return select(ties == 0, math.nan, best) if skips_nan else best, 1 / ties.astype(best.dtype)
 
 
-def extreme_and_share(largest: bool, skips_nan: bool, of_size: bool, request: Request) -> Fold:
+def extreme_and_share(largest: bool, skips_nan: bool, request: Request) -> Fold:
     """For the gradient, which equal elements share: also 1 over their number."""
     dtype = computed(request.dtype)
-    ties = Ties(dtype, request.index_type, largest)
-    statistic, finish = _of(abs, ties) if of_size else ties, bound(_with_share, skips_nan)
-    return Fold(statistic, finish, (request.dtype,), (request.dtype, dtype), not of_size)
+    ties, finish = Ties(dtype, request.index_type, largest), bound(_with_share, skips_nan)
+    return Fold(ties, finish, (request.dtype,), (request.dtype, dtype), needs_elements=True)
+
+
+def extreme_size_and_share(largest: bool, request: Request) -> Fold:
+    fold = extreme_and_share(largest, False, request)
+    return fold._replace(statistic=_of(abs, fold.statistic), needs_elements=False)
 
 
 def _index(nowhere: int, state: State, *_: Value) -> tuple[Value]:

@@ -37,7 +37,7 @@ def largest_magnitude(*values: Value) -> Value:
     return _largest(patterns).view(values[0].dtype)
 
 
-def _exponent_above(values: Sequence[Value]) -> Value:
+def exponent_above(values: Sequence[Value]) -> Value:
     """About log2 of the largest magnitude, such that its `unit` is a normal number."""
     info = np.finfo(values[0].dtype)
     top = values[0].scope.call(largest_magnitude, *values).view(signed(info.bits // 8))
@@ -85,7 +85,7 @@ class Moments(Statistic):
         for element in reversed(tile):
             pivot = element.keep(element.values[0], pivot)
         values = [pivot, *(element.keep(element.values[0], pivot) for element in tile[1:])]
-        exponent = _exponent_above(values)
+        exponent = exponent_above(values)
         scale = unit(exponent)
         head = pivot * scale
         offsets = [fma(value, scale, -head) for value in values[1:]] or [head - head]
@@ -130,7 +130,7 @@ class WholePowers(_ScaledSum):
 
     def summarize(self, tile: Sequence[Element]) -> State:
         values = [e.keep(part, 0) for e in tile for part in flatten(e.values[:1])]
-        exponent = _exponent_above(values)
+        exponent = exponent_above(values)
         scale = unit(exponent)
         scaled = [(abs(value) if self.power % 2 else value) * scale for value in values]
         terms = [(_ALWAYS, Product(integer_power(s, self.power - 1), s)) for s in scaled]

@@ -199,7 +199,7 @@ def _summary(k: Gpu, work: Arguments, row: _Row, base: Scalar, loads: int, sure:
     runs: list[list[Element]] = []
     for load in range(loads):
         ahead: Scalar = load * (1 if in_order else teams.size)
-        if work.dealt is not None:
+        if work.dealt is not None:  # load // dealt whole turns of the team, then load % dealt
             ahead -= (load & (work.dealt - 1)) * (teams.size - 1)
         fetched, valid = (None, None) if load < sure else k.both_masks(row.length - first, ahead)
         cursor = row.start.at(work.reduced.indices(k, first + ahead), kept)

@@ -84,9 +84,9 @@ def _line_sums(job: Job, formulas: Backward, sources: Sequence[View], line: Shap
     """The terms of both parameters' gradients, summed over `line`."""
     sums = per_row(job, formulas, sources[0], line, 2)
     statistic, finish = _adding(bound(_line_terms, formulas), formulas, 2), bound(_line, formulas)
-    *measured, mean, gain, _ = sources
-    late = [_once(view, line) for view in (mean, gain)]  # to spare the registers of the walk
-    reduce(job, statistic, measured, line, finish, late, sums, steady=True)
+    x, grad, scale, shift, mean, gain, _ = sources
+    late = [_once(view, line) for view in (mean, gain)]  # the mean waits, to spare registers
+    reduce(job, statistic, [x, grad, scale, shift, gain], line, finish, late, sums, steady=True)
     return sums
 
 
@@ -180,14 +180,16 @@ def _parameter_terms(formulas: Backward, x: Value, grad: Value, *factors: Value)
     return formulas.parameter_terms(Factors(*factors), x, grad)
 
 
-def _line_terms(formulas: Backward, x: Value, grad: Value, *guess: Value) -> tuple[Product, Value]:
+def _line_terms(
+    formulas: Backward, x: Value, grad: Value, scale: Value, shift: Value, gain: Value
+) -> tuple[Product, Value]:
     x, grad = x.astype(formulas.dtype), grad.astype(formulas.dtype)
-    return Product(grad, formulas.norm.deviation(x, *guess)), grad
+    return Product(grad, formulas.norm.deviation(x, scale, shift) * gain), grad
 
 
 def _line(formulas: Backward, sums: State, mean: Value, gain: Value) -> State:
     weighted, total = (value.astype(formulas.dtype) for value in sums)
-    return formulas.norm.normalized_sum(weighted, total, mean, gain), total
+    return formulas.norm.centered_sum(weighted, total, mean * gain), total
 
 
 def _picked(terms: Bound, which: Shape, *values: Value) -> State:

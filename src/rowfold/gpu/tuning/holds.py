@@ -20,7 +20,7 @@ class Hold(NamedTuple):
     teams: Teams
     loads: int
     registers: int | None = None  # the most for each thread
-    rereads: bool = False  # so is this one, from the nearest cache, to spare registers
+    rereads: bool = False  # a row that fits is read twice too, to spare registers
 
 
 def _members(runs: int, loads: int) -> int:
@@ -38,8 +38,10 @@ def _most_elements(width: int, run: int, size: int, gradient: bool) -> int:
 def _fewest_members(runs: int, run: int, size: int, formulas: Pass) -> int:
     """So that a team's stores fill sectors."""
     if run * size == WIDEST_ACCESS:
-        return min(power_of_two_above(runs) // (4 if size == 2 and runs & runs - 1 else 2), 8)
-    most = 10 if formulas.extra_sums or size == 2 <= run else 7 if formulas.measured == 1 else 4
+        every = power_of_two_above(runs)
+        return min(every // (4 if size == 2 and runs < every else 2), 8)
+    packed = size == 2 and run > 1
+    most = 10 if formulas.extra_sums or packed else 7 if formulas.measured == 1 else 4
     members = max(_members(runs * run, most), min(power_of_two_above(runs), 4))
     return min(members, 16 if formulas.measured == 1 else WARP)
 

@@ -106,7 +106,7 @@ def down_columns(work: Reduction, run: int) -> Walk:
             members = 1 if members == 1 else 16 if members <= 16 else 2 * THREADS
         filling = power_of_two_below(_RESIDENT * (14 if run_bytes < 4 else 7) // (4 * runs))
         if _is_small(work) and _state_size(work) > 2:  # merging would take longer than reading
-            filling //= 4
+            filling = ceil_div(filling, 4)
         narrow = min(THREADS // power_of_two_above(work.shape[work.kept - 1] // run), 8)
         members = min(members, _most_members(work, run), max(filling, narrow))
     if loads < work.count // members < 4 * loads and not _is_small(work):
@@ -142,7 +142,7 @@ def along_rows(work: Reduction, run: int, realigned: bool) -> Walk:
     alone = max(loads, min(16, 64 // run)) if rich else loads
     walk = _in_rounds(work, Teams.of_rows(members, THREADS), runs, run_bytes, loads, alone)
     if work.steady and walk.sure is None:
-        return Walk(walk.teams, tile, 1, tile, None, tile)
+        return Walk(walk.teams, loads=tile, bulk_loads=tile, tile=tile)
     if work.steady:
         return walk._replace(tile=tile)
     return walk._replace(sure=0) if realigned and walk.sure else walk
@@ -161,7 +161,7 @@ def _members_worth_merging(work: Reduction, run: int, loads: int) -> int:
 
 
 def by_elements(walk: Walk, run: int) -> Walk:
-    """A steady walk's order of combining, in a kernel that serves all runs and lengths."""
+    """For all runs and lengths. A round is one tile of the steady `walk`, so the bits are its."""
     return Walk(walk.teams, walk.tile * run)
 
 
