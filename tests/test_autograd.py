@@ -142,6 +142,7 @@ def test_hard_cases(device):
     assert_close(gradient(device, rf.vector_norm, [0, 0]), [0, 0])
     assert_close(gradient(device, rf.std, [1, 1]), [0, 0])
     assert_close(gradient(device, rf.logsumexp, [1e30, 1e30]), [0.5, 0.5])
+    assert_close(gradient(device, rf.cumulative_logsumexp, [1e30, 1e30]), [1.5, 0.5])
     x, grad = leaf(device, [3, 4]), torch.tensor([1.0, 0], device=device.torch_device)
     (rf.rms_norm(x, eps=0) + x).backward(grad)
     assert_close(x.grad, [1.1810193, -0.1357645])

@@ -11,9 +11,9 @@ from rowfold.dtypes import BOOL, INT64, UINT8, DType, as_dtype, computed
 from rowfold.formulas import monoids
 from rowfold.formulas.casts import cast
 from rowfold.formulas.monoids import Fold, Monoid, Operator, Winner
-from rowfold.formulas.scans import Affine, Pull
+from rowfold.formulas.scans import Affine, Pull, share_of_length, share_of_log
 from rowfold.formulas.statistics import Element, Prepared, State, Swapped
-from rowfold.formulas.tracing import Bound, bound
+from rowfold.formulas.tracing import bound
 from rowfold.formulas.values import Value, select
 from rowfold.interop.calls import call, takes_list
 from rowfold.interop.dispatch import public
@@ -21,6 +21,7 @@ from rowfold.interop.libraries import Array
 from rowfold.members import element_casts, members_of
 from rowfold.planning.gather import gather
 from rowfold.planning.job import Job
+from rowfold.planning.reduce import unfinished
 from rowfold.planning.scan import scan as plan_scan
 from rowfold.planning.views import View, checked_axes, number, positions
 
@@ -115,9 +116,9 @@ def linear_recurrence(
     return call(_plan_recurrence, [b, a, reset, initial, out], (axis, reverse))
 
 
-def pull_back(share: Bound, x: Array, y: Array, grad: Array, axis: int, reverse: bool) -> Array:
-    """For autograd: the gradient of x, where y is its scan; see `Pull`."""
-    return call(_plan_pull, [x, y, grad], (share, axis, reverse))
+def pull_back(op: Operator, x: Array, grad: Array, axis: int, reverse: bool) -> Array:
+    """For autograd: the gradient of x in a scan by `logaddexp` or `hypot`."""
+    return call(_plan_pull, [x, grad], (op, axis, reverse))
 
 
 def scanned_axis(axis: Any, rank: int) -> int:
@@ -233,9 +234,15 @@ def _plan_recurrence(
     return result
 
 
-def _plan_pull(
-    job: Job, x: View, y: View, grad: View, share: Bound, axis: int, reverse: bool
-) -> View:
-    pull, dx = Pull(y.dtype, share), job.new(x.shape, x.dtype, like=x)
-    plan_scan(job, pull, bound(Pull.gradient, pull), [x, y, grad], [dx], axis, not reverse)
+def _plan_pull(job: Job, x: View, grad: View, op: Operator, axis: int, reverse: bool) -> View:
+    dtype, dx = computed(x.dtype), job.new(x.shape, x.dtype, like=x)
+    if job.skips(dx):
+        return dx
+    fold, kept = op.fold((dtype,), None), [job.scratch(x.shape, dtype, x)]
+    finish, pull = fold.finish, Pull(dtype, bound(share_of_length))
+    if op is monoids.LOGADDEXP:  # its rounded result would spoil the shares, so its state is kept
+        finish, pull = bound(unfinished), Pull(dtype, bound(share_of_log))
+        kept.append(job.scratch(x.shape, dtype, x))
+    plan_scan(job, fold.statistic, finish, [x], kept, axis, reverse)
+    plan_scan(job, pull, bound(Pull.gradient, pull), [x, grad, *kept], [dx], axis, not reverse)
     return dx

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -20,7 +19,6 @@ from rowfold.autograd.common import (
     working_type,
 )
 from rowfold.dtypes import as_dtype
-from rowfold.formulas import elementary
 from rowfold.formulas import math as m
 from rowfold.formulas.monoids import Monoid, Operator
 from rowfold.formulas.tracing import bound
@@ -65,31 +63,17 @@ class _Direction(NamedTuple):
         return result
 
 
-def _share_of_log(part: Scalar, whole: Scalar) -> Scalar:
-    return m.where(part == -math.inf, 0, m.expand(elementary.decay, part - whole))
-
-
-def _share_of_length(part: Scalar, whole: Scalar) -> Scalar:
-    return m.where(part == 0, 0, part / whole)
-
-
 def _times(a: Scalar, b: Scalar, skipped: Scalar = False) -> Scalar:
     return m.where(skipped, 0, a * b)
 
 
 def _scan_gradient(op: Operator, way: _Direction, grad: Tensor, x: Tensor) -> Tensor:
-    def forward(**options: Any) -> Tensor:
-        return scans.scan(
-            x, op, way.axis, reverse=way.reverse, dtype=working_type(x.dtype), **options
-        )
-
     if op is ops.multiply:
-        return mapped(
-            bound(_times), x.dtype, way.pulled_back(grad, way.late(x)), forward(exclusive=True)
-        )
+        dtype = working_type(x.dtype)
+        before = scans.scan(x, op, way.axis, reverse=way.reverse, dtype=dtype, exclusive=True)
+        return mapped(bound(_times), x.dtype, way.pulled_back(grad, way.late(x)), before)
     if op in (ops.logaddexp, ops.hypot):
-        share = bound(_share_of_log if op is ops.logaddexp else _share_of_length)
-        return scans.pull_back(share, x, forward(), grad, *way)
+        return scans.pull_back(op, x, grad, *way)
     extreme = scans.cumulative_max if op is ops.maximum else scans.cumulative_min
     _, source = extreme(x, way.axis, reverse=way.reverse, return_indices=True)
     taken_over = way.early(source) != way.late(source)

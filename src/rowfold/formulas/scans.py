@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from rowfold.dtypes import FLOAT64, UINT8, DType
+from rowfold.formulas import elementary
 from rowfold.formulas.casts import cast
 from rowfold.formulas.complexes import choose, flatten, unflatten
+from rowfold.formulas.math import expand
 from rowfold.formulas.statistics import State, Statistic
 from rowfold.formulas.tracing import Bound
 from rowfold.formulas.values import Scalar, fma, select
@@ -64,15 +66,23 @@ class Affine(Statistic):
         return self.members(state)[:1]
 
 
+def share_of_log(part: Scalar, whole: Scalar) -> Scalar:
+    return select(part == -math.inf, 0, expand(elementary.decay, part - whole))
+
+
+def share_of_length(part: Scalar, whole: Scalar) -> Scalar:
+    return select(part == 0, 0, part / whole)
+
+
 _NO_SHARE = 2  # more than any real one
 
 
 @dataclass(frozen=True)
 class Pull(Statistic):
-    """Walks back over a scan y of x in which y[j] moves with x[i] by share(x[i], y[j]).
+    """Walks back over a scan whose result j moves with x[i] by share(x[i], y[j]) / total[j].
 
-    An element is x, y and the gradient of y. A state is the gradient that has reached the latest
-    y, that y, and the share of its own x in it.
+    An element is x, the result's gradient, y, and the total unless it is 1. A state is the gradient
+    that has reached the latest y, that y, and the share of its own x in it.
     """
 
     dtype: DType
@@ -87,8 +97,8 @@ class Pull(Statistic):
         return tuple(map(self.dtype.type, (0, 0, _NO_SHARE)))
 
     def lift(self, *values: Scalar) -> State:
-        x, y, grad = (cast(value, self.dtype) for value in values)
-        return grad, y, self.share(x, y)
+        x, grad, y, *total = (cast(value, self.dtype) for value in values)
+        return grad / total[0] if total else grad, y, self.share(x, y)
 
     def combine(self, left: State, right: State) -> State:
         pull = fma(left[0], self.share(right[1], left[1]), right[0])

@@ -72,7 +72,9 @@ def _plan_lines(job: Job, work: Scanning, views: list[View], period: int = 0) ->
     state_bytes = sum(max(part.itemsize, 4) for part in work.statistic.identity)
     across, run = by_columns and kept[-1] > tiles.NARROW, 1
     tiny = not (by_columns or period) and tuning.is_tiny(math.prod(kept), length)
-    every = tiles.Lines(math.prod(kept), length, lead.dtype.itemsize, state_bytes, processors)
+    words = sum(1 + (view.dtype.kind == "c") for view in work.inputs if view.kind == "memory")
+    size = lead.dtype.itemsize
+    every = tiles.Lines(math.prod(kept), length, size, state_bytes, words, processors)
     if period:
         teams, steps, walks = Teams.of_rows(1, tuning.THREADS), length, True
     elif across:
@@ -84,7 +86,6 @@ def _plan_lines(job: Job, work: Scanning, views: list[View], period: int = 0) ->
         teams, steps, walks = tiles.TINY if tiny else tiles.along_rows(every)
     lines = space(kept, run)
     # Where a state is larger than its element, it pays to hold the elements instead.
-    words = sum(1 + (view.dtype.kind == "c") for view in work.inputs if view.kind == "memory")
     replays = len(work.statistic.identity) > words
     if interleaved > 1:
         steps = max(steps, 8) // interleaved * interleaved

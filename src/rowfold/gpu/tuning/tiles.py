@@ -21,6 +21,7 @@ class Lines(NamedTuple):
     length: int
     size: int  # of an element
     state_bytes: int
+    words: int  # that are loaded for each step
     processors: int
 
     def enough_members(self, run: int = 1) -> int:
@@ -92,7 +93,7 @@ def down_columns(lines: Lines, width: int, run: int) -> Tile:
         if run > 2:
             return Tile(Teams(most, side, 0), steps, False)
         side = min(side, WARP if run_bytes == held.state_bytes == 4 else 16)
-        steps = 32 if held.state_bytes <= 16 else 16
+        steps = 32 if held.state_bytes <= 16 and lines.words < 4 else 16
         return Tile(Teams(2 * THREADS // side, side, 0), steps, False)
     steps = held.steps_within(128, 16)
     members = lines.team_size(steps, min(most, max(enough, 1 + (run_bytes == 4))), enough)
