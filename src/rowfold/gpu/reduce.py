@@ -191,9 +191,8 @@ def _summary(k: Gpu, work: Arguments, row: _Row, base: Scalar, loads: int, sure:
         len(work.kept.inner) + 1,
     )
     # Loads coalesce best where neighbours go to neighbouring threads, but that reorders.
-    first = base + k.index(k.place_in(teams)[1]) * (
-        loads if in_order else 1 if work.dealt is None else work.dealt
-    )
+    apart = loads if in_order else 1 if work.dealt is None else work.dealt
+    first = base + k.index(k.place_in(teams)[1]) * apart
     if in_order and teams.axis and not work.reduced.inner:
         return _summary_of_tile(k, work, row, first, loads, sure)
     runs: list[list[Element]] = []
