@@ -94,14 +94,15 @@ def plan(job: Job, work: Normalization) -> list[View]:
     kept, row = x.shape[: work.kept], x.shape[work.kept :]
     runs, straddles = math.prod(row) // run, row[-1] % run != 0
     column_sums = formulas.column_sums - len(work.line_sums)
-    teams, loads, registers, rereads = _hold(work, runs, run, column_sums)
+    teams, loads, registers, rereads = hold = _hold(work, runs, run, column_sums)
     blocks, threads = ceil_div(math.prod(kept), teams.count), teams.threads
     terms = holds.float32_terms(runs * run, column_sums, x.dtype.itemsize)
     summed = formulas.dtype if terms else FLOAT64
     if column_sums:
         processors = job.backend.driver.processors  # type: ignore[attr-defined]
-        most = min(ceil_div(blocks, 4), holds.summing_blocks(threads, loads * run, processors))
-        blocks = max(most, 1 if summed == FLOAT64 else ceil_div(blocks, terms))
+        wanted = holds.summing_blocks(hold, run, column_sums * summed.itemsize, processors)
+        fewest = 1 if summed == FLOAT64 else ceil_div(blocks, terms)
+        blocks = max(min(ceil_div(blocks, 4), wanted), fewest)
     parts = [job.scratch((blocks * teams.count, *row), formulas.dtype) for _ in range(column_sums)]
     whole_loads = runs // teams.size if runs <= teams.size * loads else None
     brief = x.size <= tuning.FEW_ELEMENTS and not formulas.extra_sums

@@ -136,6 +136,10 @@ def float32_terms(width: int, column_sums: int, size: int) -> int:
     return 256 if size == 2 else 32 if width * column_sums > 8192 else 0
 
 
-def summing_blocks(threads: int, elements: int, processors: int) -> int:
+def summing_blocks(hold: Hold, run: int, sum_bytes: int, processors: int) -> int:
     """Blocks that keep column sums take many rows each; whole rounds of resident ones even out."""
-    return processors * max((1024 if elements <= 16 else 768) // threads, 1)
+    elements = hold.loads * run
+    words, threads = elements * (3 + sum_bytes // 4), 1024 if elements <= 16 else 768
+    if words >= 112 and hold.registers is None:  # few are resident, and each leaves many sums
+        threads = 256 if words < 200 else 512
+    return processors * max(threads // hold.teams.threads, 1)
