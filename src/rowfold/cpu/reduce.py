@@ -167,12 +167,13 @@ def fold(k: Cpu, statistic: Statistic, first: State, second: State) -> State:
 
 
 def _ahead_in_row(lead: Operand, lengths: Sequence[Scalar]) -> Scalar:
-    """In bytes. What follows a short stretch in memory may belong to another row."""
+    """In bytes. What follows a short stretch belongs to later rows, which may be far off in time."""
     if len(lengths) == 1:
         return _AHEAD
     size = lead.dtype.itemsize
     stretches = primitive("quot", _AHEAD // size, lengths[-1] + 1) + 1
-    return select(lengths[-1] * size > 8 * _AHEAD, _AHEAD, stretches * lead.strides[-2] * size)
+    soon = (lengths[-1] * size > 8 * _AHEAD) | (lengths[-2] <= 48)
+    return select(soon, _AHEAD, stretches * lead.strides[-2] * size)
 
 
 def sweep_row(
