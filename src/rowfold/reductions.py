@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -23,6 +22,7 @@ from rowfold.interop.libraries import Array
 from rowfold.interop.options import checked_eps, frozen, real_number
 from rowfold.members import element_casts, members_of
 from rowfold.planning.job import Job
+from rowfold.planning.reduce import is_along_rows
 from rowfold.planning.reduce import reduce as plan_reduce
 from rowfold.planning.views import View, checked_axes, number, positions
 
@@ -257,21 +257,12 @@ def _plan(
         return view
 
     prepare = bound(_prepare, element_casts(fold, inputs), where is not None, skips_nan)
-    steady = fold.steady and job.backend is not None and _along_rows(inputs[0], axes)
+    steady = fold.steady and job.backend is not None and is_along_rows(inputs[0], axes)
     (job.stage.reduce if job.stage else partial(plan_reduce, steady=steady))(
         job, Prepared(fold.statistic, prepare), inputs, axes, bound(_finish, fold, len(extras), post),
         [*extras, *map(with_reduced_axes, operands)], list(map(with_reduced_axes, results)),
     )  # fmt: skip
     return results
-
-
-def _along_rows(x: View, axes: tuple[int, ...]) -> bool:
-    """Whether `axes` are innermost in memory. A norm then has the same bits in any batch."""
-    steps = {axis: abs(step) for axis, step in enumerate(x.strides) if step and x.shape[axis] > 1}
-    reduced = [steps.pop(axis, 0) for axis in axes]
-    return 1 in reduced and not builtins.any(
-        step < builtins.max(reduced) for step in steps.values()
-    )
 
 
 def _prepare(dtypes: tuple[DType, ...], masked: bool, skips_nan: bool, element: Element) -> Element:

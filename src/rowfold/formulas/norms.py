@@ -158,9 +158,9 @@ class Pass:
     def extra_coefficients(self, factors: Factors, sums: State, count: Value, eps: Value) -> State:
         return ()
 
-    def extra_scale(self, factors: Factors, sums: State) -> Scalar:
-        """What the guess must be multiplied by for the extra sums to stay in range."""
-        return 1
+    def extra_guess(self, guess: Guess, factors: Factors, variance: Value, sums: State) -> Guess:
+        """`guess`, scaled further if the extra sums left their range."""
+        return guess
 
     def apply(self, coefficients: State, inputs: Sequence[Value]) -> tuple[Value, ...]:
         """The outputs for one element, then its terms of any column sums."""
@@ -188,10 +188,7 @@ class Pass:
             variance = primitive("maximum", fma(-mean, mean, variance), 0)
         factors = self.norm.factors(guess, mean, variance, count, eps)
         better = self.norm.improve(factors, squares, variance)
-        if self.extra_sums:
-            served = (better.scale == factors.scale) & (variance > 0)
-            change = select(served, self.extra_scale(factors, tuple(rest)), 1)
-            better = Guess(better.scale * change, better.shift * change)
+        better = self.extra_guess(better, factors, variance, tuple(rest))
         again = (better.scale != factors.scale) | (better.shift != factors.shift)
         extra = self.extra_coefficients(factors, tuple(rest), count, eps)
         return Settled((*factors, *extra), better, again)
@@ -274,11 +271,14 @@ class Backward(Pass):
         along = self.norm.centered_sum(sums[0], sums[-1], factors.mean) * factors.gain
         return self.corrections(factors, along, sums[-1], count, eps)
 
-    def extra_scale(self, factors: Factors, sums: State) -> Scalar:
+    def extra_guess(self, guess: Guess, factors: Factors, variance: Value, sums: State) -> Guess:
+        served = (guess.scale == factors.scale) & (variance > 0)
         along, gain, tiny = abs(sums[0]), factors.gain, _RANGES[self.dtype].tiny
         overflows = ~(along < math.inf) & (gain < 0.5) & (gain > tiny**2)
         underflows = (along < tiny**2) & (gain > 2**16) & (factors.inverse < math.inf)
-        return select(overflows | underflows, power_of_two(exponent_above([gain])), 1)
+        needed = select(overflows | underflows, power_of_two(exponent_above([gain])), 1)
+        change = select(served, needed, 1)
+        return Guess(guess.scale * change, guess.shift * change)
 
     def corrections(
         self, factors: Factors, along: Value, total: Value, count: Value, eps: Value

@@ -73,6 +73,13 @@ def arrange(views: list[View], axes: Shape, reorder: bool = True) -> tuple[list[
     return views, count
 
 
+def is_along_rows(x: View, axes: Shape) -> bool:
+    """Whether `axes` are innermost in memory. A norm then has the same bits in any batch."""
+    steps = {axis: abs(step) for axis, step in enumerate(x.strides) if step and x.shape[axis] > 1}
+    reduced = [steps.pop(axis, 0) for axis in axes]
+    return 1 in reduced and all(step >= max(reduced) for step in steps.values())
+
+
 def has_short_runs(lead: View, kept: int) -> bool:
     """Whether kept elements lie between short stretches of reduced ones."""
     stretch = lead.shape[-1] * lead.strides[-1]
