@@ -62,6 +62,8 @@ def test_ragged_lists_last_offset_and_post(device, random):
     [
         ([0, 1, 2], [0, 2, 1], [1]),
         ([0, 1, 2], [0, 4], [0, 1]),
+        ([0, 1, 2], [1, 2], [0]),
+        ([0, 1, 2] * 100, [40, 100], [0]),
         ([0, 3, 2], [0, 2], [0]),
         ([0] * 99 + [-1] + [0] * 300, [0], [0]),
     ],
@@ -80,6 +82,62 @@ def test_bad_ids_and_offsets(device, ids, offsets, bad_rows):
     with pytest.raises(IndexError):
         rf.synchronize()
     assert np.flatnonzero(np.isnan(host(out)).all(1)).tolist() == bad_rows
+
+
+def test_host_offsets_start_at_zero(device):
+    with pytest.raises(IndexError, match="offsets: got 1 as the first"):
+        rf.embedding_bag(device(np.ones((3, 8), np.float32)), device([0, 1, 2]), [1, 2])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"mode": "mean", "padding_idx": 1}, {"mode": "max", "padding_idx": 1}, {"out_dtype": int}],
+    ids=str,
+)
+def test_a_bad_id_spoils_its_long_bag_whatever_post_does(device, options):
+    if not device.is_gpu:
+        pytest.skip("the CPU raises before it writes")
+    length = device.size(200_000, 4200)
+    ids, table = np.zeros((3, length), int), np.float32([[0], [0], [np.nan]])
+    ids[0, length // 3], ids[1, length // 3] = 3, 2  # a NaN in the table is not a bad id
+
+    def post(y):
+        return rf.math.where(rf.math.isnan(y), 7, y + 1)
+
+    got = rf.embedding_bag(device(table), device(ids), post=post, **options)
+    with pytest.raises(IndexError):
+        rf.synchronize()
+    np.testing.assert_array_equal(host(got)[:, 0], [0 if "out_dtype" in options else np.nan, 7, 1])
+
+
+def test_bad_offsets_leave_no_other_bag_wrong(device):
+    if not device.is_gpu:
+        pytest.skip("the CPU raises before it writes")
+    table, offsets = device(np.ones((1, 4), np.float32)), device([0, 300, 0, 50, 100, 400])
+    got = rf.embedding_bag(table, device([0] * 400), offsets, include_last_offset=True)
+    with pytest.raises(IndexError):
+        rf.synchronize()
+    got = host(got)[:, 0]
+    assert (np.isnan(got) | (got == [300, np.nan, 50, 50, 300])).all()
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_gradient_with_padding_and_ids_after_the_last_offset(device, random, mode):
+    values, ids = draw(random, (5, 6)), random.integers(5, size=400)
+    ours, theirs = (
+        torch.tensor(values, device=place, requires_grad=True)
+        for place in (device.torch_device, "cpu")
+    )
+    options = {"mode": mode, "padding_idx": 2, "include_last_offset": True}
+    got = rf.embedding_bag(ours, ids, [0, 7, 200], **options)
+    expected = torch.nn.functional.embedding_bag(
+        torch.tensor(ids[:200]), theirs, torch.tensor([0, 7, 200]), **options
+    )
+    for result in got, expected:
+        result.sum().backward()
+    rf.synchronize()
+    assert_close(got, host(expected), ulps=32)
+    assert_close(ours.grad, host(theirs.grad), ulps=32)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, BF16, np.complex128], ids=str)

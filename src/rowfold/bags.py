@@ -101,6 +101,8 @@ def flat_bags(ids: Any, offsets: Any, weights: Any, last: bool) -> tuple[Array, 
             raise ValueError(f"weights: expected lists of the same lengths as ids, {sizes}")
         weights = [real_number(weight, "weights") for weight in chain(*weights)]
     elif hasattr(weights, "reshape"):
+        if hasattr(weights, "flags") and not weights.flags.c_contiguous:
+            weights = LIBRARIES[type(weights)].clone(weights)  # a copy that a graph can replay
         weights = weights.reshape(-1)
     return list(chain(*ids)), list(accumulate(sizes, initial=0)), weights, True
 
@@ -121,6 +123,8 @@ def _check_host_offsets(offsets: Array, total: int) -> None:
     for place in np.flatnonzero(edges[1:] < edges[:-1])[:1]:
         got = int(edges[min(place + 1, len(edges) - 2)])
         raise IndexError(f"offsets: got {got}, expected them to rise from 0 to at most {total}")
+    if len(edges) > 2 and edges[1]:
+        raise IndexError(f"offsets: got {edges[1]:.0f} as the first, expected 0")
 
 
 def _flat(view: View, axes: int) -> View:
@@ -194,7 +198,7 @@ def _plan_bags(
     if job.skips(result):
         return result
     ids, weights = _flat(ids, len(ids.shape)), weights and _flat(weights, len(weights.shape))
-    bags = Bags(offsets, offsets.size, ids.size, weights, padding, False)
+    bags = Bags(offsets, offsets.size, count, ids.size, weights, padding, False)
     if offsets.kind == "memory":
         job.backend.check_offsets(job, bags, count)
     finish = bound(_finish_bag, fold, padding is not None and mode != "sum", post)
@@ -225,7 +229,7 @@ def _plan_gradient(
     operands = [] if padding is None else [positions(shape, [0]), padding.broadcast(shape)]
     fold = ADD.fold((grad.dtype,), None)
     bags, rows = (
-        Bags(offsets, num_rows + 1, ids.size, None, None, True),
+        Bags(offsets, num_rows + 1, num_rows, ids.size, None, None, True),
         Table.of(_flat(grad, rank), None, None),
     )
     combine_bags(

@@ -179,7 +179,9 @@ class _Bags(torch.autograd.Function):
                 )
                 bag = places
             # The transposed product: each row of the table is a bag of rows of the gradient.
-            order, starts = PYTORCH.grouped(torch.where(used, ids.long(), -1), count)
+            # Unused and bad ids sort to the end, past the last bag.
+            keys = torch.where(used & (ids.long() >= 0), ids.long(), count)
+            order, starts = PYTORCH.grouped(keys, count)
             dtable = bags.embedding_bag(
                 grad, bag[order], starts, weights=None if weights is None else weights[order],
                 include_last_offset=True, out_dtype=table.dtype,

@@ -70,14 +70,17 @@ def combine_bags(k: Gpu, work: Arguments) -> None:
         element = bags.element(k, position, row, live)
         return [element(value) for (value,) in found]
 
-    def rows_of(pieces: tuple[Operand, ...], piece: Value, live: Value) -> list[Element]:
-        cursors = (Cursor.start(pieces).at([piece, *place[1:]]) for place, _ in places)
+    def rows_of(level: int, piece: Value, live: Value) -> list[Element]:
+        if bags.sound:
+            flag = Cursor.start([bags.sound[level]]).moved(0, piece)
+            sound.set([sound.get()[0] & (k.read_one(*flag.operands, *flag.offsets) | ~live)])
+        cursors = (Cursor.start(work.pieces[level]).at([piece, *place[1:]]) for place, _ in places)
         return [element for cursor in cursors for element in cursor.elements(k, -1, live)]
 
     longest = k.largest(span.length)
     for level, items in list(enumerate(span.levels))[-1 if bags.makes_pieces else 0 :]:
         with k.when(longest >= BRANCHES**level):
-            read = partial(rows_of, work.pieces[level - 1]) if level else rows_of_table
+            read = partial(rows_of, level - 1) if level else rows_of_table
             statistic = Merged(work.statistic) if level else work.statistic
             with k.loop(0, k.largest(items.length), work.loads) as first:
                 numbers = [(first + n, first + n < items.length) for n in range(work.loads)]
@@ -98,7 +101,10 @@ def combine_bags(k: Gpu, work: Arguments) -> None:
         outputs = Cursor.start(work.outputs).at(place)
         outputs.write(k, -1, results, exists & ok)
         outputs.write(k, -1, [fill] * k.run, exists & ~ok)
+    if bags.sound and bags.makes_pieces:  # NaN in a state would not survive every `finish`
+        k.run, flag = 1, Cursor.start(bags.sound[-1:]).moved(0, bag)
+        flag.write(k, 0, [[ok & (span.length > 0)]], places[0][1])
     if bags.complete:
         ok &= (bag != 0) | (span.start == 0)
-        ok &= (bag != bags.entries - 2) | (span.start + span.length == bags.total)
+        ok &= (bag != bags.number - 1) | (span.start + span.length == bags.total)
     table.raise_alarm(k, ~ok)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from rowfold.dtypes import FLOAT32, INT32, INT64
+from rowfold.dtypes import BOOL, FLOAT32, INT32, INT64
 from rowfold.formulas.statistics import Element, State, Statistic
 from rowfold.formulas.tracing import Bound, bound
 from rowfold.formulas.values import Scalar, Value, primitive, select
@@ -50,17 +50,21 @@ class Bags(NamedTuple):
 
     offsets: Any
     entries: Any  # of `offsets`
+    number: Any  # of bags
     total: Any
     weights: Any
     padding: Any
     complete: bool  # ids outside every bag are bad ones
     levels: int = 0  # of pieces that are ready
     makes_pieces: bool = False  # this launch's bags are the pieces of the next level
+    # Where bad ids show only as kernels run: for each level, which pieces are ready and have none.
+    sound: tuple[Any, ...] = ()
 
     def for_kernel(self, operand: Callable[[View], Operand]) -> Bags:
         views = {name: getattr(self, name) for name in ("offsets", "weights", "padding")}
         given: dict[str, Any] = {name: operand(view) for name, view in views.items() if view}
-        return self._replace(entries=Number(self.entries), total=Number(self.total), **given)
+        given |= {name: Number(getattr(self, name)) for name in ("entries", "number", "total")}
+        return self._replace(sound=tuple(map(operand, self.sound)), **given)
 
     def boundary(self, k: Emitter, index: Value) -> Value:
         inside = primitive("minimum", index, self.entries - 1)
@@ -76,6 +80,8 @@ class Bags(NamedTuple):
             else (self.boundary(k, bag + n) for n in (0, 1))
         )
         good = (start >= 0) & (start <= end) & (end <= self.total)
+        if not self.complete:  # there the ids before the first bag are the bad ones, not the bag
+            good &= (bag != 0) | (start == 0)
         start, end = (select(good, edge, 0).astype(bag.dtype) for edge in (start, end))
         levels, first, count = [], start, end - start
         for level in range(self.levels + 1):
@@ -90,7 +96,7 @@ class Bags(NamedTuple):
         return Span(start, end - start, good, levels)
 
     def _piece(self, k: Emitter, piece: Value) -> tuple[Value, Value]:
-        """Its ids, or none if a bag ends among them."""
+        """Its ids, or none unless one bag holds them all."""
         size = BRANCHES ** (self.levels + 1)
         start = piece * size
         search = k.variable(start * 0, start * 0 + self.entries)
@@ -106,7 +112,8 @@ class Bags(NamedTuple):
                 ]
             )
         following = search.get()[1]
-        inside = (following > 0) & (self.boundary(k, following) >= start + size)
+        inside = (following > 0) & (following <= self.number)
+        inside &= self.boundary(k, following) >= start + size
         return start, select(inside, start + size, start)
 
     def element(self, k: Emitter, position: Value, row: Value, live: Value | None) -> Any:
@@ -161,6 +168,8 @@ def combine_bags(
                 job.scratch((bags.total // size, output.shape[1]), part.dtype)
                 for part in statistic.identity
             ]
+            if job.indexed and not bags.complete:
+                bags = bags._replace(sound=(*bags.sound, job.scratch((bags.total // size,), BOOL)))
             launch(bags._replace(makes_pieces=True, complete=False), bound(_unfinished), [], states)
             pieces.append(states)
     launch(bags, finish, operands, [output])
