@@ -4,11 +4,13 @@ It needs a process of its own, since Triton cannot compile once its interpreter 
 """
 
 import ctypes
+import re
 import sys
 
 import numpy as np
 import torch
 from devices import BF16
+from large_layouts import AFFINE, draw_call
 from triton.backends.compiler import GPUTarget
 
 import rowfold as rf
@@ -16,6 +18,9 @@ from rowfold.gpu import compiler
 from rowfold.gpu.backend import GpuBackend
 from rowfold.interop import devices
 from rowfold.interop.libraries import HOST
+
+SHARED_BYTES = {"cuda": 99 << 10, "hip": 64 << 10}  # on sm_86 and sm_89; on gfx942
+FRESH_LOAD = {"cuda": ("ptx", r"ld\.volatile"), "hip": ("amdgcn", r"global_load\w+ .* sc0 sc1")}
 
 
 class CompilingDriver:
@@ -36,7 +41,14 @@ class CompilingDriver:
         return 0
 
     def load(self, program):
-        self.kernels.append(compiler.build(program, self.target))
+        kernel = compiler.build(program, self.target)
+        assert kernel.metadata.shared <= SHARED_BYTES[self.target.backend], "too much shared memory"
+        if "tl.atomic_xchg" in program.source:  # a scan's tiles wait for each other
+            language, fresh = FRESH_LOAD[self.target.backend]
+            assert re.search(fresh, kernel.asm[language]), (
+                "the waiting load may be served from a cache"
+            )
+        self.kernels.append(kernel)
         return (lambda *arguments: None), ()
 
 
@@ -49,7 +61,6 @@ def lookup(name, block_bytes, dtype):
     return rf.get_rows(table, empty(64, dtype=np.int64), out_dtype=dtype)
 
 
-AFFINE = rf.Monoid(lambda a, b: (a[0] * b[0], a[1] * b[0] + b[1]), (1, 0))
 # Those whose main kernel must move 16 bytes at a time.
 WIDE = {
     "rms_norm": lambda: rf.rms_norm(empty(64, 4096, dtype=BF16), empty(4096)),
@@ -84,13 +95,30 @@ OTHERS = {
     "complex scan": lambda: rf.cumulative_sum(empty(9, 99_999, dtype=np.complex64), 1),
     "norm of short columns": lambda: rf.layer_norm(empty(96, 4000), axis=0),
     "64-bit offsets": lambda: rf.sum(np.broadcast_to(empty(8), (2**29, 8)), 0),
+    "crossed layouts": lambda: rf.reduce(
+        (empty(398, 1084, 8).transpose(2, 0, 1), empty(8, 398, 1084)), AFFINE, (0, 1)
+    ),
+    "widening scan": lambda: rf.cumulative_sum(empty(1 << 24), out=empty(1 << 24, dtype=complex)),
+    "long bags": lambda: rf.embedding_bag(empty(9, 64), empty(2, 5000, dtype=int), mode="max"),
 }
 
 
-def main(backend, architecture, warp):
+def compile_for(backend, architecture, warp):
     architecture = int(architecture) if architecture.isdecimal() else architecture
     driver = CompilingDriver(GPUTarget(backend, architecture, int(warp)))
     devices.BACKENDS[HOST] = GpuBackend(driver)
+    return driver
+
+
+def drawn_layouts(backend, architecture, warp, seeds):
+    compile_for(backend, architecture, warp)
+    for seed in seeds:
+        print("seed", seed, flush=True)
+        draw_call(seed)()
+
+
+def main(backend, architecture, warp):
+    driver = compile_for(backend, architecture, warp)
     for name, call in (WIDE | OTHERS).items():
         driver.kernels.clear()
         call()

@@ -1,11 +1,15 @@
 """The plans that a GPU keeps for large inputs, on inputs small enough for the interpreter."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import references
 import test_reductions
 import torch
 from devices import BF16, assert_close, assert_same_bits, draw, host, wide
+from large_layouts import AFFINE
+from test_processes import finish, start
 from test_reductions import check
 
 import rowfold as rf
@@ -130,3 +134,34 @@ def test_wide_rows_that_are_read_twice_may_be_overwritten(gpu, random):
     target = gpu(x.copy())
     rf.layer_norm(target, gpu(weight), gpu(bias), out=target)
     assert_close(target, references.norm("layer_norm", x, weight, bias), BF16, ulps=6)
+
+
+def test_ordered_monoid_of_crossed_layouts(gpu, random):
+    rows, columns = gpu.size((398, 1084), (70, 12))
+    a = random.choice(np.float32([-1, 1]), (rows, columns, 8)).transpose(2, 0, 1)
+    b = random.integers(-3, 4, a.shape).astype(np.float32)
+    expected = np.zeros(columns)
+    for factor, term in zip(a.reshape(-1, columns), b.reshape(-1, columns), strict=True):
+        expected = expected * factor + term
+    assert_close(rf.reduce((gpu(a), gpu(b)), AFFINE, (0, 1))[1], expected, ulps=0)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_scan_whose_results_pass_through_shared_memory_in_parts(gpu, random, reverse):
+    order = slice(None, None, -1 if reverse else 1)
+    x = random.integers(-3, 4, 40_001).astype(np.float32)
+    out = rf.cumulative_sum(gpu(x), reverse=reverse, out=gpu(np.zeros(x.shape, complex)))
+    assert_close(out, np.cumsum(x[order])[order], ulps=0)
+
+
+@pytest.mark.parametrize(
+    ("target", "seeds"), [("cuda 89 32", range(10)), ("hip gfx942 64", range(10, 15))]
+)
+def test_drawn_layouts_compile(target, seeds):
+    pytest.importorskip("triton")
+    code = f"""
+        sys.path.append({str(Path(__file__).parent)!r})
+        import cross_compile
+        cross_compile.drawn_layouts(*{target.split()}, {seeds})
+    """
+    finish(start(code))

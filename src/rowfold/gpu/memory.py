@@ -16,6 +16,8 @@ from rowfold.planning.arguments import Operand
 from rowfold.planning.emitter import Cursor, Run, is_fixed
 
 WIDEST_ACCESS = 16
+# A block has 99 KB of shared memory on sm_86 and sm_89, and 64 KB on gfx942.
+_NVIDIA_TILE_BYTES, _TILE_BYTES = 1 << 16, 1 << 15
 
 
 class Upto(NamedTuple):
@@ -65,7 +67,9 @@ class Memory(Statements):
         vector = min(self.run, max(run.alignment // run.dtype.itemsize, 1)) if step == "1" else 1
         width = vector
         if isinstance(mask, Upto):
-            width = self.run  # Triton reads a wide tile in memory order and then deals it out
+            # Triton reads a wide tile in memory order and then deals it out, in shared memory.
+            room = _NVIDIA_TILE_BYTES if self.is_nvidia else _TILE_BYTES
+            width = min(self.run, room // (self.threads * run.dtype.itemsize))
 
         def flags(n: int) -> str:
             if not isinstance(mask, Upto):

@@ -175,7 +175,7 @@ def _state(k: Gpu, work: Arguments, places: list[list[Value]]) -> State:
     if walk.bulk_loads:
         shortest = tree(functools.partial(primitive, "minimum"), [count for _, count in whole])
         if work.ragged and teams.count > 1:
-            shortest = -k.largest(-shortest)
+            shortest = -k.largest(k.spread(-shortest))  # a scalar, if there is one chunk
         runs = shortest // work.reduced.run - int(work.unaligned is not None)
         bulk = primitive("maximum", runs, 0) & -(teams.size * walk.bulk_loads)
         absorb(0, bulk, walk.bulk_loads, walk.bulk_loads)

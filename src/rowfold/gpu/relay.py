@@ -97,10 +97,10 @@ class Relay(NamedTuple):
 def _wait_for(k: Gpu, pointers: list[str], wanted: Value) -> State:
     words = k.variable(*[k.spread(k.constant(0, UINT64))] * len(pointers))
     waiting = k.variable(k.constant(True, BOOL))
+    # For AMD, Triton before 3.9 drops `volatile`, and the loop could spin on a cached word.
+    fresh = "volatile=True" if k.is_nvidia else "cache_modifier='.cv'"
     with k.repeat_while(waiting):
-        loads = (
-            f"tl.load({pointer}, {wanted.ref}, {_READY}, volatile=True)" for pointer in pointers
-        )
+        loads = (f"tl.load({pointer}, {wanted.ref}, {_READY}, {fresh})" for pointer in pointers)
         seen = [k.let(UINT64, load) for load in loads]
         words.set(seen)
         waiting.set([k.any((tree(lambda a, b: a & b, seen) >> 32).astype(UINT32) == 0)])
