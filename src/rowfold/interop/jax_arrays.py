@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
+from rowfold.interop.devices import backend_for
 from rowfold.interop.dispatch import map_arrays
-from rowfold.interop.libraries import Library, Redirecting
-
-# JAX cannot see our kernels, and might reuse an input's memory while one is still reading it.
-_in_use: deque[tuple[Any, list[Any]]] = deque()
+from rowfold.interop.libraries import Library, Redirecting, device_of
 
 
 def library_for(kind: type) -> Library:
@@ -48,7 +45,8 @@ def handle(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str
     args, kwargs = map_arrays(lend, _is_jax, (args, kwargs))
     result = function(*args, **kwargs)
     if lent:
-        _hold(lent)
+        # JAX cannot see our kernels, and might reuse an input's memory while one still reads it.
+        backend_for(device_of(lent[0])).driver.hold(lent)  # type: ignore[arg-type, attr-defined]
     if kwargs.get("out") is not None:
         return result
     if lent:
@@ -60,11 +58,3 @@ def handle(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str
         lambda v: isinstance(v, np.ndarray | np.generic),
         result,
     )
-
-
-def _hold(tensors: list[Any]) -> None:
-    import torch
-
-    while _in_use and _in_use[0][0].query():
-        _in_use.popleft()
-    _in_use.append((torch.accelerator.current_stream(tensors[0].device).record_event(), tensors))

@@ -1,0 +1,98 @@
+"""How long memory lives around graphs and other libraries' allocators. These need a real GPU."""
+
+import numpy as np
+import pytest
+import torch
+from devices import assert_close, assert_same_bits
+from test_processes import finish, start
+from test_rows import GOLDEN
+
+import rowfold as rf
+
+
+def gradient_of_rows(x):
+    sums = np.zeros((64, 256))
+    np.add.at(sums, np.arange(65_536) % 64, x.reshape(-1, 256))
+    return sums
+
+
+# A call on 2**24 values that needs a temporary, and its result by NumPy.
+WITH_TEMPORARIES = {
+    "scan scratch": (lambda x, ids, out: rf.cumulative_sum(x, out=out), np.cumsum),
+    "partial sums": (lambda x, ids, out: rf.sum(x, out=out), np.sum),
+    "uploaded ids": (
+        lambda x, ids, out: rf.embedding_bag(x.reshape(-1, 256), [[5, 1], [7]], out=out),
+        lambda x: np.float32([[0, 1, 0, 0, 0, 1, 0, 0], [0] * 7 + [1]]) @ x[:2048].reshape(8, 256),
+    ),
+    "copied ids": (
+        lambda x, ids, out: rf.embedding_bag(x.reshape(-1, 256), ids.reshape(8, -1).T, out=out),
+        lambda x: 8 * x.reshape(-1, 256)[np.arange(8192) % 64],
+    ),
+    "sorted ids": (
+        lambda x, ids, out: rf.get_rows_backward(x.reshape(-1, 256), ids, 64, out=out),
+        gradient_of_rows,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WITH_TEMPORARIES)
+def test_replays_of_a_cupy_graph_leave_later_arrays_alone(cuda, random, name):
+    cupy = pytest.importorskip("cupy")
+    call, reference = WITH_TEMPORARIES[name]
+    values = random.integers(-1, 2, 1 << 24).astype(np.float32)
+    pool = cupy.cuda.MemoryPool()
+    with cupy.cuda.using_allocator(pool.malloc), cupy.cuda.Stream(non_blocking=True) as stream:
+        x, ids = cupy.zeros(1 << 24, np.float32), cupy.asarray(np.arange(65_536) % 64)
+        out = call(x, ids, None)
+        stream.begin_capture()
+        call(x, ids, out)
+        graph = stream.end_capture()
+        later = []
+        while pool.free_bytes() and len(later) < 20_000:  # take all that went back to the pool
+            later.append(cupy.full(512, 7, np.uint8))
+        for sign in (1, -1):
+            x.set(sign * values)
+            graph.launch(stream)
+            assert_close(out.get(), reference(sign * values), ulps=0)
+        assert all((array.get() == 7).all() for array in later)
+
+
+def test_a_torch_graph_keeps_its_uploaded_ids(cuda):
+    table, graph = torch.arange(8.0, device="cuda")[:, None], torch.cuda.CUDAGraph()
+    rf.get_rows(table, [5, 1])
+    with torch.cuda.graph(graph):
+        rows = rf.get_rows(table, [5, 1])
+    for _ in range(4):
+        rf.get_rows(table, [2, 3])
+        rf.synchronize()
+    graph.replay()
+    assert rows.tolist() == [[5], [1]]
+
+
+def test_first_use_of_a_codebook_under_reduce_overhead(cuda, tmp_path):
+    np.save(tmp_path / "raw.npy", GOLDEN["IQ2_XS.raw"])
+    code = f"""
+        import torch
+        table = rf.QuantizedTensor(np.load("{tmp_path}/raw.npy"), "IQ2_XS").to("cuda")
+        lookup = torch.compile(lambda ids: rf.get_rows(table, ids) * 2, mode="reduce-overhead")
+        rows = [lookup(torch.tensor([n], device="cuda")).cpu() for n in range(4)]
+        np.save("{tmp_path}/rows.npy", torch.cat(rows).numpy())
+        assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+        lookup(torch.tensor([-1], device="cuda"))
+        try:
+            rf.synchronize()
+        except IndexError:
+            print("alarm")
+    """
+    assert "alarm" in finish(start(code))
+    assert_same_bits(np.load(tmp_path / "rows.npy"), GOLDEN["IQ2_XS.f32"][:4] * 2)
+
+
+def test_a_jax_input_can_be_donated_after_synchronize(cuda):
+    jax = pytest.importorskip("jax")
+    x = jax.numpy.ones((300, 70))
+    address, y = x.unsafe_buffer_pointer(), rf.sum(x, 1)
+    rf.synchronize()
+    doubled = jax.jit(lambda v: v * 2, donate_argnums=0)(x)
+    assert x.is_deleted() and doubled.unsafe_buffer_pointer() == address
+    assert_close(np.asarray(y), np.full(300, 70), ulps=0)
