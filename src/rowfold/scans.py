@@ -113,7 +113,8 @@ def linear_recurrence(
     """
     if a is None:
         raise TypeError("a: got None, expected an array or a number")
-    return call(_plan_recurrence, [b, a, reset, initial, out], (axis, reverse))
+    options = (axis, reverse, type(a) is complex, type(initial) is complex)
+    return call(_plan_recurrence, [b, a, reset, initial, out], options)
 
 
 def pull_back(op: Operator, x: Array, grad: Array, axis: int, reverse: bool) -> Array:
@@ -122,11 +123,17 @@ def pull_back(op: Operator, x: Array, grad: Array, axis: int, reverse: bool) -> 
 
 
 def scanned_axis(axis: Any, rank: int) -> int:
+    """A 0-d array counts as one element along axis 0."""
+    rank = rank or 1
     if axis is None and rank != 1:
         raise ValueError(f"axis: got None, which needs 1-D input, but the input has {rank} axes")
     if isinstance(axis, tuple):
         raise TypeError(f"axis: got {axis}, expected one int")
     return checked_axes(axis, rank)[0]
+
+
+def _at_least_1d(view: View) -> View:
+    return view if view.shape else view.inserted(0)
 
 
 def _value_and_index(winner: Winner, state: State) -> tuple[Any, ...]:
@@ -139,9 +146,11 @@ def _plan_builtin(
     axis: Any, reverse: bool, *ends: bool,
 ) -> Any:  # fmt: skip
     fold = op.fold((x.dtype,), None if dtype is None else as_dtype(dtype, "dtype"))
+    if fold.unguarded and job.tries_unguarded():
+        fold = fold.unguarded
     if not indices:
         return _plan(job, fold, [x], [out], axis, reverse, *ends)[0]
-    places = positions(x.shape, [scanned_axis(axis, len(x.shape))])
+    places = positions(x.shape or (1,), [scanned_axis(axis, len(x.shape))])
     (values,) = fold.results
     state = UINT8 if values == BOOL else computed(values)
     winner = Winner(state, places.dtype, op is monoids.MAXIMUM, last=not reverse)
@@ -179,8 +188,8 @@ def _plan(
         raise ValueError(
             "include_initial: given together with exclusive, expected only one of them"
         )
-    x, axis = inputs[0], scanned_axis(axis, len(inputs[0].shape))
-    length = x.shape[axis]
+    inputs, axis = [*map(_at_least_1d, inputs)], scanned_axis(axis, len(inputs[0].shape))
+    x, length = inputs[0], inputs[0].shape[axis]
     shape = (*x.shape[:axis], length + (1 if include_initial else 0), *x.shape[axis + 1 :])
     results = targets = [
         job.result(shape, d, out, None, x) for d, out in zip(fold.results, outs, strict=True)
@@ -201,22 +210,26 @@ def _plan(
     return results
 
 
-def _recurrence_type(*views: View) -> DType:
-    """NumPy's promotion, in which Python numbers are weak; bfloat16 stays unless it meets more."""
+def _recurrence_type(views: list[View], is_complex: bool) -> DType:
+    """NumPy's promotion, in which Python numbers are weak; bfloat16 stays unless it meets more.
+
+    `is_complex` stands for a Python complex number among the arguments. Integers widen as in a sum.
+    """
     strong = {view.dtype for view in views if not view.weak}
-    weak = [0.0 if view.dtype.kind == "f" else 0 for view in views if view.weak]
-    if len(strong) == 1 and computed(*strong).kind in "fc":
+    weak = [0.0 if view.dtype.kind == "f" else 0 for view in views if view.weak] + [0j] * is_complex
+    if len(strong) == 1 and computed(*strong).kind in "fc" and not is_complex:
         return strong.pop()
-    dtype = np.result_type(*map(computed, strong), *weak)
-    return INT64 if dtype == BOOL else dtype
+    return monoids.summed_type(np.result_type(*map(computed, strong), *weak))
 
 
 def _plan_recurrence(
     job: Job, b: View, a: View, reset: View | None, initial: View | None, out: View | None,
-    axis: Any, reverse: bool,
+    axis: Any, reverse: bool, weak_a: bool, weak_initial: bool,
 ) -> View:  # fmt: skip
+    b = _at_least_1d(b)
     axis, inputs = scanned_axis(axis, len(b.shape)), [b, a.broadcast(b.shape, "a")]
-    dtype = _recurrence_type(b, a, *([initial] if initial else []))
+    typed = [b, None if weak_a else a, None if weak_initial else initial]
+    dtype = _recurrence_type([view for view in typed if view], weak_a or weak_initial)
     if reset is not None:
         if reset.dtype != BOOL:
             raise TypeError(f"reset: got dtype {reset.dtype}, expected bool")
@@ -227,7 +240,8 @@ def _plan_recurrence(
         steps = positions(b.shape, [axis])
         inputs += [outside, steps.flipped(axis) if reverse else steps]
     result = job.result(b.shape, dtype, out, None, b)
-    affine = Affine(computed(dtype), reset is not None, initial is not None)
+    guarded = dtype.kind in "iu" or not job.tries_unguarded()
+    affine = Affine(computed(dtype), reset is not None, initial is not None, guarded)
     (job.stage.scan if job.stage else plan_scan)(
         job, affine, bound(Affine.offset, affine), inputs, [result], axis, reverse
     )

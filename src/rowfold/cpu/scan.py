@@ -15,7 +15,7 @@ import numpy as np
 
 from rowfold.cpu.emitter import LANES, lesser
 from rowfold.cpu.memory import Cpu, Stack
-from rowfold.cpu.reduce import panel_vectors
+from rowfold.cpu.reduce import panel_vectors, sweep_row
 from rowfold.cpu.relay import Relay, plan_relay
 from rowfold.cpu.tasks import (
     TASK_BYTES,
@@ -61,7 +61,7 @@ class Arguments(NamedTuple):
 
     @property
     def rounds(self) -> bool:
-        return self.statistic.for_long_runs() != self.statistic
+        return self.statistic.absorbs_small_terms
 
     def open(self, indices: Sequence[Value]) -> tuple[Cursor, Value]:
         """All operands at the start of the chunk, and its length."""
@@ -146,7 +146,7 @@ class _Lanes:
         shift = self._gap
         while shift < self._span:
             earlier = [self._moved(state, (_ORDER - shift) % LANES) for state in states]
-            combined = map(self._statistic.combine, earlier, states)
+            combined = map(self._statistic.combine_few, earlier, states)
             states = tuple(
                 self._beyond(shift, *pair) for pair in zip(combined, states, strict=True)
             )
@@ -162,12 +162,14 @@ class _Lanes:
 
 def scan_rows(k: Cpu, task: Value, tiling: Tiling, work: Arguments) -> None:
     statistic, lanes = work.statistic, _Lanes(k, work)
-    combine, nothing = statistic.combine, k.identity(statistic)
-    unroll = 4 if len(nothing) <= 2 else 2
+    combine, few, nothing = statistic.combine, statistic.combine_few, k.identity(statistic)
+    unroll = 4 if statistic.tuning_size <= 2 else 2
 
-    def before(cursor: Cursor, length: Value, chunk: Value) -> State:
-        if work.relay is None:
-            return nothing
+    def total_of_stretch(cursor: Cursor, count: Value) -> State:
+        """In every lane, the total of that lane's sequence."""
+        if work.interleaved == 1:
+            spread = sweep_row(k, statistic, cursor.part(0, len(work.inputs)), [count])
+            return lanes.totals(*lanes.prefixes(spread))
         total = k.variable(*nothing)
 
         def absorb(starts: list[Value], mask: Value | None) -> None:
@@ -175,11 +177,18 @@ def scan_rows(k: Cpu, task: Value, tiling: Tiling, work: Arguments) -> None:
             states = states if statistic.commutative else [lanes.totals(*lanes.prefixes(*states))]
             total.set(combine(total.get(), tree(combine, states)))
 
-        along(k, length, 8 if statistic.commutative else 1, absorb, lanes.used)
+        along(k, count, 8 if statistic.commutative else 1, absorb, lanes.used)
+        return lanes.totals(*lanes.prefixes(total.get())) if statistic.commutative else total.get()
+
+    def before(cursor: Cursor, length: Value, chunk: Value) -> State:
+        if work.relay is None:
+            return nothing
+        total = k.variable(*nothing)
+        with k.loop(0, length, _STRETCH * lanes.used) as first:
+            count = lesser(_STRETCH * lanes.used, length - first)
+            total.set(combine(total.get(), total_of_stretch(cursor.moved(-1, first), count)))
         held = Stack(k, [part.dtype for part in nothing], 1)
-        held[0] = (
-            lanes.totals(*lanes.prefixes(total.get())) if statistic.commutative else total.get()
-        )
+        held[0] = total.get()
         work.relay.exchange(k, task, chunk, statistic, held, 1)
         return held[0]
 
@@ -194,15 +203,14 @@ def scan_rows(k: Cpu, task: Value, tiling: Tiling, work: Arguments) -> None:
             def emit(starts: list[Value], mask: Value | None) -> None:
                 places = [cursor.moved(-1, first + start) for start in starts]
                 scanned = lanes.prefixes(*(work.lift(k, place, -1, mask) for place in places))
-                for place, prefixes in zip(places, scanned, strict=True):
+                for n, (place, prefixes) in enumerate(zip(places, scanned, strict=True)):
                     state, earlier = prefixes, carry.get()
                     if not work.span:
-                        carry.set(combine(earlier, lanes.totals(state)))
-                        state = combine(earlier, state)
+                        upkeep = n % 2 or n == len(places) - 1  # it lengthens the carry's chain
+                        carry.set((combine if upkeep else few)(earlier, lanes.totals(state)))
+                        state = few(earlier, state)
                     state = lanes.delayed(state, earlier) if work.exclusive else state
-                    work.write(
-                        k, place, -1, combine(base.get(), state) if two_levels else state, mask
-                    )
+                    work.write(k, place, -1, few(base.get(), state) if two_levels else state, mask)
 
             along(k, lesser(stretch, length - first), unroll, emit, lanes.used)
             if two_levels:
@@ -231,9 +239,9 @@ def scan_columns(k: Cpu, task: Value, tiling: Tiling, work: Arguments) -> None:
                             vector, column = starts[0] // LANES, panel.moved(-2, starts[0])
                             places = [column.moved(-1, row + n) for n in range(rows)]  # noqa: B023
                             lifted = [work.lift(k, place, -2, mask) for place in places]
-                            states = list(
-                                accumulate(lifted, statistic.combine, initial=carries[vector])
-                            )
+                            few = statistic.combine_few
+                            states = list(accumulate(lifted[:-1], few, initial=carries[vector]))
+                            states.append(statistic.combine(states[-1], lifted[-1]))
                             carries[vector] = states[-1]
                             for place, state in zip(
                                 places, states[not work.exclusive :], strict=False
@@ -252,7 +260,7 @@ def scan_columns(k: Cpu, task: Value, tiling: Tiling, work: Arguments) -> None:
                 k,
                 place,
                 -2,
-                statistic.combine(bases[vector], state) if work.rounds else state,
+                statistic.combine_few(bases[vector], state) if work.rounds else state,
                 mask,
             )
 

@@ -32,6 +32,7 @@ _RULES: dict[Any, Callable[..., Sequence[Scalar]]] = {
     "sub": lambda g, y, a, b: (g, -g),
     "mul": lambda g, y, a, b: (g * b, g * a),
     "div": lambda g, y, a, b: (g / b, -g * y / b),
+    "rem": lambda g, y, a, b: (g, -g * nearest_integer((a - y) / b)),
     "fma": lambda g, y, a, b, c: (g * b, g * a, g),
     "neg": lambda g, y, a: (-g,),
     "abs": lambda g, y, a: (g * sign(a),),
@@ -69,6 +70,7 @@ def gradient(formula: Formula, which: int, grad: Value, *args: Scalar) -> Scalar
             shares = rule(grads[number], values[number], *(values[arg] for arg in node.args))
             for arg, share in zip(node.args, shares, strict=True):
                 if share is not None and nodes[arg].dtype.kind == "f":
-                    share = share.astype(nodes[arg].dtype)
+                    # A branch that was not taken, or a saturated one, may have an infinite slope.
+                    share = select(grads[number] == 0, 0, share).astype(nodes[arg].dtype)
                     grads[arg] = grads[arg] + share if arg in grads else share
     return grad.scope.constant(0, grad.dtype)

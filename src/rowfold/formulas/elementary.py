@@ -5,12 +5,13 @@ Each takes float32 or float64 values of one type and is right to a few units in 
 
 import math
 from collections.abc import Sequence
+from fractions import Fraction
 from functools import cache
 
 import numpy as np
 
 from rowfold.dtypes import FLOAT32, signed
-from rowfold.formulas.values import Scalar, Value, copysign, fma, nearest_integer, select
+from rowfold.formulas.values import Scalar, Value, copysign, fma, nearest_integer, primitive, select
 
 # ln 2 in two parts; the first is short, so that its product with any exponent is exact.
 _LN2_HEAD = 0.693145751953125
@@ -36,6 +37,40 @@ def power_of_two(exponent: Value) -> Value:
     dtype = np.dtype(f"f{exponent.dtype.itemsize}")
     info = np.finfo(dtype)
     return ((exponent + (info.maxexp - 1)) << info.nmant).view(dtype)
+
+
+def _exponent_field(size: Value) -> tuple[Value, Value]:
+    """What lifts a subnormal `size` into the normal range, or 1; and its biased exponent then."""
+    info, bits = np.finfo(size.dtype), signed(size.dtype.itemsize)
+    lift = select(abs(size) < float(info.tiny), size.dtype.type(2.0**info.nmant), 1)
+    field = (size * lift).view(bits) >> info.nmant & (2 * info.maxexp - 1)
+    return lift, primitive("minimum", field, 2 * info.maxexp - 3)  # so that its inverse is normal
+
+
+def exponent_of(size: Value) -> Value:
+    """About log2 of a magnitude, as a whole float. It is finite for zero and infinity too."""
+    info, (lift, field) = np.finfo(size.dtype), _exponent_field(size)
+    shift = size.dtype.type(2.0**info.nmant)  # a float whose lowest bit counts ones
+    biased = (field | shift.view(field.dtype)).view(size.dtype)
+    zero = shift + (info.maxexp - 1)
+    return biased - select(lift == 1, zero, zero + info.nmant)
+
+
+def mantissa_of(x: Value, size: Value) -> Value:
+    """x / 2 ** exponent_of(size)."""
+    lift, field = _exponent_field(size)
+    return x * lift * power_of_two((np.finfo(x.dtype).maxexp - 1) - field)
+
+
+def ldexp(x: Value, whole: Value) -> Value:
+    """x * 2 ** whole. Three factors reach from the least subnormal to infinity."""
+    info, bits = np.finfo(x.dtype), signed(x.dtype.itemsize)
+    limit, shift = 3.0 * (info.maxexp - 4), 1.5 * 2.0**info.nmant
+    whole = primitive("minimum", primitive("maximum", whole, -limit), limit)
+    third = fma(whole, 1 / 3, shift)
+    rest = fma(third - shift, -2, whole) + shift
+    a, b = (power_of_two(shifted.view(bits)) for shifted in (third, rest))  # `shift` drops out
+    return x * a * a * b
 
 
 def _split_exp(x: Value, tail: Value | None = None) -> tuple[Value, Value]:
@@ -95,7 +130,7 @@ def tanh(x: Value) -> Value:
     return copysign(grown / (grown + 2), x)
 
 
-def _split_log(x: Value) -> tuple[Value, Value]:
+def _split_log(x: Value, for_power: bool = False) -> tuple[Value, Value]:
     """log x as a head and a small tail, for finite x > 0."""
     info, bits = np.finfo(x.dtype), signed(x.dtype.itemsize)
     subnormal = x < float(info.tiny)
@@ -109,10 +144,18 @@ def _split_log(x: Value) -> tuple[Value, Value]:
     s_tail = fma(-s, f, fma(s, -2, f)) * inverse
     square = s * s
     series = [2 / (2 * n + 3) for n in range(_by_precision(x, 5, 11))]
-    tail = fma(s * square, _polynomial(square, series), fma(square, 2, 2) * s_tail)
+    cube, tail = s * square, fma(square, 2, 2) * s_tail
     head = fma(whole, _LN2_HEAD, 2 * s)
     lost = fma(whole, _LN2_HEAD, -head) + 2 * s
-    return head, fma(whole, _LN2_TAIL, tail + lost)
+    if not for_power:
+        return head, fma(whole, _LN2_TAIL, fma(cube, _polynomial(square, series), tail) + lost)
+    # A large exponent magnifies the rounding of the cubic term, so that goes into the head too.
+    weight = float(x.dtype.type(series[0]))
+    higher = _polynomial(square, [float(Fraction(2, 3) - Fraction(weight)), *series[1:]])
+    cube_tail = fma(s, fma(s, s, -square), fma(s, square, -cube))
+    tail = fma(cube, higher, fma(cube_tail, weight, tail))
+    total = fma(cube, weight, head)
+    return total, fma(whole, _LN2_TAIL, tail + (lost + fma(cube, weight, head - total)))
 
 
 def _log_or_special(x: Value, ordinary: Value) -> Value:
@@ -144,7 +187,7 @@ def log1p(x: Value) -> Value:
 
 def pow(x: Value, y: Value) -> Value:
     size = abs(x)
-    head, tail = _split_log(size)
+    head, tail = _split_log(size, for_power=True)
     logarithm = _log_or_special(size, head + tail)
     product = y * logarithm
     result = exp(product, fma(y, (head - logarithm) + tail, fma(y, logarithm, -product)))

@@ -5,17 +5,18 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rowfold.dtypes import BOOL, FLOAT64, INT64, UINT8, UINT64, DType, computed, real_part
+from rowfold.dtypes import BOOL, FLOAT32, FLOAT64, INT64, UINT8, UINT64, DType, computed, real_part
 from rowfold.formulas import elementary
 from rowfold.formulas.casts import cast
 from rowfold.formulas.complexes import choose, flatten, unflatten
 from rowfold.formulas.math import expand, isnan, maximum, minimum, sqrt
+from rowfold.formulas.products import ScaledProduct
 from rowfold.formulas.scaled import Exponentials, WholePowers
 from rowfold.formulas.statistics import (
     Both,
@@ -41,6 +42,7 @@ class Fold(NamedTuple):
     results: tuple[DType, ...]
     needs_elements: bool = False  # there is no result for an empty axis
     steady: bool = False
+    unguarded: Fold | None = None  # a cheaper form, see `Job.tries_unguarded`
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,7 @@ class Combined(Statistic):
     dtypes: tuple[DType, ...]
     start: tuple[bytes, ...]  # the identity, in a form in which NaN equals itself
     in_any_order: bool
+    may_add: bool = False  # nothing is known of a user's function
 
     @staticmethod
     def of(function: Function, identity: Sequence[Any], commutative: bool = True) -> Combined:
@@ -64,6 +67,10 @@ class Combined(Statistic):
     @property
     def identity(self) -> tuple[Any, ...]:
         return flatten(np.frombuffer(b, d)[0] for b, d in zip(self.start, self.dtypes, strict=True))
+
+    @property
+    def absorbs_small_terms(self) -> bool:
+        return self.may_add and FLOAT32 in map(real_part, self.dtypes)
 
     def lift(self, *values: Scalar) -> State:
         return flatten(map(cast, values, self.dtypes))
@@ -100,6 +107,14 @@ def adding(dtype: DType) -> Fold:
     state = computed(dtype)
     sums = Sums(bound(_parts), (real_part(state),) * (2 if dtype.kind == "c" else 1))
     return Fold(sums, bound(scalars, (state,)), (dtype,), (dtype,))
+
+
+def _multiplying(dtype: DType) -> Fold:
+    plain = simple(operator.mul, 1, dtype)
+    if dtype.kind in "biu":
+        return plain
+    product = ScaledProduct.of(computed(dtype))
+    return Fold(product, bound(ScaledProduct.value, product), (dtype,), (dtype,), unguarded=plain)
 
 
 def bound_of(dtype: DType, largest: bool) -> Any:
@@ -255,7 +270,8 @@ def _users_fold(
             raise TypeError(f"op: its identity {part} does not fit the elements' dtype {dtype}")
         start.append(dtype.type(part))
     results = tuple(e if computed(e) == s else s for e, s in zip(elements, state, strict=True))
-    return Fold(Combined.of(formula, start, commutative), bound(scalars, state), elements, results)
+    statistic = replace(Combined.of(formula, start, commutative), may_add=True)
+    return Fold(statistic, bound(scalars, state), elements, results)
 
 
 class Operator(Monoid):
@@ -301,7 +317,7 @@ def _bitwise(name: str, function: Callable[..., Scalar], all_ones: bool, **rules
 _TRUTH: dict[str, Any] = {"kinds": "b", "result": lambda dtype: BOOL}
 
 ADD = Operator("add", adding, result=summed_type)
-MULTIPLY = Operator("multiply", lambda dtype: simple(operator.mul, 1, dtype), result=summed_type)
+MULTIPLY = Operator("multiply", _multiplying, result=summed_type)
 MINIMUM = Operator("minimum", _extreme(largest=False))
 MAXIMUM = Operator("maximum", _extreme(largest=True))
 LOGADDEXP = Operator("logaddexp", _log_sum_exp, "f", floating_type)

@@ -9,7 +9,7 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from rowfold.dtypes import BOOL, FLOAT64, INT32, INT64, UINT8, DType, computed, real_part
+from rowfold.dtypes import BOOL, FLOAT16, FLOAT64, INT32, INT64, UINT8, DType, computed, real_part
 from rowfold.formulas import elementary
 from rowfold.formulas.casts import cast
 from rowfold.formulas.complexes import choose, flatten, hypot, unflatten
@@ -27,7 +27,7 @@ from rowfold.formulas.monoids import (
     simple,
 )
 from rowfold.formulas.scaled import Moments, Powers, WholePowers, unscaled
-from rowfold.formulas.statistics import Both, Element, Prepared, State, Statistic, Sums
+from rowfold.formulas.statistics import Both, Element, Prepared, Product, State, Statistic, Sums
 from rowfold.formulas.tracing import Bound, bound
 from rowfold.formulas.values import Scalar, Value, select
 
@@ -52,7 +52,8 @@ def _ignoring_extras(finish: Bound, state: State, *extras: Value) -> tuple[Scala
 
 
 def plain(fold: Fold) -> Fold:
-    return fold._replace(finish=bound(_ignoring_extras, fold.finish))
+    unguarded = fold.unguarded and plain(fold.unguarded)
+    return fold._replace(finish=bound(_ignoring_extras, fold.finish), unguarded=unguarded)
 
 
 def of_operator(op: Monoid, request: Request) -> Fold:
@@ -85,25 +86,70 @@ def counting(dtype: DType) -> Statistic:
     return _of(_one, ADD.fold((dtype,), dtype).statistic)
 
 
-def _quotient(
-    dtype: DType, total: DType, counted: bool, state: State, count: Value, *_: Value
-) -> Any:
-    (summed,) = unflatten(state, [total])
-    wide = summed if summed.dtype.kind in "fc" else summed.astype(FLOAT64)
-    divisor = (state[-1] if counted else count).astype(real_part(wide.dtype))
-    return (cast(wide / divisor, computed(dtype)),)
+_HEADROOM = 2.0**48  # more than any count of elements
+
+
+class _GuardedSums(Sums):
+    """Each sum is followed by a copy that is scaled down, and serves where the plain one overflows."""
+
+    @property
+    def tuning_size(self) -> int:
+        return len(self.dtypes) // 2
+
+
+def _plain_and_scaled(x: Scalar, *_: Value) -> tuple[Any, ...]:
+    down = x.scope.constant(1 / _HEADROOM, real_part(x.dtype))
+    return tuple(term for part in flatten([x]) for term in (part, Product(part, down)))
+
+
+def _guarded_mean(sums: State, count: Value) -> State:
+    def mean(plain: Value, scaled: Value) -> Value:
+        fits = abs(plain) < math.inf
+        quotient = select(fits, plain, scaled) / count.astype(plain.dtype)
+        return select(fits, quotient, quotient * _HEADROOM)
+
+    return tuple(map(mean, sums[::2], sums[1::2]))
+
+
+def _halves(x: Value, *_: Value) -> tuple[Value, Value]:
+    return (x >> 32).astype(INT64), (x & 0xFFFFFFFF).astype(INT64)
+
+
+def _mean_of_halves(sums: State, count: Value) -> State:
+    carry, low = _halves(sums[1])
+    return (((sums[0] + carry).astype(FLOAT64) * 2.0**32 + low) / count,)
+
+
+def _plain_mean(sums: State, count: Value) -> State:
+    wide = (total if total.dtype.kind == "f" else total.astype(FLOAT64) for total in sums)
+    return tuple(total / count.astype(total.dtype) for total in wide)
+
+
+def _mean(divide: Bound, dtype: DType, counted: bool, state: State, count: Value, *_: Value) -> Any:
+    parts = divide(state[:-1], state[-1]) if counted else divide(state, count)
+    return (cast(unflatten(parts, [dtype])[0], computed(dtype)),)
 
 
 def mean(request: Request) -> Fold:
-    dtype = request.floating
-    # Narrow integers add up exactly, and faster, as integers.
-    exact = request.chosen is None and request.dtype.kind in "biu" and request.dtype.itemsize < 8
+    """Integers add up exactly, as integers. Floats may add up to more than their type holds."""
+    dtype, exact = request.floating, request.chosen is None and request.dtype.kind in "biu"
+    wide = request.dtype.itemsize == 8
+    exact &= not wide or request.length < 2**31
     fold = _narrowed(ADD.fold((request.dtype,), None if exact else dtype), request)
-    statistic = fold.statistic
-    if request.selective:
-        statistic = Both(statistic, counting(request.index_type))
-    finish = bound(_quotient, dtype, computed(fold.results[0]), request.selective)
-    return Fold(statistic, finish, fold.elements, (dtype,))
+
+    def of(sums: Statistic, divide: Any) -> Fold:
+        statistic = Both(sums, counting(request.index_type)) if request.selective else sums
+        finish = bound(_mean, bound(divide), dtype, request.selective)
+        return Fold(statistic, finish, fold.elements, (dtype,))
+
+    if exact and wide:
+        return of(Sums(bound(_halves), (INT64, INT64)), _mean_of_halves)
+    unguarded = of(fold.statistic, _plain_mean)
+    if exact or computed(dtype).kind not in "fc" or FLOAT16 in (dtype, request.dtype):
+        return unguarded
+    dtypes = tuple(part.dtype for part in fold.statistic.identity) * 2
+    guarded = of(_GuardedSums(bound(_plain_and_scaled), dtypes), _guarded_mean)
+    return guarded._replace(unguarded=unguarded)
 
 
 def count_nonzero(request: Request) -> Fold:
@@ -126,15 +172,26 @@ def _spread(root: bool, skips_nan: bool, state: State, _: Value, correction: Val
     return (parts[0] if len(parts) == 1 else hypot(*parts) if root else parts[0] + parts[1],)
 
 
+def _head_and_tail(element: Element) -> Element:
+    """A 64-bit integer as the nearest float64, and what that leaves out."""
+    high, low = (half.astype(FLOAT64) for half in _halves(element.values[0]))
+    head = high * 2.0**32 + low
+    return Element((head, (high * 2.0**32 - head) + low), element.valid)
+
+
 def spread(root: bool, skips_nan: bool, request: Request) -> Fold:
     """The variance, or with `root` the standard deviation."""
     dtype = request.floating
     if dtype.kind in "biu":
         raise TypeError(f"dtype: got {dtype}, expected a floating-point type")
     statistic: Statistic = Moments(real_part(computed(dtype)))
+    finish = bound(_spread, root, skips_nan)
+    if request.chosen is None and request.dtype.kind in "iu" and request.dtype.itemsize == 8:
+        statistic = Prepared(Moments(FLOAT64, in_two_parts=True), bound(_head_and_tail))
+        return Fold(statistic, finish, (request.dtype,), (dtype,))
     if dtype.kind == "c":
         statistic = Both(_of(_part, statistic, 0), _of(_part, statistic, 1))
-    return Fold(statistic, bound(_spread, root, skips_nan), (dtype,), (real_part(dtype),))
+    return Fold(statistic, finish, (dtype,), (real_part(dtype),))
 
 
 def _with_mean(finish: Bound, state: State, *extras: Value) -> tuple[Value, ...]:

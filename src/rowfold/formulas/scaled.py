@@ -65,15 +65,24 @@ def _common_exponent(a: Value, b: Value, dtype: DType) -> tuple[Value, Value, Va
     return top, first, second
 
 
+def _with_pivot(tile: Sequence[Element], part: int) -> list[Value]:
+    """The first valid element's value, which also stands in for every one that is ruled out."""
+    pivot: Scalar = 0
+    for element in reversed(tile):
+        pivot = element.keep(element.values[part], pivot)
+    return [pivot, *(element.keep(element.values[part], pivot) for element in tile[1:])]
+
+
 @dataclass(frozen=True)
 class Moments(Statistic):
     """Count, exponent, mean as head plus tail, and the sum of squares about the mean.
 
     The last three are in units of 2 ** exponent. The two-part mean keeps its digits where the
-    spread is tiny beside it.
+    spread is tiny beside it. With `in_two_parts`, an element is a head and a tail too.
     """
 
     dtype: DType
+    in_two_parts: bool = False
 
     @property
     def identity(self) -> tuple[Any, ...]:
@@ -81,20 +90,21 @@ class Moments(Statistic):
         return zero, _lowest_exponent(self.dtype), zero, zero, zero
 
     def summarize(self, tile: Sequence[Element]) -> State:
-        pivot: Scalar = 0
-        for element in reversed(tile):
-            pivot = element.keep(element.values[0], pivot)
-        values = [pivot, *(element.keep(element.values[0], pivot) for element in tile[1:])]
-        exponent = exponent_above(values)
+        pivot, *others = _with_pivot(tile, 0)
+        exponent = exponent_above([pivot, *others])
         scale = unit(exponent)
         head = pivot * scale
-        offsets = [fma(value, scale, -head) for value in values[1:]] or [head - head]
+        offsets = [fma(value, scale, -head) for value in others] or [head - head]
+        if self.in_two_parts:
+            first, *rest = (value * scale for value in _with_pivot(tile, 1))
+            offsets = [a + (b - first) for a, b in zip(offsets, rest or [first], strict=True)]
         flags = [e.valid.astype(self.dtype) for e in tile if e.valid is not None]
         count = total_of([convert(head.scope, len(tile) - len(flags), self.dtype), *flags])
         total = total_of(offsets)
         tail = total * (1 / primitive("maximum", count, 1))
         squares = add_terms([(_ALWAYS, Product(offset, offset)) for offset in offsets], self.dtype)
-        return count, exponent, head, tail, fma(-total, tail, squares)
+        squares = fma(-total, tail, squares)
+        return count, exponent, head, tail + first if self.in_two_parts else tail, squares
 
     def combine(self, left: State, right: State) -> State:
         exponent, a, b = _common_exponent(left[1], right[1], self.dtype)
@@ -113,6 +123,10 @@ class Moments(Statistic):
 class _ScaledSum(Statistic):
     dtype: DType
     total: DType
+
+    @property
+    def absorbs_small_terms(self) -> bool:
+        return self.total != FLOAT64
 
     def for_long_runs(self) -> Statistic:
         return replace(self, total=FLOAT64)

@@ -48,11 +48,29 @@ class Statistic:
         """NumPy scalars, which also give the state its types."""
         raise NotImplementedError
 
+    @property
+    def tuning_size(self) -> int:
+        """The words of state that tuning counts. One that only guards the range adds little work."""
+        return len(self.identity)
+
+    @property
+    def absorbs_small_terms(self) -> bool:
+        """Whether they are lost beside a large state, so that a scan must add in two levels."""
+        return False
+
     def lift(self, *values: Scalar) -> State:
         raise NotImplementedError
 
     def combine(self, left: State, right: State) -> State:
         raise NotImplementedError
+
+    def combine_few(self, left: State, right: State) -> State:
+        """`combine` without the upkeep that bounds a state, which up to 64 states can do without."""
+        return self.combine(left, right)
+
+    def advance(self, prefix: State, element: Element) -> State:
+        """One step of a scan from the start of its line. Nothing is ever put before the result."""
+        return self.combine_few(prefix, self.summarize([element]))
 
     def summarize(self, tile: Sequence[Element]) -> State:
         """The state of a few elements held in registers, for which there may be a cheaper way."""
@@ -77,6 +95,14 @@ class _Wrapper(Statistic):
     @property
     def identity(self) -> tuple[Any, ...]:
         return self.inner.identity
+
+    @property
+    def tuning_size(self) -> int:
+        return self.inner.tuning_size
+
+    @property
+    def absorbs_small_terms(self) -> bool:
+        return self.inner.absorbs_small_terms
 
     def combine(self, left: State, right: State) -> State:
         return self.inner.combine(left, right)
@@ -124,6 +150,9 @@ class Prepared(_Wrapper):
     def summarize(self, tile: Sequence[Element]) -> State:
         return self.inner.summarize([self.prepare(element) for element in tile])
 
+    def combine_few(self, left: State, right: State) -> State:
+        return self.inner.combine_few(left, right)
+
     def for_long_runs(self) -> Statistic:
         return replace(self, inner=self.inner.for_long_runs())
 
@@ -138,6 +167,14 @@ class Both(Statistic):
     @property
     def identity(self) -> tuple[Any, ...]:
         return self.first.identity + self.second.identity
+
+    @property
+    def tuning_size(self) -> int:
+        return self.first.tuning_size + self.second.tuning_size
+
+    @property
+    def absorbs_small_terms(self) -> bool:
+        return self.first.absorbs_small_terms or self.second.absorbs_small_terms
 
     def parts(self, state: State) -> tuple[State, State]:
         return state[: len(self.first.identity)], state[len(self.first.identity) :]
@@ -170,6 +207,10 @@ class Sums(Statistic):
     @property
     def identity(self) -> tuple[Any, ...]:
         return tuple(dtype.type(0) for dtype in self.dtypes)
+
+    @property
+    def absorbs_small_terms(self) -> bool:
+        return FLOAT32 in self.dtypes
 
     def combine(self, left: State, right: State) -> State:
         return tuple(a + b for a, b in zip(left, right, strict=True))

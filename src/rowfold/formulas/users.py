@@ -66,7 +66,10 @@ def fingerprint(function: Any) -> Hashable | None:
     if names is None:
         return None
     seen = [function.__globals__.get(name, function) for name in names]
-    seen += [cell.cell_contents for cell in function.__closure__ or ()]
+    try:
+        seen += [cell.cell_contents for cell in function.__closure__ or ()]
+    except ValueError:  # a name that is not bound yet, which matters only if it is read
+        return None
     parts: list[Any] = [function.__code__]
     for value in (*seen, *(function.__defaults__ or ())):
         if type(value) is float:

@@ -8,6 +8,7 @@ cast bitcast; `quot` and `rem` truncate, and `minimum` and `maximum` propagate N
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from functools import cache
 from typing import Any, NoReturn
@@ -137,14 +138,14 @@ def fma(a: Scalar, b: Scalar, c: Scalar) -> Value:
 
 
 def _arithmetic(op: str, for_bool: str | None) -> Callable[[Scalar, Scalar], Value]:
-    def operator(a: Scalar, b: Scalar) -> Value:
+    def apply(a: Scalar, b: Scalar) -> Value:
         if promoted_type(a, b) != BOOL:
             return primitive(op, a, b)
         if for_bool is None:
             raise TypeError("cannot subtract booleans in a formula; use ^ or cast them first")
         return primitive(for_bool, a, b)
 
-    return operator
+    return apply
 
 
 def _divide(a: Scalar, b: Scalar) -> Value:
@@ -153,7 +154,7 @@ def _divide(a: Scalar, b: Scalar) -> Value:
 
 
 def _bitwise(op: str) -> Callable[[Scalar, Scalar], Value]:
-    def operator(a: Scalar, b: Scalar) -> Value:
+    def apply(a: Scalar, b: Scalar) -> Value:
         dtype = promoted_type(a, b)
         if dtype.kind not in "biu":
             raise TypeError(f"bit operators need integers or booleans, but got {dtype}")
@@ -169,26 +170,31 @@ def _bitwise(op: str) -> Callable[[Scalar, Scalar], Value]:
         shifted = primitive(op, a, select(fits, count, bits - 1), dtype=dtype)
         return shifted if (op, dtype.kind) == ("shr", "i") else select(fits, shifted, 0)
 
-    return operator
+    return apply
 
 
 def _compare(op: str, a: Scalar, b: Scalar) -> Value:
+    """Integers compare by value, whatever their types."""
     scope, dtype = scope_of(a, b), promoted_type(a, b)
-    if dtype == BOOL:
-        dtype = INT8
-    for arg in (a, b):
-        if type(arg) is int and dtype.kind in "iu":
-            limits = np.iinfo(dtype)
-            dtype = dtype if limits.min <= arg <= limits.max else FLOAT64
-        elif isinstance(arg, Value) and arg.weak and dtype == UINT64:
-            # Against a negative number, any unsigned one compares as 1 does against 0.
-            a, b = (
-                select(arg < 0, int(v is not arg), arg.view(UINT64) if v is arg else v)
-                for v in (a, b)
-            )
-        elif isinstance(arg, Value) and arg.weak and dtype.kind in "iu":
-            dtype = INT64
-    return scope.apply(op, BOOL, convert(scope, a, dtype), convert(scope, b, dtype))
+    if any(promoted_type(arg).kind not in "biu" for arg in (a, b)):
+        return scope.apply(op, BOOL, convert(scope, a, dtype), convert(scope, b, dtype))
+    ranges = [_integer_range(arg) for arg in (a, b)]
+    low, high = min(low for low, _ in ranges), max(high for _, high in ranges)
+    for common in (dtype if dtype.kind in "iu" else INT8, INT64, UINT64):
+        if np.iinfo(common).min <= low and high <= np.iinfo(common).max:
+            return scope.apply(op, BOOL, convert(scope, a, common), convert(scope, b, common))
+    if not (isinstance(a, Value) and isinstance(b, Value)):  # a constant beyond the other's range
+        return scope.constant(getattr(operator, op)(ranges[0][0], ranges[1][0]), BOOL)
+    # Against a negative number, any unsigned one compares as 1 does against 0.
+    signed = a if a.dtype.kind == "i" else b
+    both = (select(signed < 0, int(v is not signed), v.astype(UINT64)) for v in (a, b))
+    return scope.apply(op, BOOL, *both)
+
+
+def _integer_range(arg: Scalar) -> tuple[int, int]:
+    if not isinstance(arg, Value):
+        return int(arg), int(arg)
+    return (0, 1) if arg.dtype == BOOL else (np.iinfo(arg.dtype).min, np.iinfo(arg.dtype).max)
 
 
 def nearest_integer(x: Value) -> Value:
@@ -213,19 +219,27 @@ def _divmod(a: Scalar, b: Scalar) -> tuple[Value, Value]:
         return a >> (b.bit_length() - 1), a & (b - 1)
     b = convert(scope, b, dtype)
     if dtype.kind == "f":
-        quotient = nearest_integer(a / b)
-        remainder = select(quotient == 0, a, fma(-quotient, b, a))
+        remainder = primitive("rem", a, b)
+        quotient = select(b == 0, a / b, (a - remainder) / b)
     else:
         # Both cases trap in hardware; NumPy gives 0 and a wrapped negation.
         negates = (b == -1) if dtype.kind == "i" else False
         divisor = select((b == 0) | negates, 1, b)
         quotient = select(b == 0, 0, select(negates, -a, primitive("quot", a, divisor)))
         remainder = primitive("rem", a, divisor)
-    past = (remainder != 0) & ((remainder < 0) != (b < 0))
-    return select(past, quotient - 1, quotient), select(past, remainder + b, remainder)
+    past = ((remainder < 0) & (b > 0)) | ((remainder > 0) & (b < 0))
+    quotient, remainder = (
+        select(past, quotient - 1, quotient),
+        select(past, remainder + b, remainder),
+    )
+    if dtype.kind == "f":  # ties and the signs of zeros are as in Python
+        whole = nearest_integer(quotient)
+        quotient = copysign(abs(select(whole - quotient == 0.5, whole - 1, whole)), a / b)
+        remainder = select(b < 0, -(0 - remainder), remainder + 0)  # unlike copysign, has a slope
+    return quotient, remainder
 
 
-def _method(name: str, operator: Callable[[Scalar, Scalar], Any], reflected: bool = False) -> Any:
+def _method(name: str, apply: Callable[[Scalar, Scalar], Any], reflected: bool = False) -> Any:
     def method(self: Value, other: Scalar) -> Any:
         if promoted_type(other).kind == "c":
             from rowfold.formulas.complexes import Complex
@@ -233,13 +247,13 @@ def _method(name: str, operator: Callable[[Scalar, Scalar], Any], reflected: boo
             if not hasattr(Complex, f"__{name}__"):
                 return NotImplemented
             return getattr(Complex.of(self), f"__{name}__")(other)
-        return operator(other, self) if reflected else operator(self, other)
+        return apply(other, self) if reflected else apply(self, other)
 
     return method
 
 
-def _methods(name: str, operator: Callable[[Scalar, Scalar], Any]) -> tuple[Any, Any]:
-    return _method(name, operator), _method(f"r{name}", operator, reflected=True)
+def _methods(name: str, apply: Callable[[Scalar, Scalar], Any]) -> tuple[Any, Any]:
+    return _method(name, apply), _method(f"r{name}", apply, reflected=True)
 
 
 def _power(a: Scalar, b: Scalar) -> Value:

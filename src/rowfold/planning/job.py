@@ -46,6 +46,8 @@ class Job:
         self.outs: list[View] = []
         self.in_place: set[int] = set()  # slots that `out` may coincide with exactly
         self.stage: Any = None  # set where an axis is spread over ranks
+        self.guarded = False  # a first try left the range of its floats
+        self.tentative = False  # this is such a first try
         self.indexed = False  # its kernels report bad ids after the fact
         self.post_arguments: tuple[Any, ...] = ()
         self.traced: Traced | None = None
@@ -99,6 +101,15 @@ class Job:
         check_cast(produced, out.dtype, "out")
         self.outs.append(out)
         return out
+
+    def tries_unguarded(self) -> bool:
+        """Whether to plan a cheaper form, which fails if it overflows, underflows or meets 0 * inf.
+
+        A CPU notices that for free, and the call is then planned again with `guarded` set.
+        """
+        watched = self.backend is not None and self.backend.watches_range and self.stage is None
+        self.tentative = watched and not self.guarded
+        return self.tentative
 
     def skips(self, result: View) -> bool:
         """Whether no kernel is needed: the result is empty, or only its shape is wanted."""
