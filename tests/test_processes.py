@@ -1,5 +1,6 @@
 """What only a fresh process can show: imports, the disk cache, threads, forks and signals."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -7,6 +8,8 @@ import textwrap
 from pathlib import Path
 
 import pytest
+
+from rowfold.cpu.compiler import kernel_address
 
 PREAMBLE = "import os, sys, threading, numpy as np, rowfold as rf\n"
 SUM = "assert rf.sum(np.ones(1 << 20, np.float32)) == 1 << 20"
@@ -40,14 +43,39 @@ def test_default_thread_count():
 
 
 def test_cache_filled_by_two_at_once_then_reused_then_damaged(tmp_path):
-    for process in [start(SUM, NUMBA_CACHE_DIR=tmp_path) for _ in range(2)]:
+    def stamps():
+        return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*") if path.is_file()}
+
+    variables = {"NUMBA_CACHE_DIR": tmp_path, "OMP_NUM_THREADS": 2}
+    for process in [start(SUM, **variables) for _ in range(2)]:
         finish(process)
-    log = finish(start(SUM, NUMBA_CACHE_DIR=tmp_path, NUMBA_DEBUG_CACHE=1))
-    assert "data loaded" in log and "saved" not in log
-    for pattern in ("*.nbc", "*.nbi"):
-        for entry in tmp_path.rglob(pattern):
-            entry.write_bytes(entry.read_bytes()[: entry.stat().st_size // 2])
-        finish(start(SUM, NUMBA_CACHE_DIR=tmp_path))
+    filled = stamps()
+    finish(start(SUM, **variables))
+    assert len(filled) >= 3 and stamps() == filled  # a kernel, the scheduler and the workers' loop
+    sound = {path: path.read_bytes() for path in filled}
+    for damage in (
+        lambda old: old[:512] + bytes(512) + old[1024:],
+        lambda old: old[:700] + bytes([old[700] ^ 1]) + old[701:],
+        lambda old: old[: len(old) // 2],
+        lambda old: b"",
+        lambda old: next(other for other in sound.values() if other != old),
+    ):
+        for path, content in sound.items():
+            path.write_bytes(damage(content))
+        finish(start(SUM, **variables))
+        assert all(path.read_bytes() != damage(content) for path, content in sound.items())
+
+
+def test_kernels_are_told_apart_by_their_code():
+    def returning(number):
+        return lambda k, task: k.index(number)
+
+    task = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)
+    assert [task(kernel_address(returning(n), ()))(0, 0, 0) for n in (1, 2)] == [1, 2]
+
+
+def test_numba_with_its_jit_disabled():
+    finish(start(SUM, NUMBA_DISABLE_JIT=1, OMP_NUM_THREADS=2))
 
 
 def test_no_writable_cache_folder():
@@ -67,6 +95,41 @@ def test_fork_after_threads_have_run(library):
         if (child := os.fork()) == 0:
             os._exit(float(rf.sum(x)) != before or float(rf.max(x)) > 1)
         assert os.waitpid(child, 0)[1] == 0 and float(rf.sum(x)) == before
+    """
+    finish(start(code, OMP_NUM_THREADS=2))
+
+
+def test_fork_while_another_thread_imports_and_compiles(tmp_path):
+    code = f"""
+        import signal, time
+        x = np.ones((4, 64), np.float32)
+        def compile_some():
+            rf.rms_norm(x), rf.var(x, 0)
+            import numba
+            numba.njit(lambda n: n + 1)(1)
+        (thread := threading.Thread(target=compile_some)).start()
+        while thread.is_alive():
+            time.sleep(0.02)
+            if (child := os.fork()) == 0:
+                signal.alarm(60)
+                {SUM}
+                os._exit(0)
+            assert os.waitpid(child, 0)[1] == 0
+    """
+    assert "Exception" not in finish(start(code, NUMBA_CACHE_DIR=tmp_path, OMP_NUM_THREADS=2))
+
+
+def test_subnormals_are_kept_by_every_thread_whatever_its_mode():
+    code = """
+        import torch
+        x = np.full((2048, 512), 1e-39, np.float32)
+        expected = x.sum(1, dtype=np.float64).astype(np.float32).tobytes()
+        assert torch.set_flush_denormal(True)  # before any worker starts and inherits it
+        for _ in range(10):
+            assert rf.sum(x, 1).tobytes() == expected
+            assert rf.sum(x[:1], 1).tobytes() == expected[:4]
+            assert rf.sum(torch.from_numpy(x), 1).numpy().tobytes() == expected
+        assert not (torch.from_numpy(x) * 2).numpy().view(np.int32).any()  # all still flush
     """
     finish(start(code, OMP_NUM_THREADS=2))
 
@@ -121,6 +184,11 @@ def test_vector_tails_stay_inside_their_arrays():
 def test_without_avx512():
     code = Path(__file__).with_name("guarded_pages.py").read_text()
     finish(start(code, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma,+f16c"))
+
+
+def test_without_float16_or_fma_instructions():
+    code = Path(__file__).with_name("narrow_floats.py").read_text()
+    assert finish(start(code, NUMBA_CPU_NAME="generic")) == finish(start(code))
 
 
 @pytest.mark.parametrize("target", ["cuda 80 32", "cuda 90 32", "hip gfx942 64"])

@@ -1,84 +1,88 @@
-"""Compiles a skeleton to a C function, through Numba and its disk cache."""
+"""Compiles emitted LLVM IR to C functions with Numba's code generator, or finds them on disk."""
 
 from __future__ import annotations
 
 import hashlib
 import pickle
-import threading
 from collections.abc import Callable
-from functools import cache
-from pathlib import Path
-from types import FunctionType
 from typing import Any
 
+import llvmlite
 import numba
-from numba.core.caching import FunctionCache
-from numba.extending import intrinsic
+from llvmlite import binding, ir
+from numba.core import config
+from numba.core.codegen import JITCPUCodegen
+from numba.core.compiler_lock import global_compiler_lock
 
-import rowfold
+from rowfold import forks
+from rowfold.cpu import cache
+from rowfold.cpu.emitter import I64
 from rowfold.cpu.memory import Cpu
 from rowfold.dtypes import INT64
 from rowfold.formulas.values import Value
 from rowfold.planning.arguments import Slot, substitute
 
-_lock = threading.RLock()
-_kernels: dict[Any, Any] = {}
+with global_compiler_lock:
+    _codegen = JITCPUCodegen("rowfold")
+_TRIPLE, _PROCESSOR, _FEATURES = _codegen.magic_tuple()
+# With the IR, this decides the machine code.
+_TOOLCHAIN = (
+    f"{_PROCESSOR} {_FEATURES} {numba.__version__} {llvmlite.__version__} "
+    f"{binding.llvm_version_info} {config.OPT!r} {config.LOOP_VECTORIZE} {config.SLP_VECTORIZE}"
+)
+_ENTRY = "entry"
+
+_libraries: dict[str, Any] = {}
+_kernels: dict[Any, int] = {}
 
 
-@cache
-def _source_digest() -> bytes:
-    """Numba watches one file, but a kernel is shaped by many."""
-    files = sorted(Path(rowfold.__file__).parent.rglob("*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).digest()
+def _emitted(body: Callable[..., Value | None], arguments: int) -> str:
+    module = ir.Module()
+    module.triple, module.data_layout = _TRIPLE, str(_codegen.target_data)
+    function = ir.Function(module, ir.FunctionType(I64, [I64] * arguments), _ENTRY)
+    k = Cpu(ir.IRBuilder(function.append_basic_block()), frozenset(_FEATURES.split(",")))
+    result = body(k, *(Value(k, INT64, argument) for argument in function.args))
+    k.builder.ret(k.index(0 if result is None else result).ref)
+    return str(module)
 
 
-def compiled(compile_: Callable[[Any, bool], Any], function: Any) -> Any:
-    """`compile_(function, cache)`, whatever state the disk cache is in."""
-    try:
-        entries = FunctionCache(function)
-    except RuntimeError:  # no folder can be written
-        return compile_(function, False)
-    try:
-        return compile_(function, True)
-    except (pickle.UnpicklingError, EOFError):
-        entries.flush()
-        return compile_(function, True)
-    except OSError:
-        return compile_(function, False)
+def _library(name: str, source: str) -> Any:
+    if (content := cache.read(name)) is not None:
+        return _codegen.unserialize_library(pickle.loads(content))
+    module = binding.parse_assembly(source)
+    module.verify()
+    module.get_function(_ENTRY).name = name
+    library = _codegen.create_library(name)
+    library.enable_object_caching()
+    library.add_llvm_module(module)
+    library.finalize()
+    cache.write(name, pickle.dumps(library.serialize_using_object_code()))
+    return library
 
 
-def _task(slots: int, numbers: int, index: int) -> int:
-    return body(slots, numbers, index)  # type: ignore[name-defined]  # noqa: F821
+def function_address(label: str, body: Callable[..., Value | None], arguments: int) -> int:
+    """Of the C function that `body(k, *arguments)` emits. It takes and returns int64."""
+    with forks.lock, global_compiler_lock:
+        source = _emitted(body, arguments)
+        name = f"{label}_{hashlib.sha256((_TOOLCHAIN + source).encode()).hexdigest()[:32]}"
+        if name not in _libraries:
+            _libraries[name] = _library(name, source)
+        return _libraries[name].get_pointer_to_function(name)
 
 
-def _build(skeleton: Callable[..., Any], pattern: tuple[Any, ...]) -> Any:
-    signature = numba.int64(numba.int64, numba.int64, numba.int64)
+def kernel_address(skeleton: Callable[..., Any], pattern: tuple[Any, ...]) -> int:
+    """Of `int64 task(int64 *slots, int64 *numbers, int64 index)`, which returns 0 if all is well."""
 
-    def generate(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        k = Cpu(builder, frozenset(context.codegen().magic_tuple()[2].split(",")))
-        slots, numbers, task = (Value(k, INT64, arg) for arg in args)
+    def body(k: Cpu, slots: Value, numbers: Value, task: Value) -> Value | None:
         places = iter(range(1 << 30))
 
         def fetch(hole: Any) -> Value:
             number = k.fetch(numbers, INT64, next(places))
             return k.fetch(slots, INT64, number) if isinstance(hole, Slot) else number
 
-        status = skeleton(k, task, *substitute(pattern, fetch))
-        return k.index(0 if status is None else status).ref
+        return skeleton(k, task, *substitute(pattern, fetch))
 
-    body = intrinsic(lambda typer, slots, numbers, index: (signature, generate))
-    # A name of its own gives each kernel its own cache files, so processes cannot mix them up.
-    identity = f"{skeleton.__module__}.{skeleton.__name__}{pattern}".encode()
-    name = f"{skeleton.__name__}_{hashlib.sha256(_source_digest() + identity).hexdigest()[:32]}"
-    function = FunctionType(_task.__code__, {"__name__": __name__, "body": body}, name)
-    function.__qualname__ = name
-    return compiled(lambda f, cache: numba.cfunc(signature, cache=cache)(f), function)
-
-
-def kernel_address(skeleton: Callable[..., Any], pattern: tuple[Any, ...]) -> int:
-    """Of `int64 task(int64 *slots, int64 *numbers, int64 index)`, which returns 0 if all is well."""
-    with _lock:
-        kernel = _kernels.get((skeleton, pattern))
-        if kernel is None:
-            kernel = _kernels[skeleton, pattern] = _build(skeleton, pattern)
-    return kernel.address
+    address = _kernels.get((skeleton, pattern))
+    if address is None:
+        address = _kernels[skeleton, pattern] = function_address(skeleton.__name__, body, 3)
+    return address

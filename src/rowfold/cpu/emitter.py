@@ -8,9 +8,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba.core import cgutils
 
+from rowfold.cpu import halves
 from rowfold.dtypes import BOOL, FLOAT16, FLOAT32, INT32, INT64, UINT16, UINT32, DType, is_bfloat16
 from rowfold.formulas import elementary
 from rowfold.formulas.statistics import State
@@ -18,7 +19,9 @@ from rowfold.formulas.values import Scalar, Value, convert, primitive, select
 from rowfold.planning.emitter import Emitter, Variable
 
 LANES = 16
-I32 = ir.IntType(32)
+I32, I64 = ir.IntType(32), ir.IntType(64)
+IS_X86 = binding.get_process_triple().startswith("x86_64")
+IS_ARM = binding.get_process_triple().startswith(("aarch64", "arm64"))
 
 # For floats, signed integers and unsigned integers.
 _INSTRUCTIONS = {
@@ -31,8 +34,9 @@ _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 
 
 def element_type(dtype: DType) -> ir.Type:
-    if dtype.kind == "f":
-        return {2: ir.HalfType(), 4: ir.FloatType(), 8: ir.DoubleType()}[dtype.itemsize]
+    """16-bit floats are only moved and converted, so they travel as integers."""
+    if dtype.kind == "f" and dtype != FLOAT16:
+        return {4: ir.FloatType(), 8: ir.DoubleType()}[dtype.itemsize]
     return ir.IntType(1 if dtype == BOOL else 8 * dtype.itemsize)
 
 
@@ -188,13 +192,25 @@ class Instructions(Emitter):
             result.set([by_hand()])
         return result.get()[0].ref
 
+    def _convert_float16(self, value: Value, kind: ir.Type) -> Any:
+        """From float16 to float32, or back."""
+        build, widens = self.builder, value.dtype == FLOAT16
+        if not (IS_ARM or "+f16c" in self.features):
+            return (halves.widened if widens else halves.narrowed)(value).ref
+        half = ir.VectorType(ir.HalfType(), kind.count) if is_vector(value) else ir.HalfType()
+        if widens:
+            return build.fpext(build.bitcast(value.ref, half), kind)
+        return build.bitcast(build.fptrunc(value.ref, half), kind)
+
     def _cast(self, value: Value, dtype: DType, kind: ir.Type) -> Any:
         build, source = self.builder, value.dtype
         if is_bfloat16(source):
             return (value.view(UINT16).astype(UINT32) << 16).view(FLOAT32).astype(dtype).ref
         if is_bfloat16(dtype):
             return self._to_bfloat16(value)
-        if source == FLOAT16 and dtype != FLOAT32:
+        if FLOAT16 in (source, dtype):
+            if FLOAT32 in (source, dtype):
+                return self._convert_float16(value, kind)
             return value.astype(FLOAT32).astype(dtype).ref
         if source.kind == "f" and dtype.kind == "f":
             convert_ = build.fpext if dtype.itemsize > source.itemsize else build.fptrunc
@@ -231,6 +247,13 @@ class Instructions(Emitter):
         back = build.cbranch(condition.get()[0].ref, body, after)
         back.set_metadata("llvm.loop", self._as_written())
         build.position_at_end(after)
+
+    @contextmanager
+    def as_long_as(self, test: Callable[[], Value]) -> Iterator[None]:
+        going = self.variable(test())
+        with self.repeat_while(going):
+            yield
+            going.set([test()])
 
     def _as_written(self) -> Any:
         """Skeletons unroll and vectorize for themselves; on a deep formula LLVM may never finish."""

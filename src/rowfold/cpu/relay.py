@@ -30,22 +30,16 @@ class Relay(NamedTuple):
         """Replace the chunk's own `totals` by the state before it."""
         line = primitive("rem", task, self.lines)
         (offset,) = Cursor.start([self.done]).moved(0, line).offsets
-        address = (self.done.base + k.index(offset) * 8).ref
-
-        def behind() -> Value:
-            return Value(k, INT64, atomics.emit_load(k.builder, address)) != chunk
-
-        waiting = k.variable(behind())
-        with k.repeat_while(waiting):
-            atomics.emit_give_way(k.builder)
-            waiting.set([behind()])
+        address = self.done.base + k.index(offset) * 8
+        with k.as_long_as(lambda: atomics.load(k, address) != chunk):
+            atomics.give_way(k)
         with k.loop(0, count) as vector:
             place = Cursor.start(self.states).at([line, vector * LANES])
             pairs = zip(k.identity(statistic), place.read(k, -1)[0], strict=True)
             before = tuple(select(chunk == 0, nothing, stored) for nothing, stored in pairs)
             place.write(k, -1, [statistic.combine(before, totals[vector])])
             totals[vector] = before
-        atomics.emit_store(k.builder, address, (chunk + 1).ref)
+        atomics.store(k, address, chunk + 1)
 
 
 def plan_relay(job: Job, statistic: Statistic, lines: int, columns: int) -> Relay:

@@ -1,16 +1,14 @@
 """The back end for each device, imported when it is first needed."""
 
-import threading
-
+from rowfold import forks
 from rowfold.interop.libraries import HOST, Device
 from rowfold.planning.backend import Backend
 
 BACKENDS: dict[Device, Backend] = {}
-_lock = threading.Lock()
 
 
 def backend_for(device: Device) -> Backend:
-    with _lock:
+    with forks.lock:
         if device not in BACKENDS:
             BACKENDS[device] = _new_backend(device)
         return BACKENDS[device]
