@@ -40,6 +40,11 @@ def empty(*shape):
     return torch.empty(shape)
 
 
+def count_kernels(jobs):
+    steps = [step for job in jobs for step in job.steps]
+    return len({(*step.launch[:2], getattr(step, "registers", None)) for step in steps})
+
+
 TABLE = rf.QuantizedTensor(GOLDEN["Q4_K.raw"], "Q4_K")
 BY_LENGTH = {
     "rms_norm": lambda n: rf.rms_norm(empty(2, n, 768), empty(768)),
@@ -69,9 +74,17 @@ BY_LENGTH = {
 def test_two_hundred_lengths_need_few_kernels(jobs, name, lengths):
     for length in lengths:
         BY_LENGTH[name](length)
-    steps = [step for job in jobs for step in job.steps]
-    kernels = {(*step.launch[:2], getattr(step, "registers", None)) for step in steps}
-    assert 1 <= len(kernels) <= 10
+    assert 1 <= count_kernels(jobs) <= 10
+
+
+@pytest.mark.parametrize("jobs", ["cpu"], indirect=True)
+@pytest.mark.parametrize("width", [1, 2, 3, 8, 16, 17, 63, 100, 768])
+@pytest.mark.parametrize("function", [rf.sum, rf.var, rf.logsumexp, rf.vector_norm, rf.argmax])
+def test_columns_of_any_width_need_few_kernels(jobs, function, width):
+    # With every small remainder after folding rows, which takes them 16 to 128 at a time.
+    for length in [*range(1, 10), 65, 130, 300, 700, 1300, *range(3840, 3850), 4096]:
+        function(np.empty((length, width), np.float32), 0)
+    assert 1 <= count_kernels(jobs) <= 10
 
 
 @pytest.mark.parametrize(

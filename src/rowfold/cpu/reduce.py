@@ -23,7 +23,7 @@ from rowfold.cpu.tasks import (
 from rowfold.formulas.statistics import Element, Merged, State, Statistic, tree
 from rowfold.formulas.tracing import Bound
 from rowfold.formulas.values import Scalar, Value, primitive, select
-from rowfold.planning.arguments import Operand, numbers
+from rowfold.planning.arguments import Number, Operand, numbers
 from rowfold.planning.backend import Reduction
 from rowfold.planning.emitter import Cursor, is_fixed
 from rowfold.planning.job import Job
@@ -35,6 +35,7 @@ _AHEAD = 4096  # bytes; hardware prefetchers stop at the end of a page
 _TURNED_VECTORS = 2  # their rows stay in the first-level cache
 _CHUNK = 1 << 15
 _STRIP_BYTES = 1 << 14
+_FOLDED_WIDTH = 4 * LANES  # narrower rows are read several at a time
 
 
 def is_long_run(count: int, by_columns: bool) -> bool:
@@ -61,7 +62,7 @@ def chunk_length(work: Reduction) -> int:
 
 def folded_rows(work: Reduction) -> int:
     width = work.shape[work.kept - 1]
-    return LANES * max(1, LANES // width) if width < 4 * LANES and width % LANES else 0
+    return LANES * max(1, LANES // width) if width < _FOLDED_WIDTH and width % LANES else 0
 
 
 class Arguments(NamedTuple):
@@ -116,19 +117,25 @@ def plan(job: Job, work: Reduction) -> None:
 
 def _unrolls(work: Reduction) -> bool:
     """Whether a few rows are worth a kernel for their number."""
-    lead = work.inputs[0]
-    if work.steady or lead.strides[work.kept - 1] != 1:
+    lead, width = work.inputs[0], work.shape[work.kept - 1]
+    if work.steady:
+        return work.count != 1
+    if width > 1 and lead.strides[work.kept - 1] != 1:
         return True
-    brief = len(work.statistic.identity) == 1 and lead.size < _CHUNK
-    return not (brief or isinstance(work.statistic, Merged))
+    # A loop combines states once for each row, which shows only for many large ones.
+    cheap = len(work.statistic.identity) == 1 or width < _FOLDED_WIDTH or work.count == 1
+    return not ((cheap and lead.size < _CHUNK) or isinstance(work.statistic, Merged))
 
 
 def _plan_as_it_lies(job: Job, work: Reduction) -> None:
     kept, across = work.shape[: work.kept], work.kept - 1
     lengths: tuple[Any, ...] = numbers(work.shape[work.kept :])
-    if work.by_columns and work.shape[-1] < TILE and work.ragged is None and _unrolls(work):
-        lengths = (*lengths[:-1], work.shape[-1])
     inputs = operands(work.inputs, across if work.by_columns else -1)
+    if work.by_columns and work.shape[-1] < TILE and work.ragged is None:
+        if _unrolls(work):
+            lengths = (*lengths[:-1], work.shape[-1])
+        elif work.shape[-1] == 1:  # a stride of 0 would be compiled in
+            inputs = tuple(own._replace(strides=(*own.strides[:-1], Number())) for own in inputs)
     tiles = work.by_columns and work.shape[-1] >= TILE and work.ragged is None
     # The states of a lone column lie together, but must merge as they would beside others.
     if turned := tiles and _turns(work.inputs[0]) and not isinstance(work.statistic, Merged):
