@@ -1,5 +1,6 @@
 import struct
 import tracemalloc
+from operator import methodcaller
 
 import gguf
 import numpy as np
@@ -88,6 +89,14 @@ def test_split_files_open_from_any_part(tmp_path):
         rf.open_gguf(second.rename(tmp_path / "renamed.gguf"))
     with pytest.raises(FileNotFoundError, match="part 2 of 2 is missing"):
         rf.open_gguf(first)
+
+
+@pytest.mark.parametrize("alignment", [8, 256, 4096])
+def test_later_parts_take_the_alignment_of_the_first(tmp_path, alignment):
+    align = methodcaller("add_custom_alignment", alignment)
+    write_gguf(tmp_path / "m.gguf", TENSORS, align, split_max_tensors=1)
+    for part in tmp_path.iterdir():
+        assert_tensors_are_right(rf.open_gguf(part))
 
 
 def test_big_endian(tmp_path):

@@ -46,6 +46,7 @@ class GGUFFile(Mapping[str, Any]):
 
     def __init__(self, parts: list[Header]) -> None:
         self.metadata: Mapping[str, Any] = parts[0].metadata
+        self.paths = tuple(part.path for part in parts)
         self._entries: dict[str, tuple[Header, TensorEntry]] = {}
         for part in parts:
             for entry in part.tensors:
@@ -108,10 +109,13 @@ def open_gguf(path: str | os.PathLike[str]) -> GGUFFile:
             given.path,
             f"it is one of {count} parts, but is not named NAME-0000K-of-{count:05}.gguf",
         )
-    parts = []
+    parts: list[Header] = []
     for number in range(1, count + 1):
         sibling = given.path.with_name(f"{match[1]}-{number:05}-of-{match[2]}{match[3]}")
         if not sibling.exists():
             raise FileNotFoundError(f"{sibling}: part {number} of {count} is missing")
-        parts.append(given if sibling == given.path else read_header(sibling))
+        if parts:  # only the first part need state the alignment
+            parts.append(read_header(sibling, parts[0].alignment))
+        else:
+            parts.append(given if sibling == given.path else read_header(sibling))
     return GGUFFile(parts)

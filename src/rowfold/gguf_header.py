@@ -46,6 +46,7 @@ class Header(NamedTuple):
     content: mmap.mmap
     metadata: Metadata
     tensors: list[TensorEntry]
+    alignment: int
 
 
 class _Reader:
@@ -151,7 +152,7 @@ def _map(path: Path) -> mmap.mmap:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path, default_alignment: int = 32) -> Header:
     content = _map(path)
     reader = _Reader(path, content, 4)
     version, tensor_count, key_count = reader.numbers("IQQ")
@@ -182,8 +183,9 @@ def read_header(path: Path) -> Header:
         *sizes, kind, offset = reader.numbers(f"{rank}QIQ")
         reader.limit(math.prod(size or 1 for size in sizes), 2**59, f"values in tensor {name!r}")
         tensors.append(TensorEntry(name, tuple(reversed(sizes)), kind, offset))
-    alignment = metadata.get("general.alignment", 32)
+    alignment = metadata.get("general.alignment", default_alignment)
     if type(alignment) is not int or alignment <= 0:
         raise GGUFError(path, "it is damaged: general.alignment is no positive integer")
     data = reader.position + -reader.position % alignment
-    return Header(path, content, metadata, [t._replace(start=data + t.start) for t in tensors])
+    tensors = [tensor._replace(start=data + tensor.start) for tensor in tensors]
+    return Header(path, content, metadata, tensors, alignment)
