@@ -1,3 +1,4 @@
+import itertools
 import subprocess
 import sys
 
@@ -24,7 +25,7 @@ def model(tmp_path):
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"][: 1 + (GPU == "cuda")])
-@pytest.mark.parametrize("norm", ["rms", "layer", "l2"])
+@pytest.mark.parametrize("norm", ["rms", "layer", "l2", "RMS"])
 def test_embed_saves_rows(model, tmp_path, norm, device):
     output = tmp_path / "rows"
     assert (
@@ -45,11 +46,16 @@ def test_embed_saves_rows(model, tmp_path, norm, device):
         )
         == 0
     )
-    assert_close(np.load(output), references.norm(f"{norm}_norm", VALUES[[3, 0]]), np.float32)
+    assert_close(
+        np.load(output), references.norm(f"{norm.lower()}_norm", VALUES[[3, 0]]), np.float32
+    )
 
 
-def test_embed_prints_rows_that_read_back_exactly(model, capsys):
-    assert main(["embed", model, "--ids", "5", "1"]) == 0
+@pytest.mark.parametrize(
+    "words", ["5 1", "5,1", "5, 1", "[5, 1]", "5 --ids 1", "5 1 --device CPU", "5 1 --device cpu:0"]
+)
+def test_embed_prints_rows_that_read_back_exactly(model, capsys, words):
+    assert main(["embed", model, "--ids", *words.split()]) == 0
     table = np.loadtxt(capsys.readouterr().out.splitlines(), np.float32)
     assert table[:, 0].tolist() == [5, 1] and np.array_equal(table[:, 1:], VALUES[[5, 1]])
 
@@ -66,6 +72,7 @@ def test_info_shows_names_as_plain_text(model, capsys):
     [
         (["--ids", "16"], "got 16"),
         (["--ids", "-1"], "got -1"),
+        (["--ids", ","], "got none"),
         (["--ids", "9" * 30], "got 999"),
         (["--ids", "0", "--tensor", "absent"], "no tensor"),
         (["--ids", "0", "--tensor", "row"], "matrix"),
@@ -93,6 +100,16 @@ def test_bad_paths(model, tmp_path, capsys):
         assert main(["embed", *arguments, "--ids", "0"]) == 1
         assert len(capsys.readouterr().err.splitlines()) == 1
     assert main(["info", model]) == 0
+
+
+def test_no_part_of_a_split_model_is_overwritten(tmp_path, capsys):
+    tensors = {"token_embd.weight": VALUES, "other": VALUES}
+    write_gguf(tmp_path / "m.gguf", tensors, split_max_tensors=1)
+    parts = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    for given, output in itertools.product(parts, repeat=2):
+        assert main(["embed", str(given), "--ids", "0", "-o", str(output)]) == 1
+        assert "other than the model" in capsys.readouterr().err
+    assert len(parts) == 2 and parts == {path: path.read_bytes() for path in parts}
 
 
 def test_demo_runs_as_a_module():

@@ -26,6 +26,14 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {_printable(message)} (see --help)\n")
 
 
+def _ids(text: str) -> list[int]:
+    """Also as Python prints a list, so that a tokenizer's output can be pasted."""
+    try:
+        return [int(word) for word in text.strip("[] ").replace(",", " ").split()]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"got {text!r}, expected integers") from None
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="rowfold", description=rf.__doc__)
     parser.add_argument("--version", action="version", version=rf.__version__)
@@ -37,10 +45,17 @@ def _parser() -> argparse.ArgumentParser:
     info.set_defaults(run=_info)
     embed = commands.add_parser("embed", help="print or save rows of a table, as float32")
     embed.add_argument("file", metavar="FILE.gguf")
-    embed.add_argument("--ids", type=int, nargs="+", required=True, metavar="ID")
+    embed.add_argument(
+        "--ids", type=_ids, nargs="+", action="extend", required=True, metavar="ID",
+        help="separated by spaces or commas; may be given again",
+    )  # fmt: skip
     embed.add_argument("--tensor", default="token_embd.weight", help="default: %(default)s")
-    embed.add_argument("--norm", choices=_NORMS, help="normalise each row, with the default eps")
-    embed.add_argument("--device", default="cpu", help="such as cuda or cuda:1; default: cpu")
+    embed.add_argument(
+        "--norm", type=str.lower, choices=_NORMS, help="normalise each row, with the default eps"
+    )
+    embed.add_argument(
+        "--device", type=str.lower, default="cpu", help="such as cuda or cuda:1; default: cpu"
+    )
     embed.add_argument("-o", "--output", type=Path, metavar="OUT.npy")
     embed.set_defaults(run=_embed)
     return parser
@@ -110,20 +125,23 @@ def _embed(options: argparse.Namespace) -> None:
     table = file[options.tensor]
     if len(table.shape) != 2:
         raise ValueError(f"--tensor: got one of shape {table.shape}, expected a matrix")
-    for number in options.ids:
+    ids = [number for group in options.ids for number in group]
+    if not ids:
+        raise ValueError("--ids: got none, expected at least one")
+    for number in ids:
         if not 0 <= number < len(table):
             raise IndexError(f"--ids: got {number}, expected 0 <= id < {len(table)}")
-    if options.device != "cpu":
+    if options.device.partition(":")[0] != "cpu":
         table = _moved(table, options.device)
-    rows = rf.get_rows(table, options.ids, out_dtype=FLOAT32)
+    rows = rf.get_rows(table, ids, out_dtype=FLOAT32)
     if options.norm is not None:
         _NORMS[options.norm](rows, out=rows)
     rows = rows if isinstance(rows, np.ndarray) else rows.cpu().numpy()
     if options.output is None:
-        for number, row in zip(options.ids, rows, strict=True):
+        for number, row in zip(ids, rows, strict=True):
             print(number, *row)
     else:
-        _save(rows, options.output, Path(options.file))
+        _save(rows, options.output, file.paths)
 
 
 def _moved(table: Any, device: str) -> Any:
@@ -135,12 +153,12 @@ def _moved(table: Any, device: str) -> Any:
     return table.to(device) if isinstance(table, rf.QuantizedTensor) else as_tensor(table, device)
 
 
-def _save(rows: np.ndarray, path: Path, source: Path) -> None:
+def _save(rows: np.ndarray, path: Path, sources: Sequence[Path]) -> None:
     """The file appears whole or not at all."""
     path = path.resolve()
     if not path.parent.is_dir():
         raise ValueError(f"--output: there is no folder {path.parent}")
-    if path.exists() and (not path.is_file() or path.samefile(source)):
+    if path.exists() and (not path.is_file() or any(map(path.samefile, sources))):
         raise ValueError(f"--output: got {path}, expected a regular file other than the model")
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         draft = Path(folder, "rows.npy")
