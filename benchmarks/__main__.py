@@ -69,6 +69,7 @@ def main():
         f"Seed {options.seed}, worst first.",
         report.jobs_table(records),
         report.summary_table(records),
+        report.failures_table(records),
         sep="\n\n",
     )
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -10,7 +11,7 @@ from benchmarks import report
 from benchmarks.jobs import title
 
 SERIES = {
-    "PyTorch eager": (lambda record: record["times"]["eager"], "x", "#999999"),
+    "PyTorch eager": (lambda record: record["times"].get("eager"), "x", "#999999"),
     "best peer": (lambda record: report.best_peer(record)[1], "s", "#e69f00"),
     "rowfold": (report.ours, "o", "#0072b2"),
 }
@@ -20,7 +21,7 @@ def draw(panel, path):
     records = json.loads(path.read_text())
     records = [r for r in records if r["set"] == "workloads" and r["size"] != "small"]
     for name, (time, marker, color) in SERIES.items():
-        ratios = [time(record) / report.floor(record) for record in records]
+        ratios = [(time(record) or math.nan) / report.floor(record) for record in records]
         panel.plot(ratios, range(len(records)), marker, color=color, label=name, markersize=5)
     panel.axvline(1, color="black", linewidth=1, label="floor")
     panel.set_yticks(range(len(records)), map(title, records), fontsize=7)

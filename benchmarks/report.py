@@ -41,14 +41,33 @@ def table(headings, rows):
 def jobs_table(records):
     def row(record):
         peer, time = best_peer(record)
+        failed = ", ".join(record["failed"]) or "-"
         times = (ours(record), record["times"]["rowfold"], floor(record))
         return [
             title(record), record["size"], *(_figure(t, 1) for t in times),
             _figure(over_floor(record)), peer or "-", _figure(time, 1), _figure(speedup(record)),
+            failed,
         ]  # fmt: skip
 
-    headings = "job|size|rowfold us|on tensors|floor|/ floor|best peer|us|speed-up".split("|")  # noqa: SIM905
-    return table(headings, map(row, sorted(records, key=lambda r: speedup(r) or 2 / over_floor(r))))
+    headings = "job|size|rowfold us|on tensors|floor|/ floor|best peer|us|speed-up|failed"
+    return table(
+        headings.split("|"),
+        map(row, sorted(records, key=lambda r: speedup(r) or 2 / over_floor(r))),
+    )
+
+
+def failures_table(records):
+    rows = [
+        [title(record), record["size"], peer, error.replace("|", r"\|")]
+        for record in records
+        for peer, error in record["failed"].items()
+    ]
+    return table(["job", "size", "peer that failed", "error"], rows) if rows else "No peer failed."
+
+
+def has_only_gguf(record):
+    """The `gguf` package decodes in Python, so beating it says little."""
+    return [name for name in record["times"] if "rowfold" not in name] == ["gguf"]
 
 
 def _summary(members):
@@ -59,14 +78,18 @@ def _summary(members):
         tensors = [speedup(r, lambda r: r["times"]["rowfold"]) for r in raced]
         figures[2:] = geometric_mean(gains), min(gains), geometric_mean(tensors)
     behind = sum(ours(r) > 1.1 * best_peer(r)[1] + 5 for r in raced)
-    return [str(len(members)), *map(_figure, figures), str(behind)]
+    failed = sum(bool(record["failed"]) for record in members)
+    return [str(len(members)), *map(_figure, figures), str(behind), str(failed)]
 
 
 def summary_table(records):
-    """Geometric means, each group's worst job, and how many are over 10% plus 5 us behind a peer."""
+    """Geometric means, each group's worst job, and how many are over 10% plus 5 us behind a peer.
+
+    Jobs whose only peer is `gguf` form a group of their own, and count in no other.
+    """
     groups = defaultdict(list)
     for record in records:
-        for family in (record["family"], "all"):
+        for family in ["only gguf as peer"] if has_only_gguf(record) else [record["family"], "all"]:
             groups[record["size"], record["set"], family].append(record)
-    headings = "size|set|family|jobs|/ floor|worst|speed-up|worst|on tensors|behind".split("|")  # noqa: SIM905
-    return table(headings, ([*key, *_summary(groups[key])] for key in sorted(groups)))
+    headings = "size|set|family|jobs|/ floor|worst|speed-up|worst|on tensors|behind|a peer failed"
+    return table(headings.split("|"), ([*key, *_summary(groups[key])] for key in sorted(groups)))
