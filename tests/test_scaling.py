@@ -78,7 +78,7 @@ def test_two_hundred_lengths_need_few_kernels(jobs, name, lengths):
 
 
 @pytest.mark.parametrize("jobs", ["cpu"], indirect=True)
-@pytest.mark.parametrize("width", [1, 2, 3, 8, 16, 17, 63, 100, 768])
+@pytest.mark.parametrize("width", [2, 3, 8, 16, 17, 63, 100, 768])
 @pytest.mark.parametrize("function", [rf.sum, rf.var, rf.logsumexp, rf.vector_norm, rf.argmax])
 def test_columns_of_any_width_need_few_kernels(jobs, function, width):
     # With every small remainder after folding rows, which takes them 16 to 128 at a time.

@@ -118,9 +118,7 @@ def plan(job: Job, work: Reduction) -> None:
 def _unrolls(work: Reduction) -> bool:
     """Whether a few rows are worth a kernel for their number."""
     lead, width = work.inputs[0], work.shape[work.kept - 1]
-    if work.steady:
-        return work.count != 1
-    if width > 1 and lead.strides[work.kept - 1] != 1:
+    if work.steady or (width > 1 and lead.strides[work.kept - 1] != 1):
         return True
     # A loop combines states once for each row, which shows only for many large ones.
     cheap = len(work.statistic.identity) == 1 or width < _FOLDED_WIDTH or work.count == 1
