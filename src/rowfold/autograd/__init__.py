@@ -4,11 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 from rowfold.autograd import norms, reductions, rows, scans
+from rowfold.interop.pytorch import refuse_transforms
 
 _RULES: dict[str, Callable[..., Any]] = norms.RULES | reductions.RULES | rows.RULES | scans.RULES
 
 
 def handle(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    refuse_transforms()
     name = function.__name__
     if name not in _RULES:
         raise NotImplementedError(f"{name} has no derivative; call it under torch.no_grad()")

@@ -7,11 +7,13 @@ import mmap
 from collections.abc import Callable, Hashable
 from functools import cache
 from importlib import import_module
+from inspect import getattr_static
 from typing import Any
 
 import numpy as np
 import torch
 from torch.autograd import forward_ad
+from torch.nn import Parameter
 
 from rowfold.dtypes import DType, as_dtype, is_bfloat16
 from rowfold.interop.libraries import (
@@ -29,8 +31,36 @@ from rowfold.interop.libraries import (
 from rowfold.planning.job import NeedsCopy
 from rowfold.planning.views import View, alignment_of
 
+GPUS = ("cuda", "xpu")  # PyTorch calls AMD's GPUs "cuda" too
 _HUGE_FROM = 1 << 22
+_BEYOND_OFFSETS = 1 << 46  # 64 TiB: no slice starts that far in, and most real addresses are higher
 _grad_enabled, _dispatch_modes = torch.is_grad_enabled, torch._C._len_torch_dispatch_stack
+_transforming = torch._C._are_functorch_transforms_active
+# A subclass that overrides one of these may stand for other values than its memory holds.
+_TRUSTED = (
+    "__torch_dispatch__", "__torch_function__", "__getattribute__", "data_ptr", "storage_offset",
+    "shape", "size", "stride", "numel", "dtype", "device", "get_device", "is_cpu", "is_cuda",
+)  # fmt: skip
+
+
+def refuse_transforms() -> None:
+    if _transforming():
+        raise NotImplementedError(
+            "torch.func transforms (grad, vmap, functionalize and others) are not supported"
+        )
+
+
+def _lacks_storage(array: torch.Tensor) -> bool:
+    """A slice of no memory has its offset for an address."""
+    return array.data_ptr() == array.storage_offset() * array.dtype.itemsize
+
+
+def _not_dense(array: torch.Tensor) -> TypeError:
+    refuse_transforms()
+    kind = "wrapped" if array.layout == torch.strided else array.layout
+    return TypeError(
+        f"got a {'nested' if array.is_nested else kind} tensor, expected a plain dense one"
+    )
 
 
 @cache
@@ -48,9 +78,12 @@ def _allocation(device: Device) -> Callable[..., torch.Tensor]:
     if device == HOST or (device.kind == "cuda" and torch.cuda.device_count() == 1):
         return getattr(torch._C._dynamo.guards, f"_empty_strided_{device.kind}")
     place = torch_device(device)
-    return lambda shape, strides, dtype: torch.empty_strided(
-        shape, strides, dtype=dtype, device=place
-    )
+
+    def empty(shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
+        refuse_transforms()  # `functionalize` would give a tensor without memory
+        return torch.empty_strided(shape, strides, dtype=dtype, device=place)
+
+    return empty
 
 
 def torch_type(dtype: DType) -> torch.dtype:
@@ -83,45 +116,44 @@ class PyTorch(Library):
         if _dispatch_modes():
             import_module("rowfold.interop.symbolic").defer_if_recorded()
         try:
-            address, shape, strides, dtype = (
-                array.data_ptr(),
-                array.shape,
-                array.stride(),
-                array.dtype,
-            )
+            address, strides = array.data_ptr(), array.stride()
         except RuntimeError:
-            kind = (
-                "nested"
-                if array.is_nested
-                else "wrapped"
-                if array.layout == torch.strided
-                else array.layout
-            )
-            raise TypeError(f"got a {kind} tensor, expected a plain dense one") from None
-        pending = array.is_neg() or (dtype.is_complex and array.is_conj())
+            raise _not_dense(array) from None
+        dtype = array.dtype
+        if address < _BEYOND_OFFSETS and _lacks_storage(array):
+            address = 0
         return (
-            shape,
+            array.shape,
             strides,
             dtype,
-            array.get_device(),
+            # A device is slow to hash, and its number alone does not tell cuda from mps.
+            None if array.is_cpu else array.get_device() if array.is_cuda else array.device,
             address & 15 if address else None,
-            pending,
+            array.is_neg() or (dtype.is_complex and array.is_conj()),
         ), address
 
     def view(self, array: Array, slot: int, argument: str) -> View:
         dtype, address = as_dtype(array.dtype, argument), array.data_ptr()
         if torch.jit.is_tracing():
             raise TypeError(f"{argument}: got a tensor under torch.jit.trace; use torch.export")
+        if _lacks_storage(array) and array.numel():
+            refuse_transforms()
+            raise ValueError(f"{argument}: got a tensor without storage, on {array.device}")
         if array.is_neg() or array.is_conj():
             raise NeedsCopy(slot)
-        if not address and array.numel():
-            raise ValueError(f"{argument}: got a tensor without storage, on {array.device}")
         return View(
             slot, dtype, tuple(array.shape), array.stride(), alignment=alignment_of(address)
         )
 
     def device(self, array: Array) -> Device | None:
-        return HOST if array.is_cpu else Device(array.device.type, array.device.index or 0)
+        if array.is_cpu:
+            return HOST
+        place = array.device
+        if place.type not in GPUS:
+            raise ValueError(
+                f"got a tensor on {place}, expected the CPU or a GPU that Triton drives"
+            )
+        return Device(place.type, place.index or 0)
 
     def allocator(self, view: View, device: Device) -> Allocator:
         shape, strides, size = view.shape, view.strides, view.size * view.dtype.itemsize
@@ -167,19 +199,28 @@ class PyTorch(Library):
 PYTORCH = PyTorch()
 
 
+def _overridden(kind: type) -> str | None:
+    for name in _TRUSTED:
+        found = getattr_static(kind, name)
+        if all(found is not getattr_static(plain, name) for plain in (torch.Tensor, Parameter)):
+            return name
+    return None
+
+
 def library_for(kind: type) -> Library:
-    if (
-        issubclass(kind, torch.Tensor)
-        and kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-    ):
-        return PYTORCH
     if issubclass(kind, tuple | list):
         return SEQUENCES
     if kind.__name__ == "DTensor":
         return Redirecting("rowfold.distributed")
     if kind.__name__ in ("FakeTensor", "FunctionalTensor"):
         return import_module("rowfold.interop.symbolic").SYMBOLIC
-    raise TypeError(f"got a {kind.__name__}, expected a plain tensor")
+    if not issubclass(kind, torch.Tensor):
+        raise TypeError(f"got a {kind.__name__}, expected a plain tensor")
+    if name := _overridden(kind):
+        raise TypeError(
+            f"got a {kind.__name__}, a subclass that overrides {name}, expected a plain tensor"
+        )
+    return PYTORCH
 
 
 def as_tensor(array: Array, device: Any, non_blocking: bool = False) -> torch.Tensor:
