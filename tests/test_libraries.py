@@ -1,6 +1,7 @@
 """Arrays of every library in and out, however they are stored."""
 
 import gc
+import tracemalloc
 import weakref
 
 import numpy as np
@@ -52,11 +53,7 @@ def test_lazy_conjugates_and_negations():
         (lambda: rf.sum(np.ones(2), out_dtype="int3"), TypeError, "out_dtype"),
         (lambda: rf.sum(torch.ones(2, device="meta")), ValueError, "meta"),
         (lambda: rf.sum(torch.ones(2).to_sparse()), TypeError, "sparse"),
-        (
-            lambda: rf.rms_norm(np.ones(2), torch.ones(2, device="meta")),
-            ValueError,
-            "weight: got an array on meta",
-        ),
+        (lambda: rf.rms_norm(np.ones(2), torch.ones(2, device="meta")), ValueError, "on meta"),
         (lambda: rf.rms_norm(np.ones(2), out=[0, 0]), TypeError, "out"),
         (lambda: rf.rms_norm(np.ones(2), out=np.frombuffer(bytes(16))), ValueError, "read-only"),
         (lambda: rf.rms_norm(torch.ones(2), out=torch.ones(1).expand(2)), ValueError, "overlap"),
@@ -149,3 +146,46 @@ def test_options_in_arrays_count_by_their_present_value(make):
 def test_a_jax_weight_beside_a_tensor():
     jnp = pytest.importorskip("jax.numpy")
     assert rf.rms_norm(torch.ones(2), jnp.full(2, 3.0), eps=0).equal(torch.full((2,), 3.0))
+
+
+class Foreign:
+    """Like an array of xarray, h5py, netCDF4 or polars."""
+
+    dtype = "a type of its own"
+
+    def __init__(self, values):
+        self.values, self.shape, self.reads = values, values.shape, 0
+
+    def __array__(self, dtype=None, copy=None):
+        self.reads += 1
+        return self.values
+
+
+def test_foreign_arrays_are_read_once_and_not_copied():
+    plus = rf.Monoid(lambda a, b: a + b, 0)
+    for function in (rf.sum, lambda v: rf.reduce(v, plus)):
+        x = Foreign(np.ones(1 << 19))
+        function(x.values)
+        tracemalloc.start()
+        total, (_, peak) = function(x), tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        assert total == 1 << 19 and x.reads == 1 and peak < x.values.nbytes / 2
+    assert rf.scan(Foreign(np.arange(3)), plus).tolist() == [0, 1, 3]
+
+
+@pytest.mark.parametrize("wrap", [lambda a: a, Foreign, lambda a: [a, a], lambda a: [Foreign(a)]])
+def test_masks_are_never_dropped(wrap):
+    values, ids = (wrap(np.ma.array([0, 1], kind, mask=[0, 1])) for kind in (np.float32, np.int64))
+    trained = torch.ones(2, 2, requires_grad=True)
+    for call in (
+        lambda: rf.nanmean(values),
+        lambda: rf.reduce(values, rf.Monoid(lambda a, b: a + b, 0)),
+        lambda: rf.rms_norm(np.ones((2, 2)), values),
+        lambda: rf.rms_norm(trained, values),
+        lambda: rf.sum(trained, 0, post=lambda y, z: y * z, operands=(values,)),
+        lambda: rf.get_rows(np.eye(2), ids),
+        lambda: rf.get_rows(trained, ids),
+        lambda: rf.embedding_bag(np.eye(2), ids, [0]),
+    ):
+        with pytest.raises(TypeError, match="masked"):
+            call()

@@ -15,8 +15,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from rowfold.interop.dispatch import map_arrays
+from rowfold.interop.libraries import as_numpy
 from rowfold.interop.pieces import Extent, Piece
-from rowfold.planning.views import ceil_div, checked_axes, dense_strides
+from rowfold.interop.pytorch import as_tensor
+from rowfold.planning.views import ceil_div, dense_strides, reduced_axes
 from rowfold.quantized import QuantizedTensor
 from rowfold.rows import bad_id, dequantize, get_rows
 from rowfold.scans import scanned_axis
@@ -73,7 +75,8 @@ class _Split:
         if not isinstance(value, Tensor) and dim is None:
             return value
         if not isinstance(value, DTensor):
-            value = torch.as_tensor(value, device=self.mesh.device_type)
+            value = value if isinstance(value, Tensor) else as_numpy(value, "array")
+            value = as_tensor(value, self.mesh.device_type)
             value = DTensor.from_local(value, self.mesh, self.placements(Replicate()))
         own = Replicate() if dim is None else Shard(dim)
         grads = Partial() if dim is None and self.dim is not None else own
@@ -145,7 +148,7 @@ def _trains(given: Arguments) -> bool:
 
 
 def _reduction(function: Callable[..., Any], given: Arguments, x: DTensor) -> Any:
-    axes = checked_axes(given.get("axis"), x.ndim)
+    axes = reduced_axes(given.get("axis"), x.ndim)
     # Rank order is index order only along the outermost reduced axis.
     in_order = x.is_complex() or not getattr(given.get("op"), "commutative", True)
     exchanges = () if _trains(given) else axes[:1] if in_order else axes
@@ -193,7 +196,7 @@ def _across_ranks(
 
 def _norm(function: Callable[..., Any], given: Arguments, x: DTensor) -> Any:
     grouped = function.__name__ == "group_norm"
-    axes = range(1, x.ndim) if grouped else checked_axes(given.get("axis", -1), x.ndim)
+    axes = range(1, x.ndim) if grouped else reduced_axes(given.get("axis", -1), x.ndim)
     split = _Split(x, [] if given.get("repeat") else [a for a in range(x.ndim) if a not in axes])
     return _on_shards(function, given, split, split.dim, x.ndim)
 
@@ -202,7 +205,8 @@ def _lookup(given: Arguments, data: DTensor) -> Any:
     """Each rank looks up the rows that it holds and gives zeros for the rest."""
     split, table = _Split(data, [0]), given["table"]
     (start, stop), local = split.span, split.local(data, 0)
-    ids = torch.as_tensor(split.local(given["ids"], None), device=local.device)
+    ids = split.local(given["ids"], None)
+    ids = as_tensor(ids if isinstance(ids, Tensor) else as_numpy(ids, "ids"), local.device)
     if ids.is_floating_point() or ids.dtype == torch.bool:
         raise TypeError(f"ids: got dtype {ids.dtype}, expected integers")
     ids = ids.long()

@@ -3,13 +3,17 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from rowfold.dtypes import DType, as_dtype, computed
 from rowfold.formulas.casts import check_cast
 from rowfold.formulas.monoids import Fold, Monoid
-from rowfold.interop.libraries import Array
+from rowfold.interop.libraries import LIBRARIES, SEQUENCES, Array, as_numpy
 from rowfold.planning.views import View
+
+
+def _typed(member: Any) -> Array:
+    """The `dtype` of a foreign array, such as a polars Series, need not be that of its values."""
+    known = LIBRARIES[type(member)] is not SEQUENCES and hasattr(member, "dtype")
+    return member if known else as_numpy(member, "x")
 
 
 def members_of(
@@ -29,7 +33,9 @@ def members_of(
                     f"out: got {type(out).__name__}, expected a tuple of {len(x)} arrays"
                 )
             outs = list(out)
-    typed = [member if hasattr(member, "dtype") else np.asarray(member) for member in xs]
+    typed = [*map(_typed, xs)]
+    # Lists stay, to follow the other arguments. The rest may be on disk, and is read only once.
+    xs = [array if hasattr(own, "shape") else own for own, array in zip(xs, typed, strict=True)]
     shapes = [tuple(member.shape) for member in typed]
     if any(shape != shapes[0] for shape in shapes):
         raise ValueError(f"x: got members of shapes {shapes}, expected one shape")

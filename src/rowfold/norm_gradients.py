@@ -9,7 +9,7 @@ from rowfold.formulas.norms import Backward
 from rowfold.interop.calls import call
 from rowfold.interop.dispatch import public
 from rowfold.interop.libraries import Array
-from rowfold.interop.options import checked_eps, frozen
+from rowfold.interop.options import checked_eps, checked_offset, frozen
 from rowfold.norms import NORMS, Axis, checked_floats, cuts_of, fitted
 from rowfold.planning.gather import clear
 from rowfold.planning.gradients import differentiate
@@ -84,7 +84,16 @@ def norm_backward(
     factors: Array = None,
 ) -> Gradients:
     """`added` is a further gradient of x, which joins dx before it is rounded."""
-    arrays = [x, grad, weight, weight_offset or None, added, bias, checked_eps(eps), factors]
+    arrays = [
+        x,
+        grad,
+        weight,
+        checked_offset(weight_offset),
+        added,
+        bias,
+        checked_eps(eps),
+        factors,
+    ]
     return call(_plan, arrays, (kind, frozen(axis), groups, trains_weight))
 
 

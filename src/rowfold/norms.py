@@ -10,11 +10,11 @@ from rowfold.formulas.norms import Forward, Norm
 from rowfold.interop.calls import call, takes_list
 from rowfold.interop.dispatch import public
 from rowfold.interop.libraries import Array
-from rowfold.interop.options import checked_eps, frozen
+from rowfold.interop.options import checked_eps, checked_offset, frozen
 from rowfold.planning.job import Job
 from rowfold.planning.norm_shapes import Cut, group_cuts, per_channel, repeat_cut
 from rowfold.planning.normalize import new_factors, normalize, normalize_stack
-from rowfold.planning.views import View, checked_axes
+from rowfold.planning.views import View, reduced_axes
 
 Post = Callable[..., Any] | None
 Axis = int | tuple[int, ...]
@@ -47,7 +47,7 @@ def rms_norm(
 
     With `residual`, the norm of s = x + residual, and the result is (y, s).
     """
-    arrays = [x, residual, weight, weight_offset or None, bias, checked_eps(eps), out]
+    arrays = [x, residual, weight, checked_offset(weight_offset), bias, checked_eps(eps), out]
     return call(_plan_norm, arrays, ("rms", frozen(axis), None, repeat, out_dtype), post, operands)
 
 
@@ -71,7 +71,7 @@ def layer_norm(
 
     With `residual`, the norm of s = x + residual, and the result is (y, s).
     """
-    arrays = [x, residual, weight, weight_offset or None, bias, checked_eps(eps), out]
+    arrays = [x, residual, weight, checked_offset(weight_offset), bias, checked_eps(eps), out]
     return call(
         _plan_norm, arrays, ("layer", frozen(axis), None, repeat, out_dtype), post, operands
     )
@@ -132,7 +132,7 @@ def norm(
     kind: str, eps: float, axis: Any, groups: Any, weight_offset: float, out_dtype: Any,
 ) -> Any:  # fmt: skip
     """Any of the norms, for autograd: (y, s or None, factors or None)."""
-    arrays = [x, residual, weight, weight_offset or None, bias, checked_eps(eps), None]
+    arrays = [x, residual, weight, checked_offset(weight_offset), bias, checked_eps(eps), None]
     return call(_plan_norm, arrays, (kind, frozen(axis), groups, False, out_dtype, True))
 
 
@@ -152,7 +152,7 @@ def checked_floats(**views: View | None) -> dict[str, View]:
 def cuts_of(x: View, kind: str, axis: Any, groups: Any) -> list[Cut]:
     if kind == "group":
         return group_cuts(x, groups)
-    return [(lambda view: view, checked_axes(axis, len(x.shape)))]
+    return [(lambda view: view, reduced_axes(axis, len(x.shape)))]
 
 
 def fitted(view: View, x: View, kind: str, argument: str) -> View:
@@ -207,13 +207,13 @@ def _plan_many(job: Job, views: list[View]) -> list[Any]:
     layouts: dict[View, list[int]] = {}
     for n, x in enumerate(xs):
         checked_floats(x=x)
-        checked_axes(-1, len(x.shape))
         layouts.setdefault(x._replace(slot=0), []).append(n)
     stacks = []
     for x, members in layouts.items():
-        like = x.with_axes(0, 0, (len(members),), (max(map(abs, x.strides)) + 1,))
+        like = x.with_axes(0, 0, (len(members),), (max(map(abs, x.strides), default=0) + 1,))
         stack = job.new(like.shape, x.dtype, like)
         formulas = Forward(NORMS["l2"], computed(x.dtype), None, 0, False, None)
-        normalize_stack(job, formulas, eps, [xs[n] for n in members], stack)
+        rows = [xs[n] if x.shape else xs[n].inserted(0) for n in members]
+        normalize_stack(job, formulas, eps, rows, stack if x.shape else stack.inserted(1))
         stacks.append((stack, members))
     return stacks

@@ -24,7 +24,7 @@ from rowfold.members import element_casts, members_of
 from rowfold.planning.job import Job
 from rowfold.planning.reduce import is_along_rows
 from rowfold.planning.reduce import reduce as plan_reduce
-from rowfold.planning.views import View, checked_axes, number, positions
+from rowfold.planning.views import View, number, positions, reduced_axes
 
 Axes = int | Sequence[int] | None
 Post = Callable[..., Any] | None
@@ -190,9 +190,10 @@ def with_extras(
 
 
 def correction_of(correction: float, ddof: float) -> float:
+    correction, ddof = real_number(correction, "correction"), real_number(ddof, "ddof")
     if correction and ddof:
         raise ValueError("ddof: given together with correction, expected only one of them")
-    return real_number(correction or ddof, "correction")
+    return correction or ddof
 
 
 def _plan_builtin(
@@ -201,7 +202,7 @@ def _plan_builtin(
 ) -> Any:  # fmt: skip
     name, recipe = _named_recipe(what)
     skips_nan = name.startswith("nan") and x.dtype.kind not in "biu"
-    axes = checked_axes(axis, len(x.shape))
+    axes = reduced_axes(axis, len(x.shape))
     count = math.prod(x.shape[a] for a in axes)
     chosen = None if dtype is None else as_dtype(dtype, "dtype")
     fold = recipe(recipes.Request(x.dtype, chosen, skips_nan or where is not None, count))
@@ -228,7 +229,7 @@ def _plan_monoid(
     job: Job, views: list[Any], fold: Fold, several: bool, axis: Any, keepdims: bool, out_dtype: Any
 ) -> Any:
     count = len(fold.elements)
-    xs, outs, axes = views[:count], views[count:-1], checked_axes(axis, len(views[0].shape))
+    xs, outs, axes = views[:count], views[count:-1], reduced_axes(axis, len(views[0].shape))
     results = _plan(job, fold, xs, views[-1], False, [], outs, axes, keepdims, out_dtype, several)
     return tuple(results) if several and job.traced is None else results[0]
 

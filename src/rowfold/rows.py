@@ -11,7 +11,7 @@ from rowfold.dtypes import computed
 from rowfold.formulas.tracing import bound
 from rowfold.interop.calls import BadIndices, call
 from rowfold.interop.dispatch import public
-from rowfold.interop.libraries import HOST, LIBRARIES, Array, device_of
+from rowfold.interop.libraries import HOST, LIBRARIES, Array, as_numpy, device_of
 from rowfold.planning.gather import gather, unchanged
 from rowfold.planning.job import Job
 from rowfold.planning.tables import Table
@@ -69,7 +69,7 @@ def ids_beside(data: Array, ids: Array, rows: int | None = None) -> Array:
         return ids
     place, device = device_of(ids), device_of(data)
     if place is None:
-        ids = np.asarray(ids)
+        ids = as_numpy(ids, "ids")
         ids, place = ids if ids.size else ids.astype(np.int64), HOST
     if place != HOST or device in (HOST, None):
         return ids

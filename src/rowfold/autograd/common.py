@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,7 +13,7 @@ from rowfold.dtypes import as_dtype, computed
 from rowfold.formulas import derivatives
 from rowfold.formulas.tracing import Argument, Formula, bound
 from rowfold.formulas.users import trace_post
-from rowfold.interop.libraries import LIBRARIES, Scalars
+from rowfold.interop.libraries import LIBRARIES, Scalars, as_numpy
 from rowfold.interop.pytorch import as_tensor, concrete, torch_type
 from rowfold.planning.job import type_after
 
@@ -39,7 +38,9 @@ def tensors(*values: Any, beside: Sequence[Any] = ()) -> list[Any]:
         return list(values)
     device = next(value.device for value in (*values, *beside) if isinstance(value, Tensor))
     return [
-        v if v is None or isinstance(v, Tensor) else as_tensor(np.array(concrete(v)), device)
+        v
+        if v is None or isinstance(v, Tensor)
+        else as_tensor(as_numpy(concrete(v), "array").copy(), device)
         for v in values
     ]
 

@@ -28,7 +28,7 @@ from rowfold.formulas.monoids import Monoid, Operator
 from rowfold.formulas.tracing import Bound, bound
 from rowfold.formulas.values import Scalar
 from rowfold.interop.pytorch import torch_type
-from rowfold.planning.views import checked_axes
+from rowfold.planning.views import reduced_axes
 
 
 class _Call(NamedTuple):
@@ -231,7 +231,7 @@ def _reduction(
     if name in _COUNTING or not natural.is_floating_point:
         y = function(x.detach(), axis=axis, keepdims=keepdims, where=where, **options)
         return finished(y, y.dtype, out_dtype, post, operands)
-    axes, options["out_dtype"] = checked_axes(axis, x.ndim), working_type(natural)
+    axes, options["out_dtype"] = reduced_axes(axis, x.ndim), working_type(natural)
     x = x.to(natural) if natural.itemsize <= x.dtype.itemsize else x
     y = _Reduction.apply(x, where, name, function, axes, options)
     return finished(y if keepdims else y.squeeze(axes), natural, out_dtype, post, operands)

@@ -12,8 +12,6 @@ from functools import cache
 from operator import itemgetter
 from typing import Any
 
-import numpy as np
-
 from rowfold.formulas.users import trace_post
 from rowfold.interop.devices import backend_for
 from rowfold.interop.libraries import (
@@ -25,14 +23,16 @@ from rowfold.interop.libraries import (
     Deferred,
     Device,
     Library,
+    as_numpy,
     float_bits,
 )
-from rowfold.interop.options import by_value
+from rowfold.interop.options import by_value, integers_in, is_integral
 from rowfold.planning.job import Job, NeedsCopy
 from rowfold.planning.views import View
 
 Planner = Callable[..., Any]
 MOST_PLANS = 4096
+_NO_OPERANDS = ()
 _WHOLE_ARRAYS = ("x", "table", "grad", "b", "out")  # a plain number there becomes an array
 
 
@@ -48,7 +48,9 @@ class Plan:
         returned: Any,
         library: Library,
         device: Device,
+        options: tuple[Any, ...],
     ) -> None:
+        self.integers = integers_in(options)
         self.run = job.backend.link(job, library)
         self.allocators = [
             library.scratch(job.scratch_bytes, device)
@@ -117,10 +119,12 @@ def call(
 ) -> Any:
     """`arrays` is used up."""
     count = len(arrays)
-    if type(operands) is not tuple and type(operands) is not list:
-        raise TypeError(f"operands: got {type(operands).__name__}, expected a tuple")
-    arrays += operands
-    slots = [0] * len(arrays)
+    slots = [0] * count
+    if operands is not _NO_OPERANDS:
+        if type(operands) is not tuple and type(operands) is not list:
+            raise TypeError(f"operands: got {type(operands).__name__}, expected a tuple")
+        arrays += operands
+        slots = [0] * len(arrays)
     layouts: list[Hashable] = [*slots, count, planner, options, post is None]
     try:
         for place, array in enumerate(arrays):
@@ -142,6 +146,10 @@ def call(
         if by_value(options) is options:
             raise
         plan = None
+    if plan is not None:
+        for place, known in plan.integers:
+            if options[place] is not known and not is_integral(options[place]):
+                plan = None  # equal, but of another type: the planner is to judge it
     if plan is None:
         if (plain := by_value(options)) is not options:
             return call(planner, arrays[:count], plain, post, arrays[count:])
@@ -154,7 +162,7 @@ def call(
             )
         except NeedsCopy as irregular:
             return _with_copy(irregular.slot, planner, arrays, count, options, post)
-        traced, plan = job.traced, Plan(job, views, returned, library, device)
+        traced, plan = job.traced, Plan(job, views, returned, library, device, options)
         _remember(key, job, plan)
 
     if traced is not None:
@@ -237,11 +245,7 @@ def _convert_sequences(
         ):
             if name == "out":
                 raise TypeError(f"out: got {type(array).__name__}, expected an array")
-            if hasattr(array, "with_data"):
-                raise TypeError(f"{name}: got a QuantizedTensor, expected an array; dequantize it")
-            host = np.asarray(array)
-            NUMPY.view(NUMPY.clone(host), n, name)  # refuses text and objects by name
-            arrays[n], converted = library.upload(host, device), True
+            arrays[n], converted = library.upload(as_numpy(array, name), device), True
     return converted
 
 

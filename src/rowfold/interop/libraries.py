@@ -200,13 +200,17 @@ NUMPY, SEQUENCES = NumPy(), Sequences()
 _ADAPTERS = {"torch": "pytorch", "cupy": "cupy_arrays", "jax": "jax_arrays", "jaxlib": "jax_arrays"}
 
 
+def _refuse_mask(kind: type) -> None:
+    if kind is not np.ndarray and any(base.__name__ == "MaskedArray" for base in kind.__mro__):
+        raise TypeError("got a masked array, expected a plain one; pass the mask as where=")
+
+
 class _Libraries(dict[type, Library]):
     def __missing__(self, kind: type) -> Library:
         packages = [base.__module__.partition(".")[0] for base in kind.__mro__]
         adapter = next((_ADAPTERS[package] for package in packages if package in _ADAPTERS), None)
         library: Library = SEQUENCES
-        if any(base.__name__ == "MaskedArray" for base in kind.__mro__):
-            raise TypeError("got a masked array, expected a plain one; pass the mask as where=")
+        _refuse_mask(kind)
         if adapter is not None:
             library = import_module(f"rowfold.interop.{adapter}").library_for(kind)
         elif issubclass(kind, np.ndarray):
@@ -220,6 +224,23 @@ class _Libraries(dict[type, Library]):
 
 
 LIBRARIES = _Libraries()
+
+
+def _unmasked(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return value if {*map(type, value)} <= {bool, int, float} else [*map(_unmasked, value)]
+    array = np.asanyarray(value)  # `asarray` would drop a mask, as of a netCDF4 variable
+    _refuse_mask(type(array))
+    return array
+
+
+def as_numpy(value: Any, argument: str) -> np.ndarray:
+    """Whatever NumPy can convert, as a plain array of numbers. It is copied only if it must be."""
+    if hasattr(value, "with_data"):
+        raise TypeError(f"{argument}: got a QuantizedTensor, expected an array; dequantize it")
+    array = np.asarray(_unmasked(value))
+    as_dtype(array.dtype, argument)  # refuses text and objects by name
+    return array
 
 
 def device_of(array: Array) -> Device | None:

@@ -20,7 +20,16 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from rowfold.dtypes import as_dtype
 from rowfold.interop import calls
-from rowfold.interop.libraries import Array, Deferred, Device, Redirect
+from rowfold.interop.libraries import (
+    LIBRARIES,
+    NUMPY,
+    SEQUENCES,
+    Array,
+    Deferred,
+    Device,
+    Redirect,
+    as_numpy,
+)
 from rowfold.interop.pytorch import PyTorch, concrete, torch_device, torch_type
 from rowfold.planning.views import View
 
@@ -127,9 +136,10 @@ class Symbolic(PyTorch):
             raise Redirect("rowfold.autograd")
         arrays = list(map(concrete, arrays))
         _, device = calls.common_place(planner, arrays, count)
-        for n, array in enumerate(arrays):
-            if isinstance(array, list | tuple | np.ndarray):
-                arrays[n] = self.upload(np.asarray(array), device)
+        names = calls.argument_names(planner, len(arrays), count)
+        for n, (name, array) in enumerate(zip(names, arrays, strict=True)):
+            if array is not None and LIBRARIES[type(array)] in (NUMPY, SEQUENCES):
+                arrays[n] = self.upload(as_numpy(array, name), device)
         numbers = tuple(Tensor if isinstance(array, Tensor) else array for array in arrays)
         sizes = [option for option in options if isinstance(option, torch.SymInt)]
         fixed = tuple(torch.SymInt if isinstance(o, torch.SymInt) else concrete(o) for o in options)

@@ -153,12 +153,18 @@ def number(value: int) -> View:
     return View(0, INT64, (), (), offset=value, kind="position")
 
 
+def _index(axis: Any) -> int:
+    if isinstance(axis, bool):  # most likely meant for the next parameter
+        raise TypeError
+    return operator.index(axis)
+
+
 def checked_axes(axis: Any, rank: int) -> Shape:
     """Sorted and not negative."""
     if axis is None:
         return tuple(range(rank))
     try:
-        given = [operator.index(a) for a in (axis if isinstance(axis, tuple | list) else (axis,))]
+        given = [_index(a) for a in (axis if isinstance(axis, tuple | list) else (axis,))]
     except TypeError:
         raise TypeError(f"axis: got {axis!r}, expected an int or a tuple of ints") from None
     for one in given:
@@ -168,6 +174,12 @@ def checked_axes(axis: Any, rank: int) -> Shape:
     if len(axes) < len(given):
         raise ValueError(f"axis: got {axis}, expected each axis at most once")
     return tuple(axes)
+
+
+def reduced_axes(axis: Any, rank: int) -> Shape:
+    """As in NumPy and PyTorch, a 0-d array may be reduced over axis 0 or -1, which leaves it."""
+    axes = checked_axes(axis, max(rank, 1))
+    return axes if rank else ()
 
 
 def outermost_first(lead: View, axes: Iterable[int]) -> list[int]:
