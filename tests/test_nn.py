@@ -10,6 +10,7 @@ from devices import GPU, host
 from gguf_files import write_gguf
 from test_rows import GOLDEN
 from torch import nn
+from torch.autograd import forward_ad
 
 import rowfold as rf
 import rowfold.nn
@@ -190,3 +191,133 @@ def test_quantized_layers_keep_to_their_own_memory_and_shape():
         layer.load_state_dict(narrower)
     assert layer.format == "Q4_0" and (layer.data == 1).all()
     assert not data.any() and bias.tolist() == [1, 1]
+
+
+def test_every_skipped_norm_is_reported(caplog):
+    names = ["Qwen3NextRMSNormGated", "LayerNorm2d", "RMS_norm", "LayerNormalization"]
+    skipped = [type(name, (nn.Module,), {})() for name in names] + [nn.InstanceNorm1d(4)]
+    block = type("PreNorm", (nn.Sequential,), {})(nn.LayerNorm(4))
+    model = nn.Sequential(block, type("NormalHead", (nn.Module,), {})(), *skipped)
+    with caplog.at_level(logging.WARNING, "rowfold"):
+        assert rowfold.nn.patch(model) == ["0.0"]
+    assert [record.args[0] for record in caplog.records] == [*names, "InstanceNorm1d"]
+
+
+LAYERS = {
+    "layer": lambda: nn.LayerNorm(4),
+    "rms": lambda: nn.RMSNorm(4),
+    "group": lambda: nn.GroupNorm(2, 4),
+    "llama": lambda: transformers.models.llama.modeling_llama.LlamaRMSNorm(4),
+    "gemma": lambda: transformers.models.gemma.modeling_gemma.GemmaRMSNorm(4),
+    "olmo": lambda: transformers.models.olmo.modeling_olmo.OlmoLayerNorm(4),
+    "embedding": lambda: nn.Embedding(4, 4, padding_idx=0),
+}
+
+
+def original_and_switched(name):
+    torch.manual_seed(0)
+    original = LAYERS[name]().to(DEVICE)
+    switched = copy.deepcopy(original)
+    assert rowfold.nn.patch(switched) == [""]
+    return original, switched
+
+
+def input_for(name, shape=(2, 4, 4)):
+    x = torch.randn(shape, device=DEVICE)
+    return (x > 0).long() if name == "embedding" else x
+
+
+def layouts(name):
+    turned = input_for(name).transpose(1, 2)
+    channels_last = input_for(name, (2, 3, 4, 4)).permute(0, 3, 1, 2)
+    yield from (turned, turned[:1].expand(2, 4, 4), channels_last)
+    yield input_for(name, (4, 2, 4)).transpose(0, 1)
+    yield input_for(name, (2, 7)).unfold(1, 4, 1)
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@torch.no_grad()
+def test_switched_layers_return_the_strides_of_the_original(name):
+    original, switched = original_and_switched(name)
+    for x in layouts(name):
+        got, expected = switched(x), original(x)
+        torch.testing.assert_close(got, expected, rtol=1e-3, atol=1e-3)
+        assert got.stride() == (x if name == "group" and x.ndim == 4 else expected).stride()
+
+
+class Scaled(torch.Tensor):
+    """Holds int8 codes, which stand for a quarter of their value."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            if function is nn.functional.embedding:
+                return function(*args, **kwargs) / 4
+            return function(*args, **kwargs or {})
+
+
+def test_a_quantizing_weight_decodes_itself():
+    _, layer = original_and_switched("embedding")
+    codes = torch.arange(16, dtype=torch.int8, device=DEVICE).view(4, 4)
+    layer._parameters["weight"] = codes.as_subclass(Scaled)
+    assert layer(torch.tensor([1], device=DEVICE)).tolist() == [[1, 1.25, 1.5, 1.75]]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("name", LAYERS)
+def test_what_the_kernels_do_not_serve_goes_to_the_original(name):
+    class Tagged(torch.Tensor):
+        pass
+
+    def dual(layer):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(layer(forward_ad.make_dual(x, x.square()))).tangent
+
+    def by_parameters(layer):
+        def loss(parameters):
+            return torch.func.functional_call(layer, parameters, x).square().sum()
+
+        return torch.func.grad(loss)(dict(layer.named_parameters()))
+
+    x, (original, switched) = input_for(name), original_and_switched(name)
+    uses = [
+        lambda layer: layer(x.as_subclass(Tagged)),
+        lambda layer: torch.vmap(layer)(x[None]),
+        lambda layer: torch.func.functionalize(layer)(x),
+        lambda layer: torch.fx.symbolic_trace(nn.Sequential(layer))(x),
+        lambda layer: torch.jit.trace(layer, x.flip(0), check_trace=False)(x),
+        lambda layer: copy.deepcopy(layer).to("meta")(x.to("meta")).shape,
+    ]
+    uses += [by_parameters] * (name != "olmo") + [dual] * (name != "embedding")
+    for use in uses:
+        got, expected = use(switched), use(original)
+        assert type(got) is type(expected)
+        torch.testing.assert_close(got, expected, rtol=0, atol=0)
+
+
+def test_other_dtypes_and_nested_input_go_to_the_original():
+    x = torch.randn(2, 4, dtype=torch.complex64, device=DEVICE)
+    theirs, ours = (m.RMSNorm(4, 1e-6, device=DEVICE, dtype=x.dtype) for m in (nn, rowfold.nn))
+    assert torch.equal(ours(x), theirs(x))
+    original, switched = original_and_switched("embedding")
+    ids = torch.nested.nested_tensor([[1, 2], [3]], layout=torch.jagged, device=DEVICE)
+    assert torch.equal(switched(ids).values(), original(ids).values())
+
+
+@pytest.mark.parametrize("shape", [(512,), (2, 512), (2, 3, 512), (0, 3, 512)])
+def test_a_quantized_product_may_be_changed_in_place(shape):
+    table, values = GOLDEN["Q8_0.raw"][:6], torch.from_numpy(GOLDEN["Q8_0.f32"][:6]).to(DEVICE)
+    layer = rowfold.nn.QuantizedLinear(rf.QuantizedTensor(table, "Q8_0"), torch.ones(6)).to(DEVICE)
+    torch.manual_seed(0)
+    x = torch.randn(shape, device=DEVICE, requires_grad=True)
+    ys = layer(x).relu_(), (x @ values.T + layer.bias).relu()
+    outcomes = [(y, torch.autograd.grad(y.sum(), (x, layer.bias))) for y in ys]
+    torch.testing.assert_close(*outcomes, rtol=1e-4, atol=1e-3)
+
+
+def test_a_weight_that_is_computed_is_found():
+    x, layers = input_for("layer"), original_and_switched("layer")
+    for layer in layers:
+        nn.utils.parametrize.register_parametrization(layer, "weight", nn.Sigmoid())
+        vars(layer)["bias"] = torch.ones(4, device=DEVICE)
+    torch.testing.assert_close(layers[1](x), layers[0](x))

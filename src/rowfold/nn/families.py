@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import rowfold as rf
+from rowfold.nn.serving import has_clear_order, parameter, serves
 
 
 class Recipe(NamedTuple):
@@ -34,12 +35,16 @@ _RECIPES |= dict.fromkeys(("T5LayerNorm", "MT5LayerNorm", "UMT5LayerNorm"), _T5)
 
 class _Switched(nn.Module):
     recipe: Recipe
-    original: type
-    weight: Tensor
+    original: type[nn.Module]
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        eps, result, offset = self.recipe
-        weight, dtype = self.weight, hidden_states.dtype
+        weight = parameter(self, "weight")
+        if not (
+            serves(hidden_states, weight)
+            and (hidden_states.is_contiguous() or has_clear_order(hidden_states))
+        ):
+            return self.original.forward(self, hidden_states)
+        (eps, result, offset), dtype = self.recipe, hidden_states.dtype
         if weight.dtype != dtype and result != "input":
             dtype = weight.dtype if result == "weight" else torch.promote_types(weight.dtype, dtype)
         return rf.rms_norm(
@@ -54,7 +59,9 @@ class _SwitchedOlmo(_Switched):
     """The first OLMo has a layer norm without parameters."""
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        return rf.layer_norm(hidden_states, eps=1e-5)
+        if not serves(hidden_states):
+            return self.original.forward(self, hidden_states)
+        return rf.layer_norm(hidden_states, eps=1e-5).contiguous()
 
 
 def _blank(original: type) -> nn.Module:

@@ -1,6 +1,7 @@
 """Switches a model's layers by changing their class, so that all else about them stays."""
 
 import logging
+import re
 from typing import Any
 
 from torch import nn
@@ -8,6 +9,7 @@ from torch import nn
 from rowfold.nn import families, layers
 
 _log = logging.getLogger("rowfold")
+_NORM = re.compile("norm(?!al)|normali[sz]", re.IGNORECASE)
 _OWN: dict[type, type] = {
     nn.RMSNorm: layers.RMSNorm,
     nn.LayerNorm: layers.LayerNorm,
@@ -28,11 +30,17 @@ def _obstacle(layer: Any, replacement: type | None) -> str | None:
     return None
 
 
+def _is_norm_like(layer: nn.Module) -> bool:
+    return any(_NORM.search(kind.__name__) for kind in type(layer).__mro__)
+
+
 def _is_candidate(layer: nn.Module) -> bool:
-    name = type(layer).__name__
-    named = name.endswith(("RMSNorm", "LayerNorm", "GroupNorm"))
-    done = families.is_switched(layer) or isinstance(layer, tuple(_OWN.values()))
-    return (named or isinstance(layer, tuple(_OWN))) and not done
+    if families.is_switched(layer) or isinstance(layer, tuple(_OWN.values())):
+        return False
+    # A block such as PreNorm only holds a norm, which is switched or reported by itself.
+    return isinstance(layer, tuple(_OWN)) or (
+        _is_norm_like(layer) and not any(map(_is_norm_like, list(layer.modules())[1:]))
+    )
 
 
 def patch(model: nn.Module) -> list[str]:

@@ -11,13 +11,15 @@ from torch import Tensor, nn
 
 import rowfold as rf
 from rowfold.autograd.common import incoming
+from rowfold.interop.libraries import as_numpy
 from rowfold.interop.pytorch import as_tensor
 from rowfold.nn.layers import Embedding
 
 
 def _own_tensor(array: Any, device: Any) -> Tensor:
     """Training and loading write into a layer, which must not reach the caller's NumPy array."""
-    return as_tensor(np.array(array) if isinstance(array, np.ndarray) else array, device)
+    own = as_numpy(array, "array").copy() if isinstance(array, np.ndarray) else array
+    return as_tensor(own, device)
 
 
 def _format_and_layout(state: Tensor) -> list[str]:
@@ -115,7 +117,7 @@ class _Product(torch.autograd.Function):
             table = rf.QuantizedTensor(ctx.saved_tensors[0], ctx.format, layout=ctx.layout)
             dx = grad @ rf.dequantize(table, out_dtype=grad.dtype)
         if ctx.needs_input_grad[1]:
-            dbias = rf.sum(grad, tuple(range(grad.ndim - 1)))
+            dbias = rf.sum(grad, 0)
         return dx, dbias, None, None, None
 
 
@@ -140,6 +142,7 @@ class QuantizedLinear(_QuantizedLayer):
         if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
             x = x.to(torch.get_autocast_dtype(x.device.type))
         bias: Any = self.bias
-        return _product(
-            x, None if bias is None else bias.to(x.dtype), self.data, self.format, self.layout
-        )
+        bias = None if bias is None else bias.to(x.dtype)
+        # For other ranks `linear` returns a view, and autograd forbids changing one from a Function.
+        y = _product(x.reshape(-1, x.shape[-1]), bias, self.data, self.format, self.layout)
+        return y if x.ndim == 2 else y.view(*x.shape[:-1], self.out_features)

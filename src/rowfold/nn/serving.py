@@ -1,0 +1,60 @@
+"""Which calls of a layer the kernels serve exactly. The rest go to the layer's original `forward`.
+
+All of this runs on every call, and `torch.compile` traces it.
+"""
+
+from itertools import combinations
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+
+_PLAIN = frozenset((Tensor, nn.Parameter, FakeTensor, FunctionalTensor))
+_FLOATS = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
+IDS = frozenset((torch.int32, torch.int64))
+_STRIDED = torch.strided
+_transforming, _tracing = torch._C._are_functorch_transforms_active, torch._C._get_tracing_state
+
+
+def parameter(layer: nn.Module, name: str) -> Any:
+    """`getattr`, which takes as long to find a parameter as all the checks below."""
+    found = layer._parameters
+    return found[name] if name in found and name not in layer.__dict__ else getattr(layer, name)
+
+
+def serves(
+    x: Any, weight: Any = None, bias: Any = None, dtypes: frozenset[torch.dtype] = _FLOATS
+) -> bool:
+    """`dtypes` are those allowed for `x`."""
+    return (
+        type(x) in _PLAIN
+        and x.dtype in dtypes
+        and (x.is_cpu or x.is_cuda or x.is_xpu)
+        and x.layout is _STRIDED
+        and not x.is_nested
+        and (weight is None or (type(weight) in _PLAIN and weight.dtype in _FLOATS))
+        and (bias is None or (type(bias) in _PLAIN and bias.dtype in _FLOATS))
+        and not (_transforming() or _tracing() or forward_ad._current_level >= 0)
+    )
+
+
+def has_clear_order(x: Tensor) -> bool:
+    """Whether its strides rank its axes. PyTorch breaks ties in a way of its own."""
+    steps = [step for size, step in zip(x.shape, x.stride(), strict=True) if size > 1]
+    return all(a != b for a, b in combinations([0, *steps], 2))
+
+
+def may_be_channels_last(x: Tensor) -> bool:
+    return x.ndim > 3 and x.stride(1) <= x.stride(-1)
+
+
+def in_memory_format(y: Tensor) -> Tensor:
+    """Channels-last if it already is, and otherwise contiguous."""
+    if y.ndim == 4 and y.is_contiguous(memory_format=torch.channels_last):
+        return y
+    if y.ndim == 5 and y.is_contiguous(memory_format=torch.channels_last_3d):
+        return y
+    return y.contiguous()
