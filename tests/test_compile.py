@@ -188,3 +188,33 @@ def test_tracers_never_take_a_result_for_a_constant():
     torch.testing.assert_close(make_fx(function)(first)(second), function(second))
     with pytest.raises(TypeError, match=r"torch\.export"):
         torch.jit.trace(function, first)
+
+
+def test_tables_are_repacked_and_sliced_in_one_graph():
+    def function(table):
+        planar = table.with_layout("planar")
+        parts = planar, planar[1:7:2], planar[::-1], planar[-1], table[2:5], table[3]
+        return [rf.dequantize(part) for part in parts], planar.with_layout("blocks")
+
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
+    (parts, blocks), values = compiled(TABLE), GOLDEN["Q4_K.f32"][:8]
+    expected = values, values[1:7:2], values[::-1], values[-1], values[2:5], values[3]
+    assert all(np.array_equal(a.cpu(), b) for a, b in zip(parts, expected, strict=True))
+    assert blocks.layout == "blocks" and torch.equal(blocks.data, TABLE.data)
+
+
+def test_compiled_layers_keep_their_kernels_and_strides():
+    layers = [rowfold.nn.LayerNorm(4), rowfold.nn.RMSNorm(4), rowfold.nn.GroupNorm(2, 4)]
+    layers = [layer.to(DEVICE) for layer in layers]
+
+    def function(x):
+        return [layer(x).view(-1) for layer in layers]
+
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend=counter)
+    for rows, stance in ((3, "default"), (5, "fail_on_recompile")):
+        x = torch.randn(rows, 4, 4, device=DEVICE).transpose(1, 2)
+        with torch.compiler.set_stance(stance):
+            torch.testing.assert_close(compiled(x), function(x))
+    assert counter.graphs[-1].code.count("_in_graph(") == 3
+    assert str(torch.export.export(layers[0], (x,)).graph).count("rowfold.call") == 1

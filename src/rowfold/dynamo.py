@@ -11,6 +11,7 @@ import torch
 
 import rowfold
 from rowfold.formulas.monoids import Monoid, Operator
+from rowfold.interop.dispatch import ENTRIES
 from rowfold.quantized import QuantizedTensor
 
 
@@ -34,7 +35,7 @@ def _decoded(kind: str, *parts: Any) -> Any:
 @torch.compiler.allow_in_graph
 def _in_graph(name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
     named = {key: _decoded(*value) for key, value in kwargs.items()}
-    return getattr(rowfold, name)(*(_decoded(*arg) for arg in args), **named)
+    return ENTRIES[name](*(_decoded(*arg) for arg in args), **named)
 
 
 @torch.compiler.disable(reason="rowfold traces post and Monoid formulas itself, on each call")
@@ -47,7 +48,7 @@ def handle(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if kwargs.get("post") is not None or any(
         isinstance(v, Monoid) and not isinstance(v, Operator) for v in values
     ):
-        return _outside_graph(getattr(rowfold, name), args, kwargs)
+        return _outside_graph(ENTRIES[name], args, kwargs)
     if name == "l2_norm_many":  # the compiler batches launches in its own way
         options = {key: value for key, value in kwargs.items() if key != "xs"}
         return [handle("l2_norm", (x,), options) for x in (args[0] if args else kwargs["xs"])]

@@ -14,8 +14,9 @@ from rowfold.planning.tables import LAYOUTS, plan_repacking
 
 
 @public
-def _repack(data: Array, *options: Any) -> Array:
-    return call(plan_repacking, [data], options)
+def _repack(data: Array, format: str, source: str, target: str, *rows: int) -> Array:
+    """`rows` are the arguments of a range, which a compiled graph could not hold."""
+    return call(plan_repacking, [data], (format, source, target, range(*rows) if rows else None))
 
 
 class QuantizedTensor:
@@ -93,7 +94,7 @@ class QuantizedTensor:
         picked = range(len(self))[rows]
         if isinstance(picked, int):
             return QuantizedTensor(self[picked : picked + 1].data[0], self._format, layout="planar")
-        return self._repacked("planar", picked)
+        return self._repacked("planar", picked.start, picked.stop, picked.step)
 
     def with_data(self, data: Array) -> QuantizedTensor:
         """Other bytes in the same format and layout."""
@@ -103,10 +104,10 @@ class QuantizedTensor:
         """The same values in a new tensor whose bytes lie as "blocks" or as "planar"."""
         if layout not in LAYOUTS:
             raise ValueError(f"layout: got {layout!r}, expected 'blocks' or 'planar'")
-        return self._repacked(layout, None)
+        return self._repacked(layout)
 
-    def _repacked(self, layout: str, rows: range | None) -> QuantizedTensor:
-        data = _repack(self._data, self._format, self._layout, layout, rows)
+    def _repacked(self, layout: str, *rows: int) -> QuantizedTensor:
+        data = _repack(self._data, self._format, self._layout, layout, *rows)
         return QuantizedTensor(data, self._format, layout=layout)
 
     def to(self, device: Any, non_blocking: bool = False) -> QuantizedTensor:

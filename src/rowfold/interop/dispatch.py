@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from rowfold.interop.libraries import Redirect
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+ENTRIES: dict[str, Callable[..., Any]] = {}  # by name, which is all that a graph can hold
 
 
 @cache
@@ -37,6 +38,7 @@ def public(function: Function, name: str | None = None, doc: str | None = None) 
             module = redirect.module
         return _handler(module)(entry, args, kwargs)
 
+    ENTRIES[own_name] = entry
     return entry  # type: ignore[return-value]
 
 
