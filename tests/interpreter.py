@@ -2,7 +2,9 @@
 
 import contextlib
 import ctypes
+import operator
 import os
+from types import SimpleNamespace
 
 os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
@@ -114,6 +116,7 @@ def _checked_multiple_of(pointers, divisors):
 
 
 tl.checked_multiple_of = _checked_multiple_of
+compiler.libdevice = SimpleNamespace(fmod=operator.mod)  # exact in the interpreter
 # For speed: the interpreter's own go element by element.
 interpreter.ReduceOps.generic_reduce = _reduce_by_halves
 interpreter.ScanOps.generic_scan = _scan_by_doubling

@@ -96,3 +96,14 @@ def test_a_jax_input_can_be_donated_after_synchronize(cuda):
     doubled = jax.jit(lambda v: v * 2, donate_argnums=0)(x)
     assert x.is_deleted() and doubled.unsafe_buffer_pointer() == address
     assert_close(np.asarray(y), np.full(300, 70), ulps=0)
+
+
+def test_a_bad_id_shows_after_post_under_autograd(cuda):
+    table = torch.ones(3, 4, device="cuda", requires_grad=True)
+    ids = torch.tensor([[0], [3]], device="cuda")
+    for function in (rf.get_rows, rf.embedding_bag):
+        torch.cuda._sleep(2_000_000_000)  # or the alarm may go off within the call
+        y = function(table, ids, post=lambda y: rf.math.where(y == y, y, 0))
+        with pytest.raises(IndexError):
+            rf.synchronize()
+        assert (y[0] == 1).all() and y[1].isnan().all()

@@ -65,6 +65,7 @@ BY_LENGTH = {
     "logsumexp over a sequence": lambda n: rf.logsumexp(empty(32, n), 1),
     "scan over a sequence": lambda n: rf.cumulative_sum(empty(4, n, 768), 1),
     "scan along a sequence": lambda n: rf.cumulative_sum(empty(32, n), 1),
+    "captured int": lambda n: rf.sum(np.empty(9, int), post=lambda y: (y + n) // (n + 2) >> 3),
     "scalar operand": lambda n: rf.sum(empty(9), post=lambda y, s: y * s + n / 7, operands=(n,)),
 }
 

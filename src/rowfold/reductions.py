@@ -206,6 +206,8 @@ def _plan_builtin(
     count = math.prod(x.shape[a] for a in axes)
     chosen = None if dtype is None else as_dtype(dtype, "dtype")
     fold = recipe(recipes.Request(x.dtype, chosen, skips_nan or where is not None, count))
+    if fold.unguarded and job.tries_unguarded():
+        fold = fold.unguarded
     inputs = [x]
     if isinstance(fold.statistic, Winner):
         if isinstance(axis, tuple):

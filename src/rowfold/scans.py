@@ -240,7 +240,7 @@ def _plan_recurrence(
         steps = positions(b.shape, [axis])
         inputs += [outside, steps.flipped(axis) if reverse else steps]
     result = job.result(b.shape, dtype, out, None, b)
-    guarded = dtype.kind in "iu" or not job.tries_unguarded()
+    guarded = dtype.kind in "iu" or not job.tries_unguarded("invalid")  # as 0 * inf is
     affine = Affine(computed(dtype), reset is not None, initial is not None, guarded)
     (job.stage.scan if job.stage else plan_scan)(
         job, affine, bound(Affine.offset, affine), inputs, [result], axis, reverse

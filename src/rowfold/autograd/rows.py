@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -78,7 +79,16 @@ def _get_rows(
     table, data, dtype = _as_table(table, ids, *operands)
     ids = _integers(ids, data)
     y = Lookup.apply(table, ids, None) if data.requires_grad else rows.get_rows(table, ids)
-    return finished(y, dtype, out_dtype, post, operands)
+    y = finished(y, dtype, out_dtype, post, operands)
+    return y if post is None else _spoiled(y, table, lambda zeros: rows.get_rows(zeros, ids))
+
+
+def _spoiled(y: Tensor, table: Any, look_up: Callable[[Tensor], Tensor]) -> Tensor:
+    """With NaN again in the rows of bad ids on a GPU, where `post` may have made a number of it."""
+    if y.is_cpu:
+        return y
+    zeros = y.new_zeros((), dtype=torch.float32).expand(*table.shape[:-1], 1)
+    return y.masked_fill(look_up(zeros).isnan(), math.nan if y.is_floating_point() else 0)
 
 
 def _dequantize(
@@ -213,9 +223,10 @@ def _embedding_bag(
         "padding_idx": padding_idx,
         "out_dtype": _unrounded(dtype, out_dtype, post),
     }
-    return finished(
-        _Bags.apply(table, weights, ids, offsets, options), dtype, out_dtype, post, operands
-    )
+    y = _Bags.apply(table, weights, ids, offsets, options)
+    y = finished(y, dtype, out_dtype, post, operands)
+    same_bags = partial(bags.embedding_bag, ids=ids, offsets=offsets, include_last_offset=True)
+    return y if post is None else _spoiled(y, table, same_bags)
 
 
 RULES: dict[str, Callable[..., Any]] = {

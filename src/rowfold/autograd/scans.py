@@ -122,6 +122,7 @@ def _scan(x: Tensor, op: Monoid, axis: Any = None, *, reverse: bool = False, **o
         x.dtype if options.get("dtype") is None else torch_type(as_dtype(options["dtype"], "dtype"))
     )
     real_only(x, x.new_empty(0, dtype=dtype))
+    x = x if x.ndim else x[None]
     x = x.to(dtype) if dtype.is_floating_point and dtype.itemsize <= x.dtype.itemsize else x
     return _Scan.apply(x, op, _Direction(scans.scanned_axis(axis, x.ndim), reverse), options)
 
@@ -192,6 +193,7 @@ def _recurrence(
     pairs = zip(given, tensors(*given), (True, False, True, False), strict=True)
     a, b, initial, reset = (v if weak and type(v) in (int, float) else t for v, t, weak in pairs)
     real_only(a, b, initial)
+    b = b if b.ndim else b[None]
     return _Recurrence.apply(
         a, b, initial, reset, _Direction(scans.scanned_axis(axis, b.ndim), reverse)
     )

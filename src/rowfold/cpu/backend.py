@@ -8,6 +8,7 @@ from collections.abc import Callable
 from rowfold import settings
 from rowfold.cpu import bags, gather, normalize, reduce, scan
 from rowfold.cpu.compiler import kernel_address
+from rowfold.cpu.float_mode import EXCEPTION_FLAGS
 from rowfold.cpu.threads import Pool
 from rowfold.planning.arguments import Slot
 from rowfold.planning.backend import Reduction, Runtime
@@ -19,6 +20,7 @@ _BYTES_HEADER = bytes.__basicsize__ - 1  # where the contents of a bytes object 
 class CpuBackend:
     longest_fused_row = longest_summed_row = 1 << 18
     sums_part_lines = True
+    watches_range = bool(EXCEPTION_FLAGS)
 
     is_long_run = staticmethod(reduce.is_long_run)
     longest_lane_row = staticmethod(reduce.longest_lane_row)
@@ -50,8 +52,10 @@ class CpuBackend:
 
     def link(self, job: Job, runtime: Runtime) -> Callable[[list[int]], int]:
         words: list[int] = []
+        watched = sum(EXCEPTION_FLAGS[name] for name in job.watched)
         for (skeleton, pattern, values), tasks, threads, in_order in job.steps:
-            words += [kernel_address(skeleton, pattern), tasks, threads, in_order, len(values)]
+            words += [kernel_address(skeleton, pattern), tasks, threads, in_order]
+            words += [watched, len(values)]
             words += [v.index % job.slots if isinstance(v, Slot) else v.value for v in values]
         steps = struct.pack(f"{len(words) + 1}q", *words, 0)
         pool, slot_count = self._pool, job.slots

@@ -11,11 +11,10 @@ import numpy as np
 from llvmlite import binding, ir
 from numba.core import cgutils
 
-from rowfold.cpu import halves
+from rowfold.cpu import avx512, halves
 from rowfold.dtypes import BOOL, FLOAT16, FLOAT32, INT32, INT64, UINT16, UINT32, DType, is_bfloat16
-from rowfold.formulas import elementary
 from rowfold.formulas.statistics import State
-from rowfold.formulas.values import Scalar, Value, convert, primitive, select
+from rowfold.formulas.values import Scalar, Value, convert, copysign, fma, primitive, select
 from rowfold.planning.emitter import Emitter, Variable
 
 LANES = 16
@@ -131,6 +130,8 @@ class Instructions(Emitter):
             kind = ir.VectorType(kind, args[0].ref.type.count)
         refs, build = [arg.ref for arg in args], self.builder
         family = 0 if source.kind == "f" else 1 if source.kind == "i" else 2
+        if op == "rem" and family == 0:
+            return self._remainder(*args)
         if op in _INSTRUCTIONS:
             ref = getattr(build, _INSTRUCTIONS[op][family])(*refs)
         elif op in _COMPARISONS:
@@ -154,21 +155,25 @@ class Instructions(Emitter):
         return Value(self, dtype, ref)
 
     def call(self, function: Callable[..., Value], *args: Value) -> Value:
-        (x, *_) = args
-        if function is elementary.decay and "+avx512dq" in self.features and x.dtype == FLOAT32:
+        shortcut = avx512.SHORTCUTS.get((function, args[0].dtype))
+        if shortcut is not None and "+avx512dq" in self.features:
             # Scalars too, or a row's bits would depend on whether it has neighbours.
-            power, round_down = self.spread(x) * math.log2(math.e), I32(9)
-            fraction = elementary.exp2_of_fraction(self._avx512("reduce.ps", power.ref, round_down))
-            result = self._avx512("scalef.ps", fraction.ref, power.ref)
-            return result if is_vector(x) else self.lane(result, 0)
+            result = shortcut(*map(self.spread, args))
+            return result if any(map(is_vector, args)) else self.lane(result, 0)
         return function(*args)
 
-    def _avx512(self, name: str, first: Any, second: Any) -> Value:
-        every_lane, default_rounding = ir.IntType(LANES)(-1), I32(4)
-        args = first, second, first.type(None), every_lane, default_rounding
-        return Value(
-            self, FLOAT32, self.intrinsic(f"llvm.x86.avx512.mask.{name}.512", first.type, *args)
+    def _remainder(self, a: Value, b: Value) -> Value:
+        """Exact. The library's takes a lane at a time, so it serves only for huge quotients."""
+        kind, x, y = a.ref.type, abs(a), abs(b)
+        quotient = Value(
+            self, a.dtype, self.intrinsic(f"llvm.trunc.{type_name(kind)}", kind, (x / y).ref)
         )
+        rest = fma(-quotient, y, x)
+        result = self.variable(copysign(abs(select(rest < 0, rest + y, rest)), a))
+        huge = (quotient >= 2.0 ** np.finfo(a.dtype).nmant) | (y == math.inf)
+        with self.builder.if_then(self.any(huge).ref, likely=False):
+            result.set([Value(self, a.dtype, self.builder.frem(a.ref, b.ref))])
+        return result.get()[0]
 
     def _to_bfloat16(self, value: Value) -> Any:
         def by_hand() -> Value:

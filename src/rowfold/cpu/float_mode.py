@@ -12,11 +12,12 @@ from numba.core import cgutils
 
 from rowfold.cpu.emitter import I32, I64, IS_ARM, IS_X86
 from rowfold.cpu.memory import Cpu
-from rowfold.dtypes import INT32, INT64
+from rowfold.dtypes import BOOL, INT32, INT64
 from rowfold.formulas.values import Value
 
 # Of MXCSR on x86, whose low bits only record exceptions, and of FPCR on Arm.
 _DEFAULT, _CONTROL_BITS = (0x1F80, ~0x3F) if IS_X86 else (0, ~0)
+EXCEPTION_FLAGS = {"invalid": 1, "overflow": 8, "underflow": 16} if IS_X86 else {}
 
 
 def _get(k: Cpu) -> Value:
@@ -36,15 +37,24 @@ def _set(k: Cpu, mode: Value) -> None:
 
 
 @contextmanager
-def default_float_mode(k: Cpu) -> Iterator[None]:
-    """The thread gets its own mode back afterwards. Setting one is slow, and seldom needed."""
+def default_float_mode(k: Cpu, watched: Value) -> Iterator[None]:
+    """With the `watched` exception flags cleared. The thread gets its own mode back afterwards."""
     if not (IS_X86 or IS_ARM):
         yield
         return
     own = _get(k)
-    differs = own & _CONTROL_BITS != _DEFAULT
-    with k.when(differs):
+    differs = own & (watched.astype(own.dtype) | _CONTROL_BITS) != _DEFAULT
+    with k.when(differs):  # setting a mode is slow, and seldom needed
         _set(k, k.constant(_DEFAULT, own.dtype))
     yield
-    with k.when(differs):
+    with k.when(own & _CONTROL_BITS != _DEFAULT):
         _set(k, own)
+
+
+def has_raised(k: Cpu, watched: Value) -> Value:
+    """Whether one of the `watched` exceptions has occurred in this thread."""
+    raised = k.variable(k.constant(False, BOOL))
+    if EXCEPTION_FLAGS:
+        with k.when(watched != 0):
+            raised.set([_get(k) & watched != 0])
+    return raised.get()[0]

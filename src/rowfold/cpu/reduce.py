@@ -121,7 +121,7 @@ def _unrolls(work: Reduction) -> bool:
     if work.steady or (width > 1 and lead.strides[work.kept - 1] != 1):
         return True
     # A loop combines states once for each row, which shows only for many large ones.
-    cheap = len(work.statistic.identity) == 1 or width < _FOLDED_WIDTH or work.count == 1
+    cheap = work.statistic.tuning_size == 1 or width < _FOLDED_WIDTH or work.count == 1
     return not ((cheap and lead.size < _CHUNK) or isinstance(work.statistic, Merged))
 
 
@@ -222,7 +222,7 @@ class RowStates:
     def merged(self) -> State:
         """Lane n holds the state of row n."""
         k, rows = self._k, self.rows
-        if len(self._statistic.identity) == 1:
+        if self._statistic.tuning_size == 1:
             return tree(
                 lambda a, b: fold(k, self._statistic, a, b), [rows[n] for n in range(LANES)]
             )
@@ -265,7 +265,7 @@ def _read_down(
 
 def reduce_columns(k: Cpu, task: Value, tiling: Tiling, work: Arguments) -> None:
     statistic, across = work.statistic, len(tiling.sizes) - 1
-    down, rich = across + len(work.lengths), len(statistic.identity) > 1
+    down, rich = across + len(work.lengths), statistic.tuning_size > 1
     states = Stack(k, [part.dtype for part in statistic.identity], panel_vectors(statistic))
 
     def summary(cursor: Cursor, rows: int, mask: Value | None, seen: Value | None = None) -> State:

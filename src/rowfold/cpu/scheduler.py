@@ -11,23 +11,23 @@ from llvmlite import ir
 
 from rowfold.cpu.atomics import acquire, exchange, fetch_add, give_way, load, pause, release, store
 from rowfold.cpu.emitter import I64, element_type, lesser
-from rowfold.cpu.float_mode import default_float_mode
+from rowfold.cpu.float_mode import default_float_mode, has_raised
 from rowfold.cpu.memory import Cpu
 from rowfold.dtypes import BOOL, INT32, INT64, DType
 from rowfold.formulas.values import Scalar, Value, primitive, select
+from rowfold.planning.backend import OUT_OF_RANGE
 
 # Byte offsets on the board that threads share, grouped by cache line.
 _BUSY, THREADS, PARALLEL, MOST_THREADS, THREAD_NUMBER, JOIN = 0, 8, 16, 24, 32, 40
-_TICKET, _KERNEL, _SLOTS, _NUMBERS, _TEAM, _QUEUES = 128, 136, 144, 152, 160, 168
+_TICKET, _STEP, _SLOTS, _TEAM, _QUEUES = 128, 136, 144, 152, 160
 _INSIDE, _STATUS = 256, 264
 SEATS, SEAT = 384, 128
 # Within each thread's seat.
 _NEXT, _END, _ASLEEP, LOCK = 0, 8, 64, 72
 # Within a step: its kernel, task count, most threads worth using, whether tasks must start in order,
-# a count of the numbers that follow, and those.
-_STEP_KERNEL, _STEP_TASKS, _STEP_THREADS, _STEP_IN_ORDER, _STEP_COUNT, _STEP_NUMBERS = range(
-    0, 48, 8
-)
+# the floating-point exceptions that fail it, a count of the numbers that follow, and those.
+_STEP_KERNEL, _STEP_TASKS, _STEP_THREADS, _STEP_IN_ORDER = 0, 8, 16, 24
+_STEP_WATCHED, _STEP_COUNT, _STEP_NUMBERS = 32, 40, 48
 
 _EAGER = 512  # pauses before a waiting thread starts to offer its core to others
 _PAUSES = 32  # between offers
@@ -50,18 +50,24 @@ def _spin(k: Cpu, spins: Value) -> None:
         give_way(k)
 
 
+def _run_task(k: Cpu, step: Value, slots: Value, task: Value) -> Value:
+    """0 if all is well."""
+    status = _call(k, load(k, step + _STEP_KERNEL), slots, step + _STEP_NUMBERS, task)
+    return select(has_raised(k, load(k, step + _STEP_WATCHED)), OUT_OF_RANGE, status)
+
+
 def _drain(k: Cpu, board: Value, seat: Scalar) -> None:
-    """Run tasks from this thread's own queue, then from the others."""
-    kernel, slots, numbers, queues = (
-        load(k, board + field) for field in (_KERNEL, _SLOTS, _NUMBERS, _QUEUES)
-    )
-    with default_float_mode(k), k.loop(0, queues) as turn:
+    """Run tasks from this thread's own queue, then from the others, until one fails."""
+    step, slots, queues = (load(k, board + field) for field in (_STEP, _SLOTS, _QUEUES))
+    with default_float_mode(k, load(k, step + _STEP_WATCHED)), k.loop(0, queues) as turn:
         queue = _seat(board, primitive("rem", turn + seat, queues))
         end = load(k, queue + _END)
-        with k.as_long_as(lambda: load(k, queue + _NEXT) < end):
+        with k.as_long_as(lambda: (load(k, queue + _NEXT) < end) & (load(k, board + _STATUS) == 0)):
             task = fetch_add(k, queue + _NEXT, 1)
-            with k.when(task < end), k.when(_call(k, kernel, slots, numbers, task) != 0):
-                store(k, board + _STATUS, 1)
+            with k.when(task < end):  # once claimed it must run, as a later one may wait for it
+                status = _run_task(k, step, slots, task)
+                with k.when(status != 0):
+                    store(k, board + _STATUS, status)
 
 
 def _post(k: Cpu, board: Value, step: Value, slots: Value, team: Value) -> None:
@@ -70,9 +76,8 @@ def _post(k: Cpu, board: Value, step: Value, slots: Value, team: Value) -> None:
     with k.loop(0, queues) as seat:
         store(k, _seat(board, seat) + _NEXT, primitive("quot", tasks * seat, queues))
         store(k, _seat(board, seat) + _END, primitive("quot", tasks * (seat + 1), queues))
-    store(k, board + _KERNEL, load(k, step + _STEP_KERNEL))
+    store(k, board + _STEP, step)
     store(k, board + _SLOTS, slots)
-    store(k, board + _NUMBERS, step + _STEP_NUMBERS)
     store(k, board + _TEAM, team)
     store(k, board + _QUEUES, queues)
 
@@ -121,10 +126,14 @@ def run(k: Cpu, board: Value, call: Value, slot_count: Value, borrows: Value) ->
             with k.when(load(k, board + _STATUS) != 0):
                 status.set([exchange(k, board + _STATUS, 0)])
             store(k, board + _BUSY, 0)
-        tasks = load(k, step + _STEP_TASKS)
-        with k.when(alone.get()[0] != 0), default_float_mode(k), k.loop(0, tasks) as task:
-            failed = _call(k, load(k, step + _STEP_KERNEL), call, step + _STEP_NUMBERS, task)
-            status.set([status.get()[0] | failed])
+        tasks, task = load(k, step + _STEP_TASKS), k.variable(k.index(0))
+        with (
+            k.when(alone.get()[0] != 0),
+            default_float_mode(k, load(k, step + _STEP_WATCHED)),
+            k.as_long_as(lambda: (task.get()[0] < tasks) & (status.get()[0] == 0)),
+        ):
+            status.set([_run_task(k, step, call, *task.get())])
+            task.set([task.get()[0] + 1])
         place.set([step + _STEP_NUMBERS + 8 * load(k, step + _STEP_COUNT)])
     return status.get()[0]
 

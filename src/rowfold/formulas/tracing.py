@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -88,10 +88,13 @@ def replay(scope: Scope, node: Node, args: Sequence[Value]) -> Value:
 
 
 class Tracer(Scope):
-    """With `hoist`, float constants become further inputs, so a new value compiles nothing."""
+    """With `hoist`, constants become further inputs, so a new value compiles nothing.
 
-    def __init__(self, hoist: bool = False) -> None:
-        self.hoist = hoist
+    Integers among `literals` stay, since the compiler makes much of a known divisor or shift.
+    """
+
+    def __init__(self, hoist: bool = False, literals: Container[Any] = ()) -> None:
+        self.hoist, self._literals = hoist, literals
         self.nodes: dict[Node, int] = {}
         self.inputs = 0
         self.constants: list[float] = []
@@ -115,6 +118,9 @@ class Tracer(Scope):
     def constant(self, number: Any, dtype: DType) -> Value:
         if self.hoist and dtype.kind == "f":
             self.constants.append(float(number))
+            return self.input(dtype)
+        if self.hoist and dtype.kind in "iu" and int(number) not in self._literals:
+            self.constants.append(int(np.asarray(number, dtype).astype(np.int64)))
             return self.input(dtype)
         # As bytes, which tell -0.0 from 0.0 and make NaN equal itself.
         return self.record("constant", dtype, detail=np.asarray(number, dtype).tobytes())

@@ -32,6 +32,9 @@ class Traced(NamedTuple):
 
         def value(number: int) -> Value:
             node = self.formula.nodes[number]
+            if node.op == "input" and number not in self.operands:
+                inputs = sum(n.op == "input" for n in self.formula.nodes)
+                return HOST.constant(self.constants[node.detail - inputs], node.dtype)
             if node.op == "input":
                 return HOST.constant(operands[self.operands.index(number)], node.dtype)
             return replay(HOST, node, [value(arg) for arg in node.args])
@@ -91,7 +94,8 @@ def trace_post(post: Callable[..., Any], arguments: tuple[Any, ...]) -> Traced:
         return traced
     if not callable(post):
         raise TypeError(f"post: got {type(post).__name__}, expected a function")
-    tracer = Tracer(hoist=True)
+    written = getattr(getattr(post, "__code__", None), "co_consts", ())
+    tracer = Tracer(hoist=True, literals=(-1, 0, 1, *written))
     proxies = _proxies(tracer, arguments)
     result = _called(post, proxies)
     if result is None or isinstance(result, tuple | list):

@@ -187,7 +187,10 @@ def _compare(op: str, a: Scalar, b: Scalar) -> Value:
         return scope.constant(getattr(operator, op)(ranges[0][0], ranges[1][0]), BOOL)
     # Against a negative number, any unsigned one compares as 1 does against 0.
     signed = a if a.dtype.kind == "i" else b
-    both = (select(signed < 0, int(v is not signed), v.astype(UINT64)) for v in (a, b))
+    bits = signed.astype(INT64).view(UINT64)
+    both = (
+        select(signed < 0, 0, bits) if v is signed else select(signed < 0, 1, v) for v in (a, b)
+    )
     return scope.apply(op, BOOL, *both)
 
 

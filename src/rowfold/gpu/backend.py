@@ -19,7 +19,7 @@ from rowfold.planning.views import View
 class GpuBackend:
     longest_fused_row = 1 << 17
     longest_summed_row = 10240
-    sums_part_lines = False
+    sums_part_lines = watches_range = False
 
     longest_fused_column = staticmethod(holds.longest_column)
     is_long_run = staticmethod(walks.is_long_run)

@@ -140,6 +140,12 @@ class Several(NamedTuple):
     def combine(self, left: State, right: State) -> State:
         return flattened(list(map(self.statistic.combine, self.split(left), self.split(right))))
 
+    def combine_few(self, left: State, right: State) -> State:
+        return flattened([*map(self.statistic.combine_few, self.split(left), self.split(right))])
+
+    def advance(self, prefix: State, run: Sequence[Element]) -> State:
+        return flattened([*map(self.statistic.advance, self.split(prefix), run)])
+
     def team_total(self, k: Gpu, teams: Teams, state: State) -> State:
         """For every member."""
         if self.statistic.commutative and teams.size > 1:

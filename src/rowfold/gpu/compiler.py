@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 from triton.compiler import ASTSource
+from triton.language.extra import libdevice
 
 from rowfold.dtypes import INT32, INT64
 from rowfold.formulas.values import Value
@@ -59,7 +60,7 @@ def define(program: Program) -> Any:
     # Triton reads a function's source back through `inspect`, which looks here.
     path = f"<rowfold {hashlib.sha256(program.source.encode()).hexdigest()[:16]}>"
     linecache.cache[path] = (len(program.source), None, program.source.splitlines(True), path)
-    namespace = {"__name__": "rowfold_kernels", "triton": triton, "tl": tl}
+    namespace = {"__name__": "rowfold_kernels", "triton": triton, "tl": tl, "libdevice": libdevice}
     exec(compile(program.source, path, "exec"), namespace)
     return namespace[program.name]
 

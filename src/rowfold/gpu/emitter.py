@@ -134,6 +134,8 @@ class Statements(Emitter):
         if op in ("minimum", "maximum") and dtype == FLOAT64:  # Triton's take 15 instructions
             a, b = args
             return select((a < b if op == "minimum" else a > b) | (a != a), a, b)
+        if op == "rem" and dtype.kind == "f":  # Triton's operator rounds the quotient
+            return self.pure(dtype, f"libdevice.fmod({names(args)})")
         template = _ROUNDED[op] if dtype == FLOAT32 and op in _ROUNDED else _EXPRESSIONS[op]
         return self.pure(dtype, template.format(*(arg.ref for arg in args)))
 

@@ -69,7 +69,9 @@ def _plan_lines(job: Job, work: Scanning, views: list[View], period: int = 0) ->
     lead, count = views[0], len(work.inputs)
     kept, length = lead.shape[:-1], lead.shape[-1]
     processors = job.backend.driver.processors  # type: ignore[attr-defined]
-    state_bytes = sum(max(part.itemsize, 4) for part in work.statistic.identity)
+    state_bytes = sum(
+        max(part.itemsize, 4) for part in work.statistic.identity[: work.statistic.tuning_size]
+    )
     across, run = by_columns and kept[-1] > tiles.NARROW, 1
     tiny = not (by_columns or period) and tuning.is_tiny(math.prod(kept), length)
     words = sum(1 + (view.dtype.kind == "c") for view in work.inputs if view.kind == "memory")
@@ -78,7 +80,7 @@ def _plan_lines(job: Job, work: Scanning, views: list[View], period: int = 0) ->
     if period:
         teams, steps, walks = Teams.of_rows(1, tuning.THREADS), length, True
     elif across:
-        run = tiles.column_run(every, run_length(lead, -2), len(work.statistic.identity))
+        run = tiles.column_run(every, run_length(lead, -2), work.statistic.tuning_size)
         teams, steps, walks = tiles.down_columns(every, kept[-1], run)
     elif by_columns:
         teams, steps, walks = tiles.down_few_columns(every, kept[-1])
@@ -155,10 +157,10 @@ def scan(k: Gpu, work: Arguments) -> None:
         """Scan one tile. Returns the state at the end of each thread's share."""
         first = k.index(rank) * work.steps + start
         steps = read(first)
-        states = [several.summarize([step]) for step in steps]
         if work.replays:
             total = several.summarize(steps)
         else:
+            states = [several.summarize([step]) for step in steps]
             *_, total = states = list(accumulate(states, several.combine))
         before, through = k.team_prefixes(teams, total, several.combine, several.identity(k))
         if work.relay is not None:
@@ -166,8 +168,8 @@ def scan(k: Gpu, work: Arguments) -> None:
         before = before if carry is None else several.combine(carry, before)
         alone = carry is None and teams.size == 1
         if work.replays:
-            states[0] = states[0] if alone else several.combine(before, states[0])
-            states = list(accumulate(states, several.combine))
+            head = several.summarize(steps[:1]) if alone else several.advance(before, steps[0])
+            states = list(accumulate(steps[1:], several.advance, initial=head))
         elif not alone:
             states = [several.combine(before, state) for state in states]
         if teams.size == 1 and work.loops and not work.grain:
@@ -179,7 +181,7 @@ def scan(k: Gpu, work: Arguments) -> None:
         start, ends = k.index(0), slice(0, -1) if work.exclusive else slice(1, None)
         states = [several.summarize([step]) for step in read(start)]
         rows = (states[n : n + work.period] for n in range(0, work.steps, work.period))
-        scanned = ([several.identity(k), *accumulate(row, several.combine)] for row in rows)
+        scanned = ([several.identity(k), *accumulate(row, several.combine_few)] for row in rows)
         return write(start, [state for row in scanned for state in row[ends]])
     if not work.loops:
         advance(tile * (teams.size * work.steps), None)

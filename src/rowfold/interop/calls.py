@@ -24,9 +24,10 @@ from rowfold.interop.libraries import (
     Device,
     Library,
     as_numpy,
-    float_bits,
+    slot_of,
 )
 from rowfold.interop.options import by_value, integers_in, is_integral
+from rowfold.planning.backend import OUT_OF_RANGE
 from rowfold.planning.job import Job, NeedsCopy
 from rowfold.planning.views import View
 
@@ -58,6 +59,7 @@ class Plan:
             else library.allocator(view, device)
             for view in reversed(job.buffers)
         ]
+        self.may_fail = bool(job.watched)
         self.pick = _picker(returned, library)
         self.outs = [out.slot for out in job.outs]
         self.hazards = [hazard for out in job.outs for hazard in _hazards(job, out, views)]
@@ -85,7 +87,7 @@ def _hazards(job: Job, out: View, views: Sequence[View | None]) -> Iterator[tupl
             low, high = (end * view.dtype.itemsize for end in view.reach)
             alike = view.shape == out.shape and view.dtype.itemsize == out.dtype.itemsize
             alike = alike and view.broadcast(view.shape).strides == out.broadcast(out.shape).strides
-            safe = alike and view.slot in job.in_place
+            safe = alike and view.slot in job.in_place and not job.watched  # a second try rereads
             yield out.slot, view.slot, out_low - high, out_high - low, safe
 
 
@@ -116,6 +118,7 @@ def call(
     options: tuple[Any, ...],
     post: Any = None,
     operands: Any = (),
+    guarded: bool = False,
 ) -> Any:
     """`arrays` is used up."""
     count = len(arrays)
@@ -125,7 +128,7 @@ def call(
             raise TypeError(f"operands: got {type(operands).__name__}, expected a tuple")
         arrays += operands
         slots = [0] * len(arrays)
-    layouts: list[Hashable] = [*slots, count, planner, options, post is None]
+    layouts: list[Hashable] = [*slots, count, planner, options, post is None, guarded]
     try:
         for place, array in enumerate(arrays):
             if array is not None:
@@ -158,7 +161,7 @@ def call(
             return call(planner, arrays[:count], options, post, arrays[count:])
         try:
             job, views, returned = draw_up(
-                backend_for(device), planner, arrays, count, options, post
+                backend_for(device), planner, arrays, count, options, post, guarded
             )
         except NeedsCopy as irregular:
             return _with_copy(irregular.slot, planner, arrays, count, options, post)
@@ -168,9 +171,11 @@ def call(
     if traced is not None:
         if traced.narrowed:
             traced.check_integers(operands)
-        slots += map(float_bits, traced.constants)
+        slots += map(slot_of, traced.constants)
     if plan.outs:
         overlapping = plan.overlapping(slots)
+        if overlapping is not None and plan.may_fail:
+            return call(planner, arrays[:count], options, post, operands, guarded=True)
         if overlapping is not None:
             return _with_copy(overlapping, planner, arrays, count, options, post)
         for slot in plan.outs:
@@ -179,7 +184,9 @@ def call(
         array, slot = allocate()
         arrays.append(array)
         slots.append(slot)
-    if plan.run(slots):
+    if status := plan.run(slots):
+        if status == OUT_OF_RANGE:
+            return call(planner, arrays[:count], options, post, operands, guarded=True)
         raise BadIndices("ids or offsets: got one that is out of range")
     return plan.pick(arrays)
 
@@ -256,6 +263,7 @@ def draw_up(
     count: int,
     options: tuple[Any, ...],
     post: Any,
+    guarded: bool = False,
 ) -> tuple[Job, list[Any], Any]:
     """The job, its arguments' views and what it returns. Without a back end it has no steps."""
     views: list[Any] = [
@@ -265,6 +273,7 @@ def draw_up(
         )
     ]
     job = Job(backend, len(arrays), post, views[count:])
+    job.guarded = guarded
     return job, views, run_planner(planner, job, views[:count], options)
 
 

@@ -148,8 +148,8 @@ class NumPy(Library):
 _float_bytes, _int_of = struct.Struct("d").pack, struct.Struct("q").unpack
 
 
-def float_bits(number: float) -> int:
-    return _int_of(_float_bytes(number))[0]
+def slot_of(number: float) -> int:
+    return number if type(number) is int else _int_of(_float_bytes(number))[0]
 
 
 class Scalars(Library):

@@ -17,6 +17,8 @@ from rowfold.planning.arguments import Number, Operand
 from rowfold.planning.job import Job
 from rowfold.planning.views import Shape, View
 
+OUT_OF_RANGE = 2  # what a job returns after a watched exception; bad indices give 1
+
 
 class Ragged(NamedTuple):
     """The first reduced axis is a chunk of a longer one: it starts at `start` and stops at `end`."""
@@ -135,7 +137,7 @@ class Runtime:
 
 class Backend(Protocol):
     longest_fused_row: int  # elements; longer rows are reduced, then mapped
-    watches_range: bool  # whether a tentative job can fail; see `Job.tries_unguarded`
+    watches_range: bool  # see `Job.tries_unguarded`
     sums_part_lines: bool  # whether `normalize` takes line sums where a row has several lines
     longest_summed_row: int  # elements; longer rows get their column sums from a second pass
 
@@ -172,4 +174,4 @@ class Backend(Protocol):
     def check_ids(self, job: Job, ids: View, rows: int) -> None: ...
     def synchronize(self) -> None: ...
     def link(self, job: Job, runtime: Runtime) -> Callable[[list[int]], int]:
-        """A function that runs the job on a call's slots, and returns non-zero for bad indices."""
+        """A function that runs the job on a call's slots, and returns 0 or what went wrong."""

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from rowfold.dtypes import FLOAT64, DType, as_dtype, computed
+import numpy as np
+
+from rowfold.dtypes import DType, as_dtype, computed
 from rowfold.formulas.casts import check_cast
 from rowfold.formulas.tracing import Argument, Formula
 from rowfold.formulas.users import Traced, trace_post
@@ -47,7 +49,7 @@ class Job:
         self.in_place: set[int] = set()  # slots that `out` may coincide with exactly
         self.stage: Any = None  # set where an axis is spread over ranks
         self.guarded = False  # a first try left the range of its floats
-        self.tentative = False  # this is such a first try
+        self.watched: tuple[str, ...] = ()  # the floating-point exceptions that fail a first try
         self.indexed = False  # its kernels report bad ids after the fact
         self.post_arguments: tuple[Any, ...] = ()
         self.traced: Traced | None = None
@@ -102,14 +104,15 @@ class Job:
         self.outs.append(out)
         return out
 
-    def tries_unguarded(self) -> bool:
-        """Whether to plan a cheaper form, which fails if it overflows, underflows or meets 0 * inf.
+    def tries_unguarded(self, *more_exceptions: str) -> bool:
+        """Whether to plan a cheaper form, which is right unless it overflows or underflows.
 
-        A CPU notices that for free, and the call is then planned again with `guarded` set.
+        A CPU notices that at no cost. The call is then planned again, with `guarded` set.
         """
-        watched = self.backend is not None and self.backend.watches_range and self.stage is None
-        self.tentative = watched and not self.guarded
-        return self.tentative
+        if self.guarded or self.stage or self.backend is None or not self.backend.watches_range:
+            return False
+        self.watched = ("overflow", "underflow", *more_exceptions)
+        return True
 
     def skips(self, result: View) -> bool:
         """Whether no kernel is needed: the result is empty, or only its shape is wanted."""
@@ -133,7 +136,7 @@ class Job:
         )
         self.traced = trace_post(self._post, self.post_arguments)
         constants = [
-            View(self._arguments + n, FLOAT64, (), (), kind="scalar").broadcast(shape)
-            for n in range(len(self.traced.constants))
+            View(self._arguments + n, np.dtype(type(c)), (), (), kind="scalar").broadcast(shape)
+            for n, c in enumerate(self.traced.constants)
         ]
         return self.traced.formula, operands + constants

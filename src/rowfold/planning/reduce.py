@@ -40,7 +40,7 @@ def reduce(
     )
     first_output = len(inputs) + len(operands)
     if by_columns is None:
-        lane_row = job.backend.longest_lane_row(len(statistic.identity), views[0])
+        lane_row = job.backend.longest_lane_row(statistic.tuning_size, views[0])
         by_columns = _by_columns(lane_row, views[0], kept, steady)
     work = Reduction(
         statistic, finish, views[: len(inputs)], views[len(inputs) : first_output],

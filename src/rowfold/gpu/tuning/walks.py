@@ -35,7 +35,7 @@ def _is_small(work: Reduction) -> bool:
 
 
 def _state_size(work: Reduction) -> int:
-    return len(work.statistic.identity)
+    return work.statistic.tuning_size
 
 
 def is_long_run(count: int, by_columns: bool) -> bool:
