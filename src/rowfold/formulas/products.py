@@ -27,7 +27,9 @@ def _size(x: Scalar) -> Value:
     return x.scope.call(largest_magnitude, *flatten([x])) if x.dtype.kind == "c" else x
 
 
-def times_power_of_two(x: Scalar, exponent: Value) -> Scalar:
+def times_power_of_two(x: Scalar, exponent: Scalar) -> Scalar:
+    if exponent is None:
+        return x
     parts = (x.scope.call(elementary.ldexp, p, exponent.astype(p.dtype)) for p in flatten([x]))
     return unflatten(parts, [x.dtype])[0]
 
@@ -95,6 +97,10 @@ class ScaledProduct(Statistic):
 
     def combine(self, left: State, right: State) -> State:
         return self._normalized(*self.members(self.combine_few(left, right)))
+
+    def advance(self, prefix: State, element: Element) -> State:
+        """As a loop does: a product from the start is a result, and so needs no exponent."""
+        return *flatten([self.value(prefix)[0] * element.values[0]]), None  # type: ignore[return-value]
 
     def for_long_runs(self) -> Statistic:
         return replace(self, exponent=FLOAT64)  # float32 counts exactly only up to 2 ** 24

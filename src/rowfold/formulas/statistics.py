@@ -153,6 +153,9 @@ class Prepared(_Wrapper):
     def combine_few(self, left: State, right: State) -> State:
         return self.inner.combine_few(left, right)
 
+    def advance(self, prefix: State, element: Element) -> State:
+        return self.inner.advance(prefix, self.prepare(element))
+
     def for_long_runs(self) -> Statistic:
         return replace(self, inner=self.inner.for_long_runs())
 
