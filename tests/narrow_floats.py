@@ -1,4 +1,4 @@
-"""Checks 16-bit conversions and every format. Prints a digest that no processor may change."""
+"""Checks 16-bit conversions and every format. Prints a digest to compare targets by."""
 
 import hashlib
 
