@@ -67,7 +67,7 @@ def test_every_public_name_is_in_the_reference():
 
 
 LAYERS = {"formulas": 1, "planning": 2, "cpu": 3, "gpu": 3, "interop": 4, "autograd": 6, "nn": 7}
-LAYERS |= {"dtypes": 0, "settings": 0, "cli": 7, "demo": 7, "__main__": 8}
+LAYERS |= {"dtypes": 0, "settings": 0, "forks": 0, "cli": 7, "demo": 7, "__main__": 8}
 
 
 def test_imports_point_down_the_layers():

@@ -102,8 +102,9 @@ def test_a_bad_id_shows_after_post_under_autograd(cuda):
     table = torch.ones(3, 4, device="cuda", requires_grad=True)
     ids = torch.tensor([[0], [3]], device="cuda")
     for function in (rf.get_rows, rf.embedding_bag):
-        torch.cuda._sleep(2_000_000_000)  # or the alarm may go off within the call
-        y = function(table, ids, post=lambda y: rf.math.where(y == y, y, 0))
+        for known in (ids.clamp(max=2), ids):
+            torch.cuda._sleep(500_000_000)  # or the alarm may go off within the call
+            y = function(table, known, post=lambda y: rf.math.where(y == y, y, 0))
         with pytest.raises(IndexError):
             rf.synchronize()
         assert (y[0] == 1).all() and y[1].isnan().all()

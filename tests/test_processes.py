@@ -119,6 +119,32 @@ def test_fork_while_another_thread_imports_and_compiles(tmp_path):
     assert "Exception" not in finish(start(code, NUMBA_CACHE_DIR=tmp_path, OMP_NUM_THREADS=2))
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        "rf.sum(np.ones(9), dtype='bfloat16')",
+        "rf.dequantize(rf.QuantizedTensor(np.zeros((1, 66), np.uint8), 'IQ2_XXS'))",
+    ],
+)
+def test_fork_during_a_lazy_import(call):
+    code = f"""
+        import signal, time
+        def pause(event, details):
+            if event == "import" and details[0].startswith(("ml_dtypes.", "gguf.")):
+                importing.set(), time.sleep(0.02)
+        importing = threading.Event()
+        sys.addaudithook(pause)
+        threading.Thread(target=lambda: {call}).start()
+        assert importing.wait(60)
+        if (child := os.fork()) == 0:
+            signal.alarm(20)
+            {call}
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+    """
+    finish(start(code))
+
+
 def test_subnormals_are_kept_by_every_thread_whatever_its_mode():
     code = """
         import torch

@@ -20,7 +20,7 @@ from rowfold.formulas.values import Scalar, Value
 from rowfold.interop.calls import BadIndices, call
 from rowfold.interop.devices import backend_for
 from rowfold.interop.dispatch import public
-from rowfold.interop.libraries import HOST, LIBRARIES, Array, device_of
+from rowfold.interop.libraries import HOST, LIBRARIES, Array, as_numpy, device_of
 from rowfold.interop.options import real_number
 from rowfold.planning.bags import Bags, combine_bags
 from rowfold.planning.job import Job, NeedsCopy
@@ -112,7 +112,8 @@ def offsets_beside(ids: Array, offsets: Array) -> Array:
     if offsets is None or device_of(offsets) == device:
         return offsets
     if device_of(offsets) in (HOST, None):
-        offsets = np.asarray(offsets, None if np.size(offsets) else np.int64)
+        offsets = as_numpy(offsets, "offsets")
+        offsets = offsets if offsets.size else offsets.astype(np.int64)
         _check_host_offsets(offsets, len(ids))
         return LIBRARIES[type(ids)].upload(offsets, device or HOST)
     return offsets

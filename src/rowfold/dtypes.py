@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from rowfold.forks import import_module
+
 DType = np.dtype[Any]
 
 BOOL = np.dtype(np.bool_)
@@ -21,9 +23,7 @@ _NAMES = (
 
 def bfloat16() -> DType:
     """Importing ml_dtypes can take most of a second, so it waits until this type is needed."""
-    import ml_dtypes
-
-    return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(import_module("ml_dtypes").bfloat16)
 
 
 def is_bfloat16(dtype: DType) -> bool:

@@ -1,10 +1,10 @@
 """ggml's quantized formats. Floats are multiplied in ggml's order, which fixes the sign of zero."""
 
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 from rowfold.dtypes import FLOAT32
+from rowfold.forks import import_module
 from rowfold.formulas.blocks import FORMATS, Block, Codebook, as_half, block_format, real
 from rowfold.formulas.statistics import total_of
 from rowfold.formulas.values import Value, fma, select

@@ -12,6 +12,7 @@ from functools import cache
 from operator import itemgetter
 from typing import Any
 
+from rowfold import forks
 from rowfold.formulas.users import trace_post
 from rowfold.interop.devices import backend_for
 from rowfold.interop.libraries import (
@@ -278,7 +279,8 @@ def draw_up(
 
 
 def run_planner(planner: Planner, job: Job, views: list[Any], options: tuple[Any, ...]) -> Any:
-    return planner(job, *([views] if planner in _list_names else views), *options)
+    with forks.lock:  # planners import modules and fill cached properties
+        return planner(job, *([views] if planner in _list_names else views), *options)
 
 
 def _with_copy(

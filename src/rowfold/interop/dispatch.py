@@ -5,9 +5,9 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from functools import cache, wraps
-from importlib import import_module
 from typing import Any, TypeVar
 
+from rowfold.forks import import_module
 from rowfold.interop.libraries import Redirect
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -6,12 +6,12 @@ import ctypes
 import struct
 from collections.abc import Callable, Hashable
 from functools import partial
-from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rowfold.dtypes import BOOL, FLOAT64, INT32, INT64, UINT8, DType, as_dtype
+from rowfold.forks import import_module
 from rowfold.planning.backend import Runtime
 from rowfold.planning.job import NeedsCopy
 from rowfold.planning.views import View

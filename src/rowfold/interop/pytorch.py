@@ -6,7 +6,6 @@ import ctypes
 import mmap
 from collections.abc import Callable, Hashable
 from functools import cache
-from importlib import import_module
 from inspect import getattr_static
 from typing import Any
 
@@ -16,6 +15,7 @@ from torch.autograd import forward_ad
 from torch.nn import Parameter
 
 from rowfold.dtypes import DType, as_dtype, is_bfloat16
+from rowfold.forks import import_module
 from rowfold.interop.libraries import (
     HOST,
     NUMPY,
