@@ -100,7 +100,8 @@ class ScaledProduct(Statistic):
 
     def advance(self, prefix: State, element: Element) -> State:
         """As a loop does: a product from the start is a result, and so needs no exponent."""
-        return *flatten([self.value(prefix)[0] * element.values[0]]), None  # type: ignore[return-value]
+        no_exponent: Any = None
+        return *flatten([self.value(prefix)[0] * element.values[0]]), no_exponent
 
     def for_long_runs(self) -> Statistic:
         return replace(self, exponent=FLOAT64)  # float32 counts exactly only up to 2 ** 24
