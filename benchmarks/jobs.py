@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks.cases import FAMILIES
 from benchmarks.sweep import drawn, length, shape_and_axis
-from rowfold.formulas.formats import FORMATS
+from rowfold.numerics.formats import FORMATS
 
 ELEMENTS = {"gpu": 1 << 27, "cpu": 1 << 24, "small": 1 << 17}
 _DETAILS = ("axis", "repeats", "arrays", "mode")

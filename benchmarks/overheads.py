@@ -20,7 +20,7 @@ import rowfold as rf
 import rowfold.nn
 from benchmarks.cases.rows import random_blocks
 from benchmarks.timing import microseconds
-from rowfold.formulas.formats import FORMATS
+from rowfold.numerics.formats import FORMATS
 
 _COMPILING = """
 import time, numpy as np, rowfold as rf

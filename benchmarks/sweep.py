@@ -4,7 +4,7 @@ import math
 
 from benchmarks.cases import FAMILIES
 from benchmarks.cases.along_axis import REDUCTIONS, SCANS
-from rowfold.formulas.formats import FORMATS
+from rowfold.numerics.formats import FORMATS
 
 _FLOATS = ["float32"] * 4 + ["bfloat16"] * 2 + ["float16", "float64"]
 _WHOLE = ["bool", *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64))]

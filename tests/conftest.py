@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from devices import GPU, Device
 
-from rowfold.interop import calls, devices
-from rowfold.interop.libraries import HOST
+from rowfold.runtime import calls, devices
+from rowfold.runtime.libraries import HOST
 
 if GPU == "interpreter":
     try:

@@ -14,10 +14,10 @@ from large_layouts import AFFINE, draw_call
 from triton.backends.compiler import GPUTarget
 
 import rowfold as rf
-from rowfold.gpu import compiler
 from rowfold.gpu.backend import GpuBackend
-from rowfold.interop import devices
-from rowfold.interop.libraries import HOST
+from rowfold.gpu.runtime import compiler
+from rowfold.runtime import devices
+from rowfold.runtime.libraries import HOST
 
 SHARED_BYTES = {"cuda": 99 << 10, "hip": 64 << 10}  # on sm_86 and sm_89; on gfx942
 FRESH_LOAD = {"cuda": ("ptx", r"ld\.volatile"), "hip": ("amdgcn", r"global_load\w+ .* sc0 sc1")}

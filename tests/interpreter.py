@@ -14,12 +14,12 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.runtime import interpreter
 
-from rowfold.gpu import compiler
-from rowfold.gpu.decode import codebook_entries
+from rowfold.gpu.codegen.decode import codebook_entries
+from rowfold.gpu.runtime import compiler
 
 
 class HostDriver:
-    """Stands in for `rowfold.gpu.driver.Driver`. Few processors make small inputs count as large."""
+    """Stands in for the GPU's `Driver`. Few processors make small inputs count as large."""
 
     number, device, processors, several = 0, "the interpreter", 1, True
     target = GPUTarget("interpreter", 0, 32)

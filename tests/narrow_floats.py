@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 import rowfold as rf
-from rowfold.formulas.formats import FORMATS
+from rowfold.numerics.formats import FORMATS
 
 digest, random = hashlib.sha256(), np.random.default_rng(0)
 np.seterr(all="ignore")

@@ -13,7 +13,7 @@ from test_processes import finish, start
 from test_reductions import check
 
 import rowfold as rf
-from rowfold.interop import calls
+from rowfold.runtime import calls
 
 
 @pytest.fixture

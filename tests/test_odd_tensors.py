@@ -5,8 +5,8 @@ import torch
 from devices import GPU
 
 import rowfold as rf
-from rowfold.interop import calls
-from rowfold.interop.pytorch import PYTORCH
+from rowfold.runtime import calls
+from rowfold.runtime.torch_arrays import PYTORCH
 
 DEVICE = "cuda" if GPU == "cuda" else "cpu"
 

@@ -6,7 +6,7 @@ import torch
 from devices import assert_close, host
 
 import rowfold as rf
-from rowfold.interop import calls
+from rowfold.runtime import calls
 
 X = np.arange(8, dtype=np.float32).reshape(2, 4)
 

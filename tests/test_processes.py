@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from rowfold.cpu.compiler import kernel_address
+from rowfold.cpu.runtime.compiler import kernel_address
 
 PREAMBLE = "import os, sys, threading, numpy as np, rowfold as rf\n"
 SUM = "assert rf.sum(np.ones(1 << 20, np.float32)) == 1 << 20"

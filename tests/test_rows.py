@@ -7,7 +7,7 @@ import torch
 from devices import BF16, DTYPES, INTEGERS, assert_close, assert_same_bits, draw, host, scrambled
 
 import rowfold as rf
-from rowfold.formulas.formats import FORMATS
+from rowfold.numerics.formats import FORMATS
 
 GOLDEN = np.load(Path(__file__).parent / "data" / "ggml_golden.npz")
 NAMES = sorted({key.partition(".")[0] for key in GOLDEN})

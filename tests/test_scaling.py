@@ -10,8 +10,8 @@ from devices import BF16, GPU, host
 from test_rows import GOLDEN
 
 import rowfold as rf
-from rowfold.interop import calls, devices
-from rowfold.interop.libraries import HOST
+from rowfold.runtime import calls, devices
+from rowfold.runtime.libraries import HOST
 
 
 @pytest.fixture(params=["cpu", "gpu"])

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import rowfold as rf
 from benchmarks.cases import torch_decoders
 from benchmarks.cases.common import Case, family
-from rowfold.formulas.formats import FORMATS
+from rowfold.numerics.formats import FORMATS
 
 
 def random_blocks(name, rows, width, device):

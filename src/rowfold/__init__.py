@@ -1,20 +1,16 @@
 """Norms, reductions, scans and row lookups at memory speed, on the CPU and the GPU."""
 
 from rowfold import math, ops
-from rowfold.bags import embedding_bag, get_rows_backward
-from rowfold.formulas.monoids import Monoid
-from rowfold.gguf_file import GGUFFile, open_gguf
-from rowfold.gguf_header import GGUFError
-from rowfold.interop.devices import synchronize
-from rowfold.norm_gradients import (
+from rowfold.api.bags import embedding_bag, get_rows_backward
+from rowfold.api.lookups import dequantize, get_rows
+from rowfold.api.norm_gradients import (
     group_norm_backward,
     l2_norm_backward,
     layer_norm_backward,
     rms_norm_backward,
 )
-from rowfold.norms import group_norm, l2_norm, l2_norm_many, layer_norm, rms_norm
-from rowfold.quantized import QuantizedTensor
-from rowfold.reductions import (
+from rowfold.api.norms import group_norm, l2_norm, l2_norm_many, layer_norm, rms_norm
+from rowfold.api.reductions import (
     all,
     any,
     argmax,
@@ -37,8 +33,7 @@ from rowfold.reductions import (
     var,
     vector_norm,
 )
-from rowfold.rows import dequantize, get_rows
-from rowfold.scans import (
+from rowfold.api.scans import (
     cumulative_logsumexp,
     cumulative_max,
     cumulative_min,
@@ -47,7 +42,12 @@ from rowfold.scans import (
     linear_recurrence,
     scan,
 )
-from rowfold.settings import get_num_threads, set_num_threads
+from rowfold.numerics.monoids import Monoid
+from rowfold.quantized import QuantizedTensor
+from rowfold.quantized.gguf_file import GGUFFile, open_gguf
+from rowfold.quantized.gguf_header import GGUFError
+from rowfold.runtime.devices import synchronize
+from rowfold.support.settings import get_num_threads, set_num_threads
 
 __version__ = "0.1.0"
 __all__ = [

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 import rowfold as rf
-from rowfold.dtypes import FLOAT32
+from rowfold.support.dtypes import FLOAT32
 
 _NORMS = {"rms": rf.rms_norm, "layer": rf.layer_norm, "l2": rf.l2_norm}
 _LONGEST_SHOWN = 70
@@ -148,7 +148,7 @@ def _moved(table: Any, device: str) -> Any:
     problem = _gpu_problem(device)
     if problem is not None:
         raise ValueError(f"--device {device}: {problem}")
-    from rowfold.interop.pytorch import as_tensor
+    from rowfold.runtime.torch_arrays import as_tensor
 
     return table.to(device) if isinstance(table, rf.QuantizedTensor) else as_tensor(table, device)
 

@@ -1,6 +1,6 @@
 """The built-in operators of `reduce` and `scan`."""
 
-from rowfold.formulas import monoids as _monoids
+from rowfold.numerics import monoids as _monoids
 
 add = _monoids.ADD
 multiply = _monoids.MULTIPLY

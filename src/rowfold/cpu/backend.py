@@ -5,14 +5,14 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable
 
-from rowfold import settings
-from rowfold.cpu import bags, gather, normalize, reduce, scan
-from rowfold.cpu.compiler import kernel_address
-from rowfold.cpu.float_mode import EXCEPTION_FLAGS
-from rowfold.cpu.threads import Pool
-from rowfold.planning.arguments import Slot
-from rowfold.planning.backend import Reduction, Runtime
-from rowfold.planning.job import Job
+from rowfold.codegen.arguments import Slot
+from rowfold.cpu.kernels import bags, elementwise, normalize, reduce, scan
+from rowfold.cpu.runtime.compiler import kernel_address
+from rowfold.cpu.runtime.float_mode import EXCEPTION_FLAGS
+from rowfold.cpu.runtime.threads import Pool
+from rowfold.planning.job import Job, Runtime
+from rowfold.planning.work import Reduction
+from rowfold.support import settings
 
 _BYTES_HEADER = bytes.__basicsize__ - 1  # where the contents of a bytes object start
 
@@ -26,14 +26,14 @@ class CpuBackend:
     longest_lane_row = staticmethod(reduce.longest_lane_row)
     chunk_length = staticmethod(reduce.chunk_length)
     folded_rows = staticmethod(reduce.folded_rows)
-    check_ids = staticmethod(gather.plan_id_check)
+    check_ids = staticmethod(elementwise.plan_id_check)
     check_offsets = staticmethod(bags.plan_offset_check)
     group_ids = staticmethod(bags.plan_grouping)
     combine_bags = staticmethod(bags.plan)
     scan = staticmethod(scan.plan)
     reduce = staticmethod(reduce.plan)
     normalize = staticmethod(normalize.plan)
-    gather = staticmethod(gather.plan)
+    elementwise = staticmethod(elementwise.plan)
 
     def __init__(self) -> None:
         self._pool = Pool()

@@ -6,13 +6,15 @@ from collections.abc import Callable
 from operator import itemgetter
 from typing import Any
 
-from rowfold.gpu import bags, compiler, gather, grouping, normalize, reduce, scan, tuning
-from rowfold.gpu.blocks import Step
-from rowfold.gpu.driver import Driver, Launcher
-from rowfold.gpu.tuning import holds, walks
-from rowfold.planning.arguments import Number, Slot
-from rowfold.planning.backend import Runtime
-from rowfold.planning.job import Job
+from rowfold.codegen.arguments import Number, Slot
+from rowfold.gpu import tuning
+from rowfold.gpu.kernels import bags, elementwise, grouping, normalize, reduce, scan
+from rowfold.gpu.kernels.blocks import Step
+from rowfold.gpu.runtime import compiler
+from rowfold.gpu.runtime.driver import Driver, Launcher
+from rowfold.gpu.tuning import normalize as holds
+from rowfold.gpu.tuning import reduce as walks
+from rowfold.planning.job import Job, Runtime
 from rowfold.planning.views import View
 
 
@@ -32,7 +34,7 @@ class GpuBackend:
     scan = staticmethod(scan.plan)
     reduce = staticmethod(reduce.plan)
     normalize = staticmethod(normalize.plan)
-    gather = staticmethod(gather.plan)
+    elementwise = staticmethod(elementwise.plan)
 
     def __init__(self, driver: Driver) -> None:
         self.driver = driver

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor, nn
 
 import rowfold as rf
-from rowfold.autograd.rows import Lookup
-from rowfold.interop.pytorch import GPUS
+from rowfold.frameworks.pytorch.autograd.lookups import Lookup
 from rowfold.nn.serving import (
     IDS,
     has_clear_order,
@@ -16,6 +15,7 @@ from rowfold.nn.serving import (
     parameter,
     serves,
 )
+from rowfold.runtime.torch_arrays import GPUS
 
 # Under autocast PyTorch gives float32 from some norms on some devices; these layers do the same.
 _WIDENED = frozenset(

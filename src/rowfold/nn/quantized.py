@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 import rowfold as rf
-from rowfold.autograd.common import incoming
-from rowfold.interop.libraries import as_numpy
-from rowfold.interop.pytorch import as_tensor
+from rowfold.frameworks.pytorch.autograd.common import incoming
 from rowfold.nn.layers import Embedding
+from rowfold.runtime.libraries import as_numpy
+from rowfold.runtime.torch_arrays import as_tensor
 
 
 def _own_tensor(array: Any, device: Any) -> Tensor:

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
-from rowfold.dtypes import DType, as_dtype, computed
-from rowfold.formulas.casts import check_cast
-from rowfold.formulas.tracing import Argument, Formula
-from rowfold.formulas.users import Traced, trace_post
+from rowfold.numerics.user_formulas import Traced, trace_post
 from rowfold.planning.views import Shape, View, ceil_div, dense_strides
+from rowfold.planning.work import BagReduction, Elementwise, Normalization, Reduction, Scan
+from rowfold.scalars.casts import check_cast
+from rowfold.scalars.tracing import Argument, Formula
+from rowfold.support.dtypes import DType, as_dtype, computed
 
-if TYPE_CHECKING:
-    from rowfold.planning.backend import Backend
-
+OUT_OF_RANGE = 2  # what a job returns after a watched exception; bad indices give 1
 _SCRATCH_ALIGNMENT = 256
 
 
@@ -140,3 +139,52 @@ class Job:
             for n, c in enumerate(self.traced.constants)
         ]
         return self.traced.formula, operands + constants
+
+
+class Runtime:
+    """Where an array library runs its own work, so that kernels can run there too."""
+
+    stream: Callable[[int], int] | None = None  # of a GPU, unless it is the one Triton would take
+    openmp: Sequence[int] = ()  # entry points; see `Pool.borrow`
+
+
+class Backend(Protocol):
+    longest_fused_row: int  # elements; longer rows are reduced, then mapped
+    watches_range: bool  # see `Job.tries_unguarded`
+    sums_part_lines: bool  # whether `normalize` takes line sums where a row has several lines
+    longest_summed_row: int  # elements; longer rows get their column sums from a second pass
+
+    def longest_fused_column(self, size: int) -> int:
+        """As `longest_fused_row`, for elements of `size` bytes that lie far apart."""
+
+    def groups_ids(self, count: int, rows: int) -> bool:
+        """Whether `group_ids` is to order so many ids, or else the array library."""
+
+    def group_ids(self, job: Job, ids: View, rows: int) -> tuple[View, View]:
+        """The positions of `ids` in a stable order by id, and where each id's positions start."""
+
+    def longest_lane_row(self, state_size: int, lead: View) -> int:
+        """Rows up to this long are reduced with one row to a lane."""
+
+    def is_long_run(self, count: int, by_columns: bool) -> bool: ...
+    def chunk_length(self, reduction: Reduction) -> int:
+        """How many of the reduced elements one task should take."""
+
+    def folded_rows(self, reduction: Reduction) -> int:
+        """How many rows of a column-wise reduction to treat as one wide row; 0 for none."""
+
+    def realigns(self, reduction: Reduction) -> bool:
+        """Whether the last axis is read much faster if it is the only one reduced."""
+
+    def reduce(self, job: Job, work: Reduction) -> None: ...
+    def normalize(self, job: Job, work: Normalization) -> list[View]:
+        """Returns each column sum in parts: a first axis still to be summed, then a row's axes."""
+
+    def scan(self, job: Job, work: Scan) -> None: ...
+    def combine_bags(self, job: Job, work: BagReduction) -> None: ...
+    def check_offsets(self, job: Job, bags: Any, count: int) -> None: ...
+    def elementwise(self, job: Job, work: Elementwise) -> None: ...
+    def check_ids(self, job: Job, ids: View, rows: int) -> None: ...
+    def synchronize(self) -> None: ...
+    def link(self, job: Job, runtime: Runtime) -> Callable[[list[int]], int]:
+        """A function that runs the job on a call's slots, and returns 0 or what went wrong."""

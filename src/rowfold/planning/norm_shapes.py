@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from rowfold.planning.gather import copy
+from rowfold.planning.elementwise import copy
 from rowfold.planning.job import Job
 from rowfold.planning.views import Shape, View, ceil_div
 

@@ -3,15 +3,15 @@
 import math
 from collections.abc import Sequence
 
-from rowfold.formulas.norms import Factors, Pass
-from rowfold.formulas.statistics import Element, Prepared, State
-from rowfold.formulas.tracing import bound
-from rowfold.formulas.values import Value
-from rowfold.planning.backend import Normalization
-from rowfold.planning.gather import gather, unchanged
+from rowfold.numerics.accumulators import Element, Prepared, State
+from rowfold.numerics.norms import Factors, Pass
+from rowfold.planning.elementwise import elementwise, unchanged
 from rowfold.planning.job import Job
 from rowfold.planning.reduce import LONGEST_LANE_STEP, SHORT_RUN, arrange, has_short_runs, reduce
 from rowfold.planning.views import Shape, View, number, outermost_first
+from rowfold.planning.work import Normalization
+from rowfold.scalars.tracing import bound
+from rowfold.scalars.values import Value
 
 STACK_SIZE = 16
 _SPARSE = 16  # elements for each coefficient, at the least
@@ -115,9 +115,18 @@ def measure(
     factors = (
         unstacked(into) if into else per_row(job, formulas, inputs[0], axes, len(Factors._fields))
     )
-    statistic = Prepared(formulas.norm.statistic(formulas.dtype), bound(_subject, formulas))
+    accumulator = Prepared(formulas.norm.accumulator(formulas.dtype), bound(_subject, formulas))
     extras, finish = [number(row_size(inputs[0], axes)), eps], bound(_factors, formulas)
-    reduce(job, statistic, inputs[: formulas.measured], axes, finish, extras, factors, steady=True)
+    reduce(
+        job,
+        accumulator,
+        inputs[: formulas.measured],
+        axes,
+        finish,
+        extras,
+        factors,
+        batch_invariant=True,
+    )
     return factors
 
 
@@ -133,7 +142,7 @@ def written_out(job: Job, per_row: Sequence[View], x: View) -> list[View]:
     ]
     copies = {v: job.scratch(v.sliced(inner, 0, size).shape, v.dtype, x) for v in sources}
     if copies:
-        gather(job, bound(unchanged), list(copies), list(copies.values()))
+        elementwise(job, bound(unchanged), list(copies), list(copies.values()))
     return [copies.get(view, view) for view in per_row]
 
 
@@ -145,7 +154,7 @@ def apply(
     outputs: Sequence[View],
 ) -> None:
     coefficients = written_out(job, coefficients, inputs[0])
-    gather(job, bound(_applied, formulas, len(inputs)), [*inputs, *coefficients], outputs)
+    elementwise(job, bound(_applied, formulas, len(inputs)), [*inputs, *coefficients], outputs)
 
 
 def _factors(formulas: Pass, state: State, count: Value, eps: Value) -> Factors:

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from rowfold.formulas.statistics import Merged, State, Statistic
-from rowfold.formulas.tracing import Bound, bound
-from rowfold.planning.backend import Ragged, Reduction
+from rowfold.numerics.accumulators import Accumulator, Merged, State
 from rowfold.planning.job import Job
 from rowfold.planning.views import Shape, View, ceil_div, outermost_first, positions, regroup
+from rowfold.planning.work import ChunkTail, Reduction
+from rowfold.scalars.tracing import Bound, bound
 
 LONGEST_LANE_STEP = 4
 SHORT_RUN = 128  # elements; a shorter stretch of memory wastes part of each vector or sector
@@ -17,18 +17,18 @@ _SMALL_BYTES = 1 << 22
 
 def reduce(
     job: Job,
-    statistic: Statistic,
+    accumulator: Accumulator,
     inputs: Sequence[View],
     axes: Shape,
     finish: Bound,
     operands: Sequence[View],
     outputs: Sequence[View],
-    steady: bool = False,
+    batch_invariant: bool = False,
     by_columns: bool | None = None,
 ) -> None:
     """Operands and outputs broadcast to the inputs, with size 1 on `axes`.
 
-    With `steady`, the order of combining does not depend on how many results there are.
+    With `batch_invariant`, the order of combining does not depend on how many results there are.
     """
     shape = inputs[0].shape
     if job.skips(outputs[0]):
@@ -36,18 +36,18 @@ def reduce(
     views, kept = arrange(
         [*inputs, *(view.broadcast(shape) for view in (*operands, *outputs))],
         axes,
-        statistic.commutative,
+        accumulator.commutative,
     )
     first_output = len(inputs) + len(operands)
     if by_columns is None:
-        lane_row = job.backend.longest_lane_row(statistic.tuning_size, views[0])
-        by_columns = _by_columns(lane_row, views[0], kept, steady)
+        lane_row = job.backend.longest_lane_row(accumulator.tuning_size, views[0])
+        by_columns = _by_columns(lane_row, views[0], kept, batch_invariant)
     work = Reduction(
-        statistic, finish, views[: len(inputs)], views[len(inputs) : first_output],
-        views[first_output:], kept, by_columns, steady,
+        accumulator, finish, views[: len(inputs)], views[len(inputs) : first_output],
+        views[first_output:], kept, by_columns, batch_invariant,
     )  # fmt: skip
     if job.backend.is_long_run(work.count, work.by_columns or has_short_runs(views[0], kept)):
-        work = work._replace(statistic=statistic.for_long_runs())
+        work = work._replace(accumulator=accumulator.for_long_runs())
     if _defers_last_axis(work):
         _in_two_stages(job, work, work.inputs, tuple(range(kept, len(work.shape) - 1)))
     elif _results_part_columns(work):
@@ -87,10 +87,10 @@ def has_short_runs(lead: View, kept: int) -> bool:
     return several and lead.shape[-1] < SHORT_RUN and lead.strides[kept - 1] == stretch != 0
 
 
-def _by_columns(lane_row: int, lead: View, kept: int, steady: bool) -> bool:
+def _by_columns(lane_row: int, lead: View, kept: int, batch_invariant: bool) -> bool:
     across, along = abs(lead.strides[kept - 1]), abs(lead.strides[-1])
     count = math.prod(lead.shape[kept:])
-    if steady:
+    if batch_invariant:
         return count <= lane_row or along > LONGEST_LANE_STEP
     in_short_pieces = along == 1 and lead.shape[-1] <= lane_row <= lead.shape[kept - 1]
     if count <= lane_row or (in_short_pieces and count < 4 * SHORT_RUN):
@@ -99,20 +99,20 @@ def _by_columns(lane_row: int, lead: View, kept: int, steady: bool) -> bool:
 
 
 def _least_run(work: Reduction) -> int:
-    state_bytes = sum(part.itemsize for part in work.statistic.identity)
+    state_bytes = sum(part.itemsize for part in work.accumulator.identity)
     return _SCRATCH_SHARE * state_bytes // work.inputs[0].dtype.itemsize
 
 
 def _defers_last_axis(work: Reduction) -> bool:
     lead = work.inputs[0]
-    if not (work.statistic.commutative and has_short_runs(lead, work.kept)):
+    if not (work.accumulator.commutative and has_short_runs(lead, work.kept)):
         return False
     return work.count // work.shape[-1] >= max(16, 0.55 * _least_outer_count(work))
 
 
 def _results_part_columns(work: Reduction) -> bool:
     """Whether a few columns would be many, if only the results lay in the order of the inputs."""
-    if work.steady or not work.by_columns or work.shape[work.kept - 1] >= SHORT_RUN:
+    if work.batch_invariant or not work.by_columns or work.shape[work.kept - 1] >= SHORT_RUN:
         return False
     merged, (kept,) = regroup(work.inputs, range(work.kept))
     wider = merged[0].shape[kept - 1] > work.shape[work.kept - 1]
@@ -123,12 +123,14 @@ def _least_outer_count(work: Reduction) -> int:
     """How many elements a first stage must combine into each state."""
     lead = work.inputs[0]
     return (
-        16 if work.steady or lead.size * lead.dtype.itemsize <= _SMALL_BYTES else _least_run(work)
+        16
+        if work.batch_invariant or lead.size * lead.dtype.itemsize <= _SMALL_BYTES
+        else _least_run(work)
     )
 
 
 def _folded_rows(job: Job, work: Reduction) -> int:
-    if work.steady or not (work.by_columns and work.statistic.commutative):
+    if work.batch_invariant or not (work.by_columns and work.accumulator.commutative):
         return 0
     width, across = work.shape[work.kept - 1], work.kept - 1
     if any(view.strides[-1] != width * view.strides[across] for view in work.inputs):
@@ -147,7 +149,7 @@ def _partial_states(
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(like.shape))
     return [
         job.scratch(shape, part.dtype, like if ordered else None)
-        for part in work.statistic.identity
+        for part in work.accumulator.identity
     ]
 
 
@@ -161,14 +163,28 @@ def _merge(
         [view.with_axes(kept, len(view.shape), ones, ones) for view in views]
         for views in (work.operands, work.outputs)
     )
-    statistic = work.statistic if isinstance(work.statistic, Merged) else Merged(work.statistic)
+    accumulator = (
+        work.accumulator if isinstance(work.accumulator, Merged) else Merged(work.accumulator)
+    )
     axes = tuple(range(kept, rank))
-    reduce(job, statistic, states, axes, work.finish, operands, outputs, work.steady, by_columns)
+    reduce(
+        job,
+        accumulator,
+        states,
+        axes,
+        work.finish,
+        operands,
+        outputs,
+        work.batch_invariant,
+        by_columns,
+    )
 
 
 def _in_two_stages(job: Job, work: Reduction, inputs: Sequence[View], first: Shape) -> None:
     states = _partial_states(job, work, inputs[0], first)
-    reduce(job, work.statistic, inputs, first, bound(unfinished), (), states, work.steady)
+    reduce(
+        job, work.accumulator, inputs, first, bound(unfinished), (), states, work.batch_invariant
+    )
     _merge(job, work, states)
 
 
@@ -183,7 +199,7 @@ def _with_rows_folded(job: Job, work: Reduction, fold: int) -> None:
     states = _partial_states(job, work, body[0].sliced(last + 1, 0, parts[-1][2]), axes)
     for inputs, start, stop in parts:
         targets = [view.sliced(last + 1, start, stop) for view in states]
-        reduce(job, work.statistic, inputs, axes, bound(unfinished), (), targets)
+        reduce(job, work.accumulator, inputs, axes, bound(unfinished), (), targets)
     _merge(job, work, states)
 
 
@@ -209,7 +225,7 @@ def _in_chunks(job: Job, work: Reduction, length: int) -> None:
     count = sum(counts[: len(kept)])
     stage = work._replace(
         finish=bound(unfinished), inputs=views[: len(inputs)], operands=(),
-        outputs=views[len(inputs) : -1], kept=count, ragged=Ragged(views[-1], work.shape[axis]),
+        outputs=views[len(inputs) : -1], kept=count, chunk_tail=ChunkTail(views[-1], work.shape[axis]),
     )  # fmt: skip
     job.backend.reduce(job, stage)
-    _merge(job, work, states, work.by_columns if work.steady else None)
+    _merge(job, work, states, work.by_columns if work.batch_invariant else None)

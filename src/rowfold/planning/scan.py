@@ -2,16 +2,16 @@
 
 from collections.abc import Sequence
 
-from rowfold.formulas.statistics import Statistic
-from rowfold.formulas.tracing import Bound
-from rowfold.planning.backend import Scanning
+from rowfold.numerics.accumulators import Accumulator
 from rowfold.planning.job import Job
 from rowfold.planning.views import View, outermost_first, regroup
+from rowfold.planning.work import Scan
+from rowfold.scalars.tracing import Bound
 
 
 def scan(
     job: Job,
-    statistic: Statistic,
+    accumulator: Accumulator,
     finish: Bound,
     inputs: Sequence[View],
     outputs: Sequence[View],
@@ -34,5 +34,5 @@ def scan(
     across, along = map(abs, views[count].strides[-2:])
     by_columns = across != 0 and (across < along or along == 0)
     job.backend.scan(
-        job, Scanning(statistic, finish, views[count:], views[:count], exclusive, by_columns)
+        job, Scan(accumulator, finish, views[count:], views[:count], exclusive, by_columns)
     )

@@ -9,14 +9,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from rowfold.formulas.statistics import Merged, Resumed, Statistic
-from rowfold.formulas.tracing import Bound, bound
-from rowfold.formulas.values import Value
-from rowfold.planning.gather import gather
+from rowfold.numerics.accumulators import Accumulator, Merged, Resumed
+from rowfold.planning.elementwise import elementwise
 from rowfold.planning.job import Job
 from rowfold.planning.reduce import reduce, unfinished
 from rowfold.planning.scan import scan
 from rowfold.planning.views import Shape, View, positions
+from rowfold.scalars.tracing import Bound, bound
+from rowfold.scalars.values import Value
 
 
 @dataclass
@@ -33,23 +33,25 @@ class Stage:
     def _own(self, views: Sequence[View]) -> list[View]:
         return [view.sliced(self.axis, self.start, self.stop) for view in views]
 
-    def _total(self, job: Job, statistic: Statistic, inputs: Sequence[View], axes: Shape) -> None:
+    def _total(
+        self, job: Job, accumulator: Accumulator, inputs: Sequence[View], axes: Shape
+    ) -> None:
         shape = tuple(1 if axis in axes else size for axis, size in enumerate(inputs[0].shape))
-        self.states = [job.new(shape, part.dtype) for part in statistic.identity]
-        reduce(job, statistic, inputs, axes, bound(unfinished), (), self.states)
+        self.states = [job.new(shape, part.dtype) for part in accumulator.identity]
+        reduce(job, accumulator, inputs, axes, bound(unfinished), (), self.states)
 
     def reduce(
-        self, job: Job, statistic: Statistic, inputs: Sequence[View], axes: Shape, finish: Bound,
+        self, job: Job, accumulator: Accumulator, inputs: Sequence[View], axes: Shape, finish: Bound,
         operands: Sequence[View], outputs: Sequence[View],
     ) -> None:  # fmt: skip
-        statistic = statistic.for_long_runs()
+        accumulator = accumulator.for_long_runs()
         if self.gathered:
-            reduce(job, Merged(statistic), self.gathered, (0,), finish, operands, outputs)
+            reduce(job, Merged(accumulator), self.gathered, (0,), finish, operands, outputs)
         else:
-            self._total(job, statistic, self._own(inputs), axes)
+            self._total(job, accumulator, self._own(inputs), axes)
 
     def scan(
-        self, job: Job, statistic: Statistic, finish: Bound, inputs: Sequence[View],
+        self, job: Job, accumulator: Accumulator, finish: Bound, inputs: Sequence[View],
         outputs: Sequence[View], axis: int, backward: bool, exclusive: bool = False,
     ) -> None:  # fmt: skip
         inputs = self._own(inputs)
@@ -62,19 +64,25 @@ class Stage:
                 [view.flipped(axis) for view in views] for views in (inputs, outputs)
             )
         if not self.gathered:
-            self._total(job, statistic, inputs, (axis,))
+            self._total(job, accumulator, inputs, (axis,))
             return
         ranks = self.gathered[0].shape[0]
         before = ranks - 1 - self.rank if backward else self.rank
         earlier = [(v.flipped(0) if backward else v).sliced(0, 0, before) for v in self.gathered]
         carry = [job.scratch(view.shape[1:], view.dtype) for view in self.gathered]
-        reduce(job, Merged(statistic), earlier, (0,), bound(unfinished), (), carry)
+        reduce(job, Merged(accumulator), earlier, (0,), bound(unfinished), (), carry)
         extras = [*(view.broadcast(shape) for view in carry), positions(shape, [axis])]
         scan(
-            job, Resumed(statistic), finish, [*inputs, *extras], outputs, axis, exclusive=exclusive
+            job,
+            Resumed(accumulator),
+            finish,
+            [*inputs, *extras],
+            outputs,
+            axis,
+            exclusive=exclusive,
         )
         if exclusive and shape[axis]:
-            gather(
+            elementwise(
                 job, bound(_finished, finish), carry, [view.sliced(axis, 0, 1) for view in outputs]
             )
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from rowfold.dtypes import FLOAT32, UINT8, DType
-from rowfold.formulas.blocks import Format
-from rowfold.formulas.formats import FORMATS
-from rowfold.planning.backend import Decoding, Lookup
-from rowfold.planning.gather import copy
+from rowfold.numerics.blocks import Format
+from rowfold.numerics.formats import FORMATS
+from rowfold.planning.elementwise import copy
 from rowfold.planning.job import Job, NeedsCopy
 from rowfold.planning.views import Shape, View, dense_strides
+from rowfold.planning.work import Decoding, Lookup
+from rowfold.support.dtypes import FLOAT32, UINT8, DType
 
 LAYOUTS = ("blocks", "planar")
 

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from rowfold.dtypes import INT32, INT64, DType, unsigned
+from rowfold.support.dtypes import INT32, INT64, DType, unsigned
 
 Shape = tuple[int, ...]
 Kind = Literal["memory", "scalar", "position"]

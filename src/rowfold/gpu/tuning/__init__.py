@@ -4,14 +4,14 @@ A rule that shapes a norm may look at one row, never at how many there are. Bloc
 one every 0.6 ns, so each must move a few kilobytes.
 """
 
-from rowfold.gpu.teams import Teams
+from rowfold.gpu.codegen.thread_groups import ThreadGroups
 from rowfold.planning.views import View
 
 WARP = 32
 THREADS = 128
 LINE = 128  # bytes that neighbouring threads should cover together
 STRETCH = 16  # runs that neighbouring threads should take side by side
-TINY_TEAMS, TINY_STEPS = Teams.of_rows(WARP, THREADS), 8
+TINY_TEAMS, TINY_STEPS = ThreadGroups.of_rows(WARP, THREADS), 8
 FEW_ELEMENTS = 1 << 19  # so few take no longer than a launch, even with many idle loads
 _MOST_PAIRS = 1 << 28
 _SMALL_BYTES = 1 << 23
@@ -27,7 +27,7 @@ def is_small(lead: View) -> bool:
     return lead.size * lead.dtype.itemsize < _SMALL_BYTES
 
 
-def gather_loads(run: int, decodes: bool, reuses: bool) -> int:
+def elementwise_loads(run: int, decodes: bool, reuses: bool) -> int:
     """The most runs for one thread."""
     return 8 if run <= 2 else 4 if decodes or reuses else 2
 

@@ -1,0 +1,51 @@
+"""The inputs of a reduction or scan: several arrays, where a monoid's state is a tuple."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rowfold.numerics.monoids import Fold, Monoid
+from rowfold.planning.views import View
+from rowfold.runtime.libraries import LIBRARIES, SEQUENCES, Array, as_numpy
+from rowfold.scalars.casts import check_cast
+from rowfold.support.dtypes import DType, as_dtype, computed
+
+
+def _typed(member: Any) -> Array:
+    """The `dtype` of a foreign array, such as a polars Series, need not be that of its values."""
+    known = LIBRARIES[type(member)] is not SEQUENCES and hasattr(member, "dtype")
+    return member if known else as_numpy(member, "x")
+
+
+def members_of(
+    x: Any, op: Monoid, dtype: Any, out: Any, single_result: bool = False
+) -> tuple[Fold, list[Array], list[Array]]:
+    """The fold for these arrays, the arrays, and an `out` or None for each."""
+    if not isinstance(op, Monoid):
+        raise TypeError(f"op: got {type(op).__name__}, expected a Monoid or one of rowfold.ops")
+    xs, outs = [x], [out]
+    if isinstance(op.identity, tuple):
+        if not isinstance(x, tuple | list):
+            raise TypeError(f"x: got {type(x).__name__}, expected a tuple as op's identity is one")
+        xs, outs = list(x), [out] + [None] * (len(x) - 1)
+        if out is not None and not single_result:
+            if not isinstance(out, tuple | list) or len(out) != len(x):
+                raise TypeError(
+                    f"out: got {type(out).__name__}, expected a tuple of {len(x)} arrays"
+                )
+            outs = list(out)
+    typed = [*map(_typed, xs)]
+    # Lists stay, to follow the other arguments. The rest may be on disk, and is read only once.
+    xs = [array if hasattr(own, "shape") else own for own, array in zip(xs, typed, strict=True)]
+    shapes = [tuple(member.shape) for member in typed]
+    if any(shape != shapes[0] for shape in shapes):
+        raise ValueError(f"x: got members of shapes {shapes}, expected one shape")
+    dtypes = tuple(as_dtype(member.dtype, "x") for member in typed)
+    return op.fold(dtypes, None if dtype is None else as_dtype(dtype, "dtype")), xs, outs
+
+
+def element_casts(fold: Fold, inputs: Sequence[View]) -> tuple[DType, ...]:
+    """What each input is cast to. A 16-bit float that has the right type needs no rounding."""
+    pairs = list(zip(inputs, fold.elements, strict=False))
+    for view, dtype in pairs:
+        check_cast(view.dtype, dtype, "dtype")
+    return tuple(computed(dtype) if view.dtype == dtype else dtype for view, dtype in pairs)

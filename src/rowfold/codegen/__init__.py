@@ -1,0 +1,1 @@
+"""What the CPU's and the GPU's code generators share."""

@@ -1,0 +1,1 @@
+"""Emits LLVM IR on vectors of 16 lanes."""

@@ -1,0 +1,94 @@
+"""Evaluates a format's formula on one block, sixteen values at a time.
+
+The index `i` is known while the kernel is built, so every read of a field becomes a plain load
+and a fixed shuffle, and whatever all lanes share is computed once, as a scalar.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from llvmlite import ir
+
+from rowfold.codegen.emitter import Cursor
+from rowfold.cpu.codegen.emitter import I32, LANES
+from rowfold.cpu.codegen.memory import Cpu
+from rowfold.numerics.accumulators import tree
+from rowfold.numerics.blocks import Bits, Codebook, index_tables
+from rowfold.planning.work import Decoding
+from rowfold.scalars.tracing import replay
+from rowfold.scalars.values import Value
+from rowfold.support.dtypes import FLOAT32, INT8, INT32, UINT8, UINT32
+
+
+class BlockDecoder:
+    def __init__(self, k: Cpu, decoding: Decoding, planes: Cursor) -> None:
+        self._k, self._decoding = k, decoding
+        self._formula, self._tables = decoding.format.formula, index_tables(decoding.format)
+        pairs = zip(planes.operands, planes.offsets, strict=True)
+        self._blocks = [(operand.base, offset) for operand, offset in pairs]
+        self._values: dict[tuple[int, range], Value] = {}
+        # LLVM cannot reuse a load across a store that might alias it.
+        self._loads: dict[tuple[int, int, int, bool], Value] = {}
+
+    def vector(self, start: int) -> Value:
+        return self._value(self._formula.outputs[0], range(start, start + LANES))
+
+    def _value(self, number: int, places: range) -> Value:
+        if (number, places) not in self._values:
+            self._values[number, places] = self._evaluate(number, places)
+        return self._values[number, places]
+
+    def _evaluate(self, number: int, places: range) -> Value:
+        node = self._formula.nodes[number]
+        if number in self._tables:
+            known = self._tables[number][places]
+            return self._k.constant(known[0] if len(set(known)) == 1 else known, node.dtype)
+        if node.op == "bits":
+            return self._bits(node.detail, self._tables[node.args[0]][places])
+        if node.op == "lookup":
+            return self._lookup(node.detail, node.args[0], places)
+        return replay(self._k, node, [self._value(arg, places) for arg in node.args])
+
+    def _bytes(self, plane: int, first: int, count: int, as_word: bool) -> Value:
+        k, key = self._k, (plane, first, count, as_word)
+        if key not in self._loads:
+            base, offset = self._blocks[plane]
+            if as_word:
+                word = k.builder.load(
+                    k.pointer(base, UINT8, offset + first, ir.IntType(8 * count)), align=1
+                )
+                self._loads[key] = Value(k, UINT32, k.builder.zext(word, I32))
+            else:
+                self._loads[key] = k.fetch(base, UINT8, offset + first, count)
+        return self._loads[key]
+
+    def _bits(self, read: Bits, positions: np.ndarray) -> Value:
+        k = self._k
+        plane, start = self._decoding.locate(read.field)
+        first = int(positions.min()) // 8
+        positions = positions - 8 * first
+        count = (int(positions.max()) + read.width + 7) // 8
+        if count <= 4:
+            word = self._bytes(plane, start + first, count, as_word=True)
+        else:
+            assert (positions % 8 + read.width <= 8).all(), "a per-value number spans two bytes"
+            window = self._bytes(plane, start + first, count, as_word=False)
+            word = k.shuffle(window, window, positions // 8).astype(UINT32)
+            positions = positions % 8
+        shift = k.constant(positions[0] if len(set(positions)) == 1 else positions, UINT32)
+        spare = 32 - read.width
+        if read.signed:
+            return k.apply("shl", UINT32, word, spare - shift).view(INT32) >> spare
+        return (k.apply("shr", UINT32, word, shift) & (0xFFFFFFFF >> spare)).view(INT32)
+
+    def _lookup(self, codebook: Codebook, index: int, places: range) -> Value:
+        k, entries = self._k, codebook.entries
+        if entries.ndim == 1:
+            return k.permute(k.constant(entries, FLOAT32), self._value(index, places))
+        table, columns = k.table(codebook.name, entries), entries.shape[1]
+        rows = [
+            k.fetch(table, INT8, self._value(index, places[n : n + columns]) * columns, columns)
+            for n in range(0, LANES, columns)
+        ]
+        joined = tree(lambda a, b: k.shuffle(a, b, np.arange(2 * a.ref.type.count)), rows)
+        return joined.astype(FLOAT32)

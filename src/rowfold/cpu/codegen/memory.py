@@ -1,0 +1,253 @@
+"""Loads and stores of vectors. None touches a byte beyond the elements that it is asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+
+from rowfold.codegen.arguments import Operand
+from rowfold.codegen.emitter import Run, is_fixed, runs_of
+from rowfold.cpu.codegen.emitter import I32, LANES, Instructions, element_type, is_vector, type_name
+from rowfold.numerics.accumulators import State
+from rowfold.scalars.casts import stored
+from rowfold.scalars.complexes import Complex, flatten
+from rowfold.scalars.values import Scalar, Value, select
+from rowfold.support.dtypes import (
+    BOOL,
+    COMPLEX64,
+    FLOAT32,
+    INT64,
+    UINT8,
+    UINT32,
+    UINT64,
+    DType,
+    computed,
+    real_part,
+)
+
+# Steps that become whole-vector accesses and shuffles; any other goes lane by lane.
+FIXED_STEPS = (-1, 1, 2, 3, 4)
+_ORDER = np.arange(LANES)
+
+
+class Cpu(Instructions):
+    def pointer(self, base: Value, dtype: DType, offset: Scalar, kind: ir.Type) -> Any:
+        first = self.builder.inttoptr(base.ref, element_type(dtype).as_pointer())
+        return self.builder.bitcast(
+            self.builder.gep(first, [self.index(offset).ref]), kind.as_pointer()
+        )
+
+    def fetch(self, base: Value, dtype: DType, offset: Scalar, count: int | None = None) -> Value:
+        """One element, or a vector of `count` neighbours."""
+        kind = element_type(dtype) if count is None else ir.VectorType(element_type(dtype), count)
+        return Value(
+            self, dtype, self.builder.load(self.pointer(base, dtype, offset, kind), align=1)
+        )
+
+    def put(self, base: Value, offset: Scalar, value: Value) -> None:
+        self.builder.store(
+            value.ref, self.pointer(base, value.dtype, offset, value.ref.type), align=1
+        )
+
+    def prefetch(self, base: Value, byte: Scalar) -> None:
+        address = self.pointer(base, UINT8, byte, ir.IntType(8))
+        self.intrinsic("llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+
+    def table(self, name: str, entries: np.ndarray) -> Value:
+        """The address of a constant array that is compiled into the kernel."""
+        module = self.builder.module
+        data = module.globals.get(name) or cgutils.global_constant(
+            module, name, cgutils.make_bytearray(entries.tobytes())
+        )
+        data.align = 64
+        return Value(self, INT64, self.builder.ptrtoint(data, ir.IntType(64)))
+
+    def _masked(self, run: Run, offset: Scalar | None, mask: Value, value: Value | None) -> Any:
+        """A masked load or store from `offset` on; without one, a gather or scatter."""
+        kind = ir.VectorType(element_type(run.dtype), LANES)
+        if offset is None:
+            (places,) = self.lanes(run.offset, run.step, INT64)
+            addresses = self.splat(run.base + places * run.dtype.itemsize).ref
+            pointer = self.builder.inttoptr(
+                addresses, ir.VectorType(kind.element.as_pointer(), LANES)
+            )
+        else:
+            pointer = self.pointer(run.base, run.dtype, offset, kind)
+        verb = (("load", "gather"), ("store", "scatter"))[value is not None][offset is None]
+        name = f"llvm.masked.{verb}.{type_name(kind)}.{type_name(pointer.type)}"
+        flags = self.splat(mask).ref
+        if value is None:
+            return Value(
+                self, run.dtype, self.intrinsic(name, kind, pointer, I32(1), flags, kind(None))
+            )
+        return self.intrinsic(name, ir.VoidType(), value.ref, pointer, I32(1), flags)
+
+    def _reversed(self, value: Value) -> Value:
+        return self.shuffle(self.splat(value), self.splat(value), _ORDER[::-1])
+
+    def load(self, run: Run, mask: Value | None) -> list[Value]:
+        if is_fixed(run.step, 0):
+            return [self.fetch(run.base, run.dtype, run.offset)]
+        if is_fixed(run.step, -1):
+            forward = run._replace(offset=run.offset - (LANES - 1), step=1)
+            (value,) = self.load(forward, None if mask is None else self._reversed(mask))
+            return [self._reversed(value)]
+        if is_fixed(run.step, 1) and mask is None:
+            return [self.fetch(run.base, run.dtype, run.offset, LANES)]
+        if is_fixed(run.step, 1) and mask is not None:
+            return [self._masked(run, run.offset, mask, None)]
+        if mask is not None and not is_fixed(run.step, *FIXED_STEPS):
+            return [self._masked(run, None, mask, None)]
+        if not is_fixed(run.step, *FIXED_STEPS):  # gather instructions are slower than this
+            vector = ir.VectorType(element_type(run.dtype), LANES)(ir.Undefined)
+            for lane in range(LANES):
+                element = self.fetch(run.base, run.dtype, run.offset + lane * run.step)
+                vector = self.builder.insert_element(vector, element.ref, I32(lane))
+            return [Value(self, run.dtype, vector)]
+        result = None
+        for start, within, wanted in _windows(run.step):
+            flags = None if mask is None else self._window_mask(mask, within, wanted)
+            (window,) = self.load(run._replace(offset=run.offset + start, step=1), flags)
+            picks = np.where(wanted, LANES + within, _ORDER)
+            result = self.shuffle(window if result is None else result, window, picks)
+        assert result is not None
+        return [result]
+
+    def store(self, run: Run, values: Sequence[Value], mask: Value | None) -> None:
+        value = self.splat(values[0])
+        if is_fixed(run.step, 0):  # an axis of size 1
+            self.put(run.base, run.offset, self.lane(value, 0))
+        elif is_fixed(run.step, -1):
+            forward = run._replace(offset=run.offset - (LANES - 1), step=1)
+            self.store(
+                forward, [self._reversed(value)], None if mask is None else self._reversed(mask)
+            )
+        elif is_fixed(run.step, 1) and mask is None:
+            self.put(run.base, run.offset, value)
+        elif is_fixed(run.step, 1) and mask is not None:
+            self._masked(run, run.offset, mask, value)
+        elif is_fixed(run.step, *FIXED_STEPS):
+            for start, within, wanted in _windows(run.step):
+                window = self.shuffle(value, value, _lanes_at(within, wanted) % LANES)
+                flags = self._window_mask(mask, within, wanted)
+                self._masked(run, run.offset + start, flags, window)
+        elif mask is not None:
+            self._masked(run, None, mask, value)
+        else:
+            for lane in range(LANES):
+                self.put(run.base, run.offset + lane * run.step, self.lane(value, lane))
+
+    def _window_mask(self, mask: Value | None, within: np.ndarray, wanted: np.ndarray) -> Value:
+        lanes = _lanes_at(within, wanted)
+        if mask is None:
+            return self.constant(lanes < LANES, BOOL)
+        return self.shuffle(self.splat(mask), self.constant([False] * LANES, BOOL), lanes)
+
+    def read_turned(
+        self, operand: Operand, offset: Scalar, step: Scalar, count: int, mask: Value | None
+    ) -> list[Any]:
+        """`count` neighbouring runs, a power of two, from one short load for each lane.
+
+        Masked lanes repeat the first.
+        """
+        words = _as_words(operand)
+        (run,) = runs_of(words, offset, step)
+        lanes = (n if mask is None else select(self.lane(mask, n), n, 0) for n in range(LANES))
+        vectors = [self.fetch(run.base, run.dtype, offset + lane * step, count) for lane in lanes]
+        while (size := vectors[0].ref.type.count) < LANES:
+            pairs = zip(vectors[::2], vectors[1::2], strict=True)
+            vectors = [self.shuffle(*pair, np.arange(2 * size)) for pair in pairs]
+        for _ in range(count.bit_length() - 1):
+            halves = list(zip(vectors[::2], vectors[1::2], strict=True))
+            vectors = [self.shuffle(*pair, 2 * _ORDER + odd) for odd in (0, 1) for pair in halves]
+        if words is not operand:
+            return list(map(_from_word, vectors))
+        return [vector.astype(computed(operand.dtype)) for vector in vectors]
+
+    def _pairs(self, operand: Operand, offset: Scalar, mask: Value | None) -> list[tuple[Run, Any]]:
+        """Neighbouring complex numbers as two plain vectors, and the mask of each."""
+        flags = mask if mask is None else self.splat(mask)
+        return [
+            (
+                Run(operand.base, real_part(operand.dtype), 2 * offset + first, 1),
+                None if flags is None else self.shuffle(flags, flags, (first + _ORDER) // 2),
+            )
+            for first in (0, LANES)
+        ]
+
+    def read(self, operand: Operand, offset: Scalar, step: Scalar, mask: Value | None) -> list[Any]:
+        if not is_fixed(step, 0, 1) and (words := _as_words(operand)) is not operand:
+            return list(map(_from_word, super().read(words, offset, step, mask)))
+        if operand.dtype.kind != "c" or not is_fixed(step, 1):
+            return super().read(operand, offset, step, mask)
+        (low,), (high,) = (self.load(*half) for half in self._pairs(operand, offset, mask))
+        return [Complex(*(self.shuffle(low, high, 2 * _ORDER + part) for part in (0, 1)))]
+
+    def write(
+        self, operand: Operand, offset: Scalar, step: Scalar, values: Sequence[Any], mask: Any
+    ) -> None:
+        if operand.dtype.kind != "c" or not is_fixed(step, 1):
+            return super().write(operand, offset, step, values, mask)
+        real, imaginary = map(self.splat, flatten([stored(values[0], operand.dtype)]))
+        for half, (run, flags) in enumerate(self._pairs(operand, offset, mask)):
+            picks = (half * LANES + _ORDER) // 2 + _ORDER % 2 * LANES
+            self.store(run, [self.shuffle(real, imaginary, picks)], flags)
+
+
+def _as_words(operand: Operand) -> Operand:
+    """A complex64 that must be fetched on its own takes one load, not two."""
+    return operand._replace(dtype=UINT64) if operand.dtype == COMPLEX64 else operand
+
+
+def _from_word(word: Value) -> Complex:
+    return Complex(*(half.astype(UINT32).view(FLOAT32) for half in (word, word >> 32)))
+
+
+def _lanes_at(within: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """For each place in a window, the lane that it holds, or `LANES` for none."""
+    lanes = np.full(LANES, LANES)
+    lanes[within[wanted]] = _ORDER[wanted]
+    return lanes
+
+
+def _windows(step: int) -> list[tuple[int, np.ndarray, np.ndarray]]:
+    """Whole vectors that cover a run: the start of each, and where and whether it holds a lane."""
+    places = _ORDER * step
+    starts = [min(n * LANES, int(places[-1]) + 1 - LANES) for n in range(step)]
+    return [(start, places - start, places // LANES == n) for n, start in enumerate(starts)]
+
+
+class Stack:
+    """Room on the stack for `length` states of vectors."""
+
+    def __init__(self, k: Cpu, dtypes: Sequence[DType], length: int) -> None:
+        self._k, self._dtypes, self._bases = k, dtypes, []
+        for dtype in dtypes:
+            with k.builder.goto_entry_block():
+                room = k.builder.alloca(ir.IntType(8), length * LANES * dtype.itemsize)
+            room.align = 64
+            self._bases.append(Value(k, INT64, k.builder.ptrtoint(room, ir.IntType(64))))
+
+    def _read(self, offset: Scalar, count: int | None) -> State:
+        return tuple(
+            self._k.fetch(base, UINT8 if dtype == BOOL else dtype, offset, count).astype(dtype)
+            for base, dtype in zip(self._bases, self._dtypes, strict=True)
+        )
+
+    def __getitem__(self, index: Scalar) -> State:
+        return self._read(index * LANES, LANES)
+
+    def lane(self, index: Scalar) -> State:
+        """One lane of the first state, as scalars."""
+        return self._read(index, None)
+
+    def __setitem__(self, index: Scalar, state: Sequence[Value]) -> None:
+        for base, value in zip(self._bases, state, strict=True):
+            vector = value if is_vector(value) else self._k.splat(value)
+            self._k.put(
+                base, index * LANES, vector.astype(UINT8) if value.dtype == BOOL else vector
+            )

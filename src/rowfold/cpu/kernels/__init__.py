@@ -1,0 +1,1 @@
+"""The skeletons, each with the function that cuts its work into tasks."""

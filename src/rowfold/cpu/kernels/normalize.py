@@ -1,0 +1,160 @@
+"""The normalize skeleton: measure a few rows, then map them while they are still in cache."""
+
+from __future__ import annotations
+
+import math
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+from rowfold.codegen.arguments import Number, Operand, Slot, numbers
+from rowfold.codegen.emitter import Cursor, is_fixed, stacked
+from rowfold.cpu.codegen.emitter import LANES
+from rowfold.cpu.codegen.memory import Cpu, Stack
+from rowfold.cpu.kernels.reduce import RowStates, fold, is_long_run, sweep_row
+from rowfold.cpu.kernels.tasks import (
+    Tiling,
+    along,
+    bytes_per_element,
+    each_piece,
+    each_position,
+    operands,
+    prefetch,
+    submit,
+)
+from rowfold.numerics.accumulators import Element, State, Sums
+from rowfold.numerics.norms import MOST_TRIES, Finalized, Pass, Rescale
+from rowfold.planning.elementwise import unchanged
+from rowfold.planning.job import Job
+from rowfold.planning.views import View, ceil_div, dense_strides
+from rowfold.planning.work import Normalization
+from rowfold.scalars.tracing import bound
+from rowfold.scalars.values import Value
+from rowfold.support.dtypes import FLOAT64
+
+_GROUP_ELEMENTS = 2048
+_APART = 520  # a page between tasks' sums, or prefetchers take lines from the other thread
+
+
+class NormalizeParams(NamedTuple):
+    formulas: Pass
+    long: bool
+    eps: Operand
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
+    factors: tuple[Operand, ...]
+    parts: tuple[Operand, ...]  # of the column sums, one row for each task
+    line_sums: tuple[Operand, ...]
+    stack: tuple[Any, ...]
+    lengths: tuple[Any, ...]
+    width: Any
+
+
+def plan(job: Job, work: Normalization) -> list[View]:
+    kept, row = work.inputs[0].shape[: work.kept], work.inputs[0].shape[work.kept :]
+    width = math.prod(row)
+    group = min(max(1, _GROUP_ELEMENTS // width), LANES)
+    row_bytes = width * bytes_per_element([*work.inputs, *work.outputs])
+    tasks, column_sums = None, work.formulas.column_sums - len(work.line_sums)
+    if column_sums:
+        groups = math.prod(kept[:-1]) * ceil_div(kept[-1], group)
+        wanted = min(
+            math.prod(kept) // (16 if width <= 8192 else 64), math.prod(kept) * row_bytes >> 18, 32
+        )
+        tasks = ceil_div(groups, ceil_div(groups, max(wanted, 1)))
+    padded = (job.scratch((tasks or 0, width + _APART), FLOAT64) for _ in range(column_sums))
+    parts = [view.with_axes(1, 2, row, dense_strides(row)) for view in padded]
+    arguments = NormalizeParams(
+        work.formulas, is_long_run(width // 4, False), operands([work.eps], 0)[0],
+        operands(work.inputs, -1), operands(work.outputs, -1), operands(work.factors, work.kept - 1),
+        operands([view.with_axes(1, 1, kept, (0,) * len(kept)) for view in parts], -1),
+        operands(work.line_sums, -1), tuple(map(Slot, work.stack)), numbers(row), Number(width),
+    )  # fmt: skip
+    submit(job, normalize_rows, kept, group, row_bytes, arguments, tasks=tasks)
+    return parts
+
+
+def normalize_rows(k: Cpu, task: Value, tiling: Tiling, work: NormalizeParams) -> None:
+    formulas, across = work.formulas, len(tiling.sizes) - 1
+    sums = formulas.sums(work.long)
+    states, rescales = RowStates(k, sums), Stack(k, [formulas.dtype] * 2, 1)
+
+    starts = Cursor.start(work.parts).moved(0, task).offsets
+    parts = Cursor(tuple(part._replace(strides=part.strides[1:]) for part in work.parts), starts)
+
+    def clear(columns: list[Value], mask: Value | None) -> None:
+        for part, start in zip(work.parts, starts, strict=True):
+            k.write(part, start + columns[0], 1, [k.constant(0, FLOAT64)], mask)
+
+    if work.parts:
+        along(k, work.width, 1, clear)
+
+    with each_piece(k, task, tiling) as (indices, count):
+        inputs = stacked(work.inputs, work.stack, indices[0])
+        group = Cursor.start([*inputs, *work.outputs, *work.line_sums]).at(indices)
+        group = Cursor.joined([group, parts])
+
+        def measure(rescale: Rescale) -> Finalized:
+            with k.loop(0, count) as row:
+                cursor = group.part(0, formulas.measured).moved(across, row)
+                own = rescale if rescale.scale is None else rescales.lane(row)
+                states.rows[row] = sweep_row(k, sums, cursor, work.lengths, own)
+            finalized = formulas.finalize(rescale, states.merged(), work.width, k.scalar(work.eps))
+            return finalized._replace(again=k.any(finalized.again & k.first_lanes(count)))
+
+        finalized = measure(Rescale())
+        coefficients = Stack(k, [value.dtype for value in finalized.coefficients], 1)
+        coefficients[0], rescales[0] = finalized.coefficients, finalized.rescale
+        again, tries = k.variable(finalized.again), k.variable(k.index(1))
+        with k.repeat_while(again):
+            finalized = measure(Rescale(*rescales[0]))
+            coefficients[0], rescales[0] = finalized.coefficients, finalized.rescale
+            tries.set([tries.get()[0] + 1])
+            again.set([finalized.again & (tries.get()[0] < MOST_TRIES)])
+
+        Cursor.start(work.factors).at(indices).write(
+            k, across, [coefficients[0]], k.first_lanes(count)
+        )
+        with k.loop(0, count) as row:
+            own = coefficients.lane(row)
+            _map_row(k, work, group.moved(across, row), own, across, count)
+
+
+def _map_row(
+    k: Cpu, work: NormalizeParams, row: Cursor, own: State, across: int, ahead: Value
+) -> None:
+    """`row` has the inputs, the outputs, and then the parts or the line sums."""
+    formulas, inputs, outputs = work.formulas, len(work.inputs), len(work.outputs)
+    axis = across + len(work.lengths)
+    adding = Sums(bound(unchanged), (FLOAT64,) * formulas.column_sums)
+    # The axes of a line need not be one stretch of memory.
+    strides = work.line_sums[0].strides[across + 1 : axis] if work.line_sums else ()
+    outer = len(work.lengths) - 1 - len([*takewhile(lambda s: is_fixed(s, 0), strides[::-1])])
+
+    with each_position(k, row, across + 1, work.lengths[:outer]) as start:
+        totals = k.variable(*k.identity(adding))
+        with each_position(k, start, across + 1 + outer, work.lengths[outer:-1]) as line:
+
+            def apply(starts: list[Value], mask: Value | None) -> None:
+                places = [line.moved(axis, start) for start in starts]
+                for place in places:
+                    # Reading the next rows while these are written keeps memory busy.
+                    prefetch(k, place.part(0, formulas.measured).moved(across, ahead), axis)
+                reads = [place.part(0, inputs).read(k, axis, mask)[0] for place in places]
+                terms = []
+                for place, values in zip(places, reads, strict=True):
+                    results = formulas.apply(own, values)
+                    terms.append(Element(results[outputs:], mask))
+                    place.part(inputs, inputs + outputs).write(k, axis, [results], mask)
+                    if work.parts:
+                        parts = place.part(inputs + outputs)
+                        sums = adding.combine(parts.read(k, axis, mask)[0], results[outputs:])
+                        parts.write(k, axis, [sums], mask)
+                if work.line_sums:
+                    totals.set(adding.combine(totals.get(), adding.reduce_tile(terms)))
+
+            along(k, work.lengths[-1], 2, apply)
+        if work.line_sums:
+            total = totals.get()
+            for _ in range(LANES.bit_length() - 1):
+                total = fold(k, adding, total, total)
+            start.part(inputs + outputs).write(k, axis, [total])

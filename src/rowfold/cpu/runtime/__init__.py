@@ -1,0 +1,1 @@
+"""Compiles and caches kernels, and runs their tasks on threads."""

@@ -1,0 +1,60 @@
+"""JAX arrays, lent without a copy to NumPy on the CPU and to PyTorch, through DLPack, on a GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from rowfold.runtime.devices import backend_for
+from rowfold.runtime.dispatch import map_arrays
+from rowfold.runtime.libraries import Library, Redirecting, device_of
+
+
+def library_for(kind: type) -> Library:
+    if issubclass(kind, jax.core.Tracer):
+        raise TypeError(
+            "got a JAX tracer, expected a concrete array: call rowfold outside jax.jit and jax.grad"
+        )
+    return Redirecting(__name__)
+
+
+def _is_jax(value: Any) -> bool:
+    return isinstance(value, jax.Array)
+
+
+def handle(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if any(map(_is_jax, jax.tree.leaves(kwargs.get("out")))):
+        raise TypeError("out: got a JAX array, which cannot be written to")
+    places, lent = [], []
+
+    def lend(array: Any) -> Any:
+        library_for(type(array))
+        if len(array.devices()) != 1:
+            raise ValueError(f"got a JAX array on {len(array.devices())} devices, expected one")
+        places.append(array.device)
+        if array.device.platform == "cpu":
+            return np.asarray(array)
+        import torch
+
+        lent.append(torch.from_dlpack(array))
+        return lent[-1]
+
+    args, kwargs = map_arrays(lend, _is_jax, (args, kwargs))
+    result = function(*args, **kwargs)
+    if lent:
+        # JAX cannot see our kernels, and might reuse an input's memory while one still reads it.
+        backend_for(device_of(lent[0])).driver.hold(lent)  # type: ignore[arg-type, attr-defined]
+    if kwargs.get("out") is not None:
+        return result
+    if lent:
+        return map_arrays(
+            lambda t: jax.dlpack.from_dlpack(t.contiguous()), lambda v: hasattr(v, "dtype"), result
+        )
+    return map_arrays(
+        lambda a: jax.device_put(a, places[0]),
+        lambda v: isinstance(v, np.ndarray | np.generic),
+        result,
+    )

@@ -1,0 +1,1 @@
+"""Autograd, `torch.compile` and DTensor."""

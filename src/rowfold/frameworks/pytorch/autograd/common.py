@@ -1,0 +1,123 @@
+"""What all derivatives share: element-wise kernels, sums to a shape, and `post`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rowfold.api import lookups as rows
+from rowfold.api import reductions
+from rowfold.graph import derivatives
+from rowfold.numerics.user_formulas import trace_post
+from rowfold.planning.job import type_after
+from rowfold.runtime.libraries import LIBRARIES, Scalars, as_numpy
+from rowfold.runtime.torch_arrays import as_tensor, concrete, torch_type
+from rowfold.scalars.tracing import Argument, Formula, bound
+from rowfold.support.dtypes import as_dtype, computed
+
+_READY = {Tensor, torch.nn.Parameter, type(None)}
+
+
+def incoming(grad: Any) -> Any:
+    """The gradient that a backward pass was handed, in memory that kernels can read."""
+    if torch.is_grad_enabled():
+        raise NotImplementedError("second derivatives (create_graph=True) are not provided")
+    if grad is None:
+        return None
+    return grad.to_dense() if grad.is_sparse else grad.clone() if grad._is_zerotensor() else grad
+
+
+def tensors(*values: Any, beside: Sequence[Any] = ()) -> list[Any]:
+    """Each as a tensor or None, on the device of the first tensor among them or in `beside`.
+
+    NumPy arrays are copied, since autograd cannot see them change.
+    """
+    if {*map(type, values)} <= _READY:
+        return list(values)
+    device = next(value.device for value in (*values, *beside) if isinstance(value, Tensor))
+    return [
+        v
+        if v is None or isinstance(v, Tensor)
+        else as_tensor(as_numpy(concrete(v), "array").copy(), device)
+        for v in values
+    ]
+
+
+def real_only(*values: Any) -> None:
+    if any(isinstance(value, Tensor) and value.is_complex() for value in values):
+        raise NotImplementedError("derivatives of complex functions are not provided")
+
+
+def working_type(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+def mapped(formula: Callable[..., Any], dtype: torch.dtype, first: Tensor, *others: Any) -> Tensor:
+    """`formula` of each element of `first` and of `others`, which broadcast to it."""
+    return rows.dequantize(first, post=formula, operands=others, out_dtype=dtype)
+
+
+def summed_to(grad: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    """The gradient of what was broadcast."""
+    extra = grad.ndim - len(shape)
+    axes = tuple(a for a in range(grad.ndim) if a < extra or shape[a - extra] != grad.shape[a])
+    if not axes and grad.dtype == dtype:
+        return grad
+    return reductions.sum(grad, axes, out_dtype=dtype).reshape(shape)
+
+
+class _Post(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, formula: Formula, dtype: torch.dtype, *args: Any) -> Tensor:
+        ctx.save_for_backward(*(arg if isinstance(arg, Tensor) else None for arg in args))
+        ctx.formula, ctx.numbers = formula, [None if isinstance(a, Tensor) else a for a in args]
+        return mapped(bound(derivatives.value, formula), dtype, *args)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        grad = incoming(grad)
+        args = [n if t is None else t for t, n in zip(ctx.saved_tensors, ctx.numbers, strict=True)]
+
+        def of(which: int) -> Tensor:
+            arg, formula = args[which], bound(derivatives.gradient, ctx.formula, which)
+            dtype = arg.dtype if arg.shape == grad.shape else working_type(arg.dtype)
+            return summed_to(mapped(formula, dtype, grad, *args), arg.shape, arg.dtype)
+
+        return (
+            None,
+            None,
+            *(of(n) if needed else None for n, needed in enumerate(ctx.needs_input_grad[2:])),
+        )
+
+
+def finished(
+    y: Tensor, natural: torch.dtype, out_dtype: Any, post: Any, operands: Sequence[Any]
+) -> Tensor:
+    """`post` and the last cast, for a result that has not been rounded to its `natural` type yet."""
+    dtype = natural if out_dtype is None else torch_type(as_dtype(out_dtype, "out_dtype"))
+    if post is None:
+        if len(operands):
+            raise ValueError("operands: given without post")
+        return (
+            y.to(dtype)
+            if dtype.is_floating_point or dtype.is_complex
+            else rows.dequantize(y.detach(), out_dtype=dtype)
+        )
+    args = [
+        y,
+        *(o if isinstance(LIBRARIES[type(o)], Scalars) else tensors(y, o)[1] for o in operands),
+    ]
+    real_only(*args)
+    views = [LIBRARIES[type(arg)].view(arg, 0, "operands") for arg in args]
+    formula, constants, *_ = trace_post(
+        post, tuple(Argument(computed(v.dtype), v.weak) for v in views)
+    )
+    if out_dtype is None:
+        dtype = torch_type(type_after(as_dtype(natural, "x"), formula))
+    if dtype.is_complex:
+        raise NotImplementedError("derivatives of complex functions are not provided")
+    with torch.set_grad_enabled(dtype.is_floating_point and formula.dtypes[0].kind == "f"):
+        return _Post.apply(formula, dtype, *args, *constants)

@@ -1,0 +1,237 @@
+"""Lookups and bags under autograd."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rowfold.api import bags, reductions
+from rowfold.api import lookups as rows
+from rowfold.frameworks.pytorch.autograd.common import (
+    finished,
+    incoming,
+    mapped,
+    real_only,
+    tensors,
+    working_type,
+)
+from rowfold.numerics import math as m
+from rowfold.quantized import QuantizedTensor
+from rowfold.runtime.torch_arrays import PYTORCH
+from rowfold.scalars.tracing import bound
+from rowfold.scalars.values import Scalar
+
+
+def _integers(values: Any, beside: Any) -> Tensor:
+    """Host ids are checked before they travel, as without autograd."""
+    return tensors(beside, rows.ids_beside(beside, values))[1]
+
+
+def _as_table(table: Any, *others: Any) -> tuple[Any, Tensor, torch.dtype]:
+    """The table in PyTorch, its storage, and the type of its rows."""
+    if isinstance(table, QuantizedTensor):
+        table = table if isinstance(table.data, Tensor) else table.to("cpu")
+        return table, table.data, torch.float32
+    (table,) = tensors(table, beside=others)
+    return table, table, table.dtype
+
+
+def _unrounded(dtype: torch.dtype, out_dtype: Any, post: Any) -> torch.dtype:
+    return (
+        dtype
+        if (post is None and out_dtype is None) or not dtype.is_floating_point
+        else working_type(dtype)
+    )
+
+
+class Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, ids: Tensor, padding_idx: int | None) -> Tensor:
+        ctx.save_for_backward(ids)
+        ctx.shape, ctx.padding_idx = table.shape, padding_idx
+        return rows.get_rows(table, ids)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        grad = incoming(grad)
+        (ids,), (*batch, count, _) = ctx.saved_tensors, ctx.shape
+        if batch:  # as one tall table, in which a bad id must stay bad
+            starts = torch.arange(math.prod(batch), device=ids.device) * count
+            ids = ids.long()
+            ids = torch.where(
+                (ids >= 0) & (ids < count),
+                ids + starts.view(*batch, *[1] * (ids.ndim - len(batch))),
+                -1,
+            )
+        dtable = bags.get_rows_backward(
+            grad, ids, math.prod(batch) * count, padding_idx=ctx.padding_idx
+        )
+        return dtable.view(ctx.shape), None, None
+
+
+def _get_rows(
+    table: Any, ids: Any, *, out_dtype: Any = None, post: Any = None, operands: Sequence[Any] = ()
+) -> Tensor:
+    table, data, dtype = _as_table(table, ids, *operands)
+    ids = _integers(ids, data)
+    y = Lookup.apply(table, ids, None) if data.requires_grad else rows.get_rows(table, ids)
+    y = finished(y, dtype, out_dtype, post, operands)
+    return y if post is None else _spoiled(y, table, lambda zeros: rows.get_rows(zeros, ids))
+
+
+def _spoiled(y: Tensor, table: Any, look_up: Callable[[Tensor], Tensor]) -> Tensor:
+    """With NaN again in the rows of bad ids on a GPU, where `post` may have made a number of it."""
+    if y.is_cpu:
+        return y
+    zeros = y.new_zeros((), dtype=torch.float32).expand(*table.shape[:-1], 1)
+    return y.masked_fill(look_up(zeros).isnan(), math.nan if y.is_floating_point() else 0)
+
+
+def _dequantize(
+    table: Any, *, out_dtype: Any = None, post: Any = None, operands: Sequence[Any] = ()
+) -> Tensor:
+    table, data, dtype = _as_table(table, *operands)
+    y = finished(
+        table if table is data else rows.dequantize(table), dtype, out_dtype, post, operands
+    )
+    return y.clone() if y is table else y
+
+
+def _times(a: Scalar, b: Scalar) -> Scalar:
+    return a * b
+
+
+def _rank_if_best(row: Scalar, best: Scalar, rank: Scalar) -> Scalar:
+    return m.where((row == best) | m.isnan(row), rank, -math.inf)
+
+
+def _if_first(grad: Scalar, first: Scalar, rank: Scalar) -> Scalar:
+    return m.where(first == rank, grad, 0)
+
+
+class _Bags(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, table: Any, weights: Any, ids: Tensor, offsets: Tensor, options: Any
+    ) -> Tensor:
+        y = bags.embedding_bag(
+            table, ids, offsets, weights=weights, include_last_offset=True, **options
+        )
+        dense = isinstance(table, Tensor)
+        ctx.save_for_backward(
+            table if dense else None, weights, ids, offsets, y if options["mode"] == "max" else None
+        )
+        ctx.quantized, ctx.options = None if dense else table, options
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        grad = incoming(grad)
+        table, weights, ids, offsets, y = ctx.saved_tensors
+        table, mode, padding = (
+            ctx.quantized if table is None else table,
+            ctx.options["mode"],
+            ctx.options["padding_idx"],
+        )
+        count, places, working = (
+            table.shape[0],
+            torch.arange(ids.shape[0], device=ids.device),
+            working_type(grad.dtype),
+        )
+        if 0 in (grad.shape[0], ids.shape[0]):
+            zeros = (
+                None if not need else torch.zeros_like(t)
+                for t, need in zip((table, weights), ctx.needs_input_grad, strict=False)
+            )
+            return *zeros, None, None, None
+        bag = torch.searchsorted(offsets, places, right=True) - 1
+        used = (
+            (bag >= 0)
+            & (bag < grad.shape[0])
+            & (ids != (-1 if padding is None else padding % count))
+        )
+        bag = bag.clamp(0, grad.shape[0] - 1)
+        dtable = dweights = None
+        if ctx.needs_input_grad[1]:
+            products = rows.get_rows(
+                table,
+                ids,
+                post=bound(_times),
+                operands=[rows.get_rows(grad, bag)],
+                out_dtype=working,
+            )
+            dweights = reductions.sum(products, 1, where=used[:, None], out_dtype=weights.dtype)
+        if ctx.needs_input_grad[0]:
+            if mode == "mean":
+                sizes = bags.embedding_bag(
+                    used[:, None].to(working), places, offsets, include_last_offset=True
+                )
+                weights = 1 / sizes[bag, 0]
+            elif mode == "max":  # the first row to reach a bag's maximum gets its gradient
+                rank = torch.where(used, -places.double(), -math.inf)[:, None]
+                operands = [rows.get_rows(y, bag), rank]
+                ranks = rows.get_rows(
+                    table, ids, post=bound(_rank_if_best), operands=operands, out_dtype=rank.dtype
+                )
+                first = bags.embedding_bag(
+                    ranks, places, offsets, mode="max", include_last_offset=True
+                )
+                grad = mapped(
+                    bound(_if_first),
+                    working,
+                    rows.get_rows(grad, bag),
+                    rows.get_rows(first, bag),
+                    rank,
+                )
+                bag = places
+            # The transposed product: each row of the table is a bag of rows of the gradient.
+            # Unused and bad ids sort to the end, past the last bag.
+            keys = torch.where(used & (ids.long() >= 0), ids.long(), count)
+            order, starts = PYTORCH.grouped(keys, count)
+            dtable = bags.embedding_bag(
+                grad, bag[order], starts, weights=None if weights is None else weights[order],
+                include_last_offset=True, out_dtype=table.dtype,
+            )  # fmt: skip
+        return dtable, dweights, None, None, None
+
+
+def _embedding_bag(
+    table: Any, ids: Any, offsets: Any = None, *, mode: str = "sum", weights: Any = None,
+    include_last_offset: bool = False, padding_idx: int | None = None,
+    out_dtype: Any = None, post: Any = None, operands: Sequence[Any] = (),
+) -> Tensor:  # fmt: skip
+    ids, offsets, weights, last = bags.flat_bags(ids, offsets, weights, include_last_offset)
+    table, data, dtype = _as_table(table, weights, *operands)
+    ids = _integers(ids, data)
+    _, weights, offsets = tensors(data, weights, bags.offsets_beside(ids, offsets))
+    real_only(data, weights)
+    if offsets is None and ids.ndim == 2 and (weights is None or weights.shape == ids.shape):
+        offsets = torch.arange(ids.shape[0] + 1, device=ids.device) * ids.shape[1]
+        ids, weights = ids.reshape(-1), None if weights is None else weights.reshape(-1)
+    elif offsets is not None and offsets.ndim == 1 and not offsets.is_floating_point():
+        offsets = (
+            offsets.long()
+            if last
+            else torch.nn.functional.pad(offsets.long(), (0, 1), value=ids.numel())
+        )
+    options = {
+        "mode": mode,
+        "padding_idx": padding_idx,
+        "out_dtype": _unrounded(dtype, out_dtype, post),
+    }
+    y = _Bags.apply(table, weights, ids, offsets, options)
+    y = finished(y, dtype, out_dtype, post, operands)
+    same_bags = partial(bags.embedding_bag, ids=ids, offsets=offsets, include_last_offset=True)
+    return y if post is None else _spoiled(y, table, same_bags)
+
+
+RULES: dict[str, Callable[..., Any]] = {
+    "get_rows": _get_rows,
+    "dequantize": _dequantize,
+    "embedding_bag": _embedding_bag,
+}

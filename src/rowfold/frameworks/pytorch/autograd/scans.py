@@ -1,0 +1,211 @@
+"""Scans under autograd. Each gradient is a scan that runs the other way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from rowfold import ops
+from rowfold.api import scans
+from rowfold.frameworks.pytorch.autograd.common import (
+    incoming,
+    mapped,
+    real_only,
+    summed_to,
+    tensors,
+    working_type,
+)
+from rowfold.numerics import math as m
+from rowfold.numerics.monoids import Monoid, Operator
+from rowfold.runtime.torch_arrays import concrete, torch_type
+from rowfold.scalars.tracing import bound
+from rowfold.scalars.values import Scalar
+from rowfold.support.dtypes import as_dtype
+
+
+class _Direction(NamedTuple):
+    axis: int
+    reverse: bool
+
+    def early(self, t: Tensor) -> Tensor:
+        """All but the last step."""
+        return t.narrow(self.axis, int(self.reverse), t.shape[self.axis] - 1)
+
+    def late(self, t: Tensor) -> Tensor:
+        return self.turned().early(t)
+
+    def first(self, t: Tensor) -> Tensor:
+        return t.narrow(self.axis, t.shape[self.axis] - 1 if self.reverse else 0, 1)
+
+    def turned(self) -> _Direction:
+        return _Direction(self.axis, not self.reverse)
+
+    def joined(self, first: Tensor, rest: Tensor) -> Tensor:
+        return torch.cat([rest, first] if self.reverse else [first, rest], self.axis)
+
+    def pulled_back(self, grad: Tensor, links: Any, cuts: Tensor | None = None) -> Tensor:
+        """p[t] = grad[t] + links[t] p[t + 1], where `links` and `cuts` lie between the steps."""
+        back = self.turned()
+        result = torch.empty_like(grad, dtype=working_type(grad.dtype))
+        last = back.first(result).copy_(back.first(grad)).squeeze(self.axis).clone()
+        scans.linear_recurrence(
+            links,
+            self.early(grad),
+            self.axis,
+            initial=last,
+            reset=cuts,
+            reverse=back.reverse,
+            out=self.early(result),
+        )
+        return result
+
+
+def _times(a: Scalar, b: Scalar, skipped: Scalar = False) -> Scalar:
+    return m.where(skipped, 0, a * b)
+
+
+def _scan_gradient(op: Operator, way: _Direction, grad: Tensor, x: Tensor) -> Tensor:
+    if op is ops.multiply:
+        dtype = working_type(x.dtype)
+        before = scans.scan(x, op, way.axis, reverse=way.reverse, dtype=dtype, exclusive=True)
+        return mapped(bound(_times), x.dtype, way.pulled_back(grad, way.late(x)), before)
+    if op in (ops.logaddexp, ops.hypot):
+        return scans.pull_back(op, x, grad, *way)
+    extreme = scans.cumulative_max if op is ops.maximum else scans.cumulative_min
+    _, source = extreme(x, way.axis, reverse=way.reverse, return_indices=True)
+    taken_over = way.early(source) != way.late(source)
+    passed_over = way.joined(torch.zeros_like(way.first(source), dtype=torch.bool), ~taken_over)
+    return mapped(bound(_times), x.dtype, way.pulled_back(grad, 1.0, taken_over), 1.0, passed_over)
+
+
+class _Scan(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, op: Operator, way: _Direction, options: dict[str, Any]) -> Any:
+        ctx.save_for_backward(*(() if op is ops.add else (x,)))
+        ctx.call = op, way, options, x.dtype
+        if not options.get("return_indices"):
+            manner = {name: value for name, value in options.items() if name != "return_indices"}
+            return scans.scan(x, op, way.axis, reverse=way.reverse, **manner)
+        extreme = scans.cumulative_max if op is ops.maximum else scans.cumulative_min
+        return extreme(x, way.axis, reverse=way.reverse, **options)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, *_: Any) -> tuple[Any, ...]:
+        grad = incoming(grad)
+        op, way, options, dtype = ctx.call
+        exclusive = options.get("exclusive", False)
+        grad = way.late(grad) if options.get("include_initial") else grad
+        if op is ops.add or grad.shape[way.axis] == 0:
+            dx = scans.cumulative_sum(grad, way.axis, reverse=not way.reverse, exclusive=exclusive)
+            return dx.to(dtype), None, None, None
+        (x,) = ctx.saved_tensors
+        if not exclusive:
+            return _scan_gradient(op, way, grad, x), None, None, None
+        unused = torch.zeros_like(way.first(x))
+        if x.shape[way.axis] == 1:
+            return unused, None, None, None
+        return (
+            way.turned().joined(unused, _scan_gradient(op, way, way.late(grad), way.early(x))),
+            None,
+            None,
+            None,
+        )
+
+
+def _scan(x: Tensor, op: Monoid, axis: Any = None, *, reverse: bool = False, **options: Any) -> Any:
+    if not isinstance(op, Operator):
+        raise NotImplementedError("op: a user's Monoid has no derivative; use torch.no_grad()")
+    dtype = (
+        x.dtype if options.get("dtype") is None else torch_type(as_dtype(options["dtype"], "dtype"))
+    )
+    real_only(x, x.new_empty(0, dtype=dtype))
+    x = x if x.ndim else x[None]
+    x = x.to(dtype) if dtype.is_floating_point and dtype.itemsize <= x.dtype.itemsize else x
+    return _Scan.apply(x, op, _Direction(scans.scanned_axis(axis, x.ndim), reverse), options)
+
+
+def _cumulative(op: Operator, x: Tensor, *args: Any, **options: Any) -> Any:
+    return _scan(x, op, *args, **options)
+
+
+class _Recurrence(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, a: Any, b: Tensor, initial: Any, reset: Any, way: _Direction) -> Tensor:
+        h = scans.linear_recurrence(
+            a, b, way.axis, initial=initial, reset=reset, reverse=way.reverse
+        )
+        numbers = [None if isinstance(v, Tensor) else v for v in (a, initial)]
+        ctx.save_for_backward(
+            *(v if isinstance(v, Tensor) else None for v in (a, initial, reset)),
+            h if ctx.needs_input_grad[0] else None,
+        )
+        ctx.call = way, numbers, b.dtype
+        return h
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        grad = incoming(grad)
+        (a, initial, reset, h), (way, numbers, dtype) = ctx.saved_tensors, ctx.call
+        trains_a, _, trains_initial, *_ = ctx.needs_input_grad
+        if grad.shape[way.axis] == 0:
+            da, dinitial = (None if v is None else torch.zeros_like(v) for v in (a, initial))
+            return da, grad.to(dtype), dinitial, None, None
+        slopes = grad.new_full((), numbers[0], dtype=torch.float64) if a is None else a
+        slopes, cuts = (
+            slopes.expand(grad.shape),
+            None if reset is None else reset.expand(grad.shape),
+        )
+        links = numbers[0] if a is None else way.late(slopes)
+        pull = way.pulled_back(grad, links, None if cuts is None else way.late(cuts))
+        da = dinitial = None
+        if trains_a:
+            start = torch.full_like(way.first(h), numbers[1] or 0)
+            if initial is not None:
+                start = (
+                    initial.expand(start.squeeze(way.axis).shape).unsqueeze(way.axis).to(h.dtype)
+                )
+            before = way.joined(start, way.early(h))
+            da = summed_to(
+                mapped(bound(_times), pull.dtype, pull, before, False if cuts is None else cuts),
+                a.shape,
+                a.dtype,
+            )
+        if trains_initial:
+            skipped = False if cuts is None else way.first(cuts)
+            first = mapped(bound(_times), pull.dtype, way.first(pull), way.first(slopes), skipped)
+            dinitial = summed_to(first.squeeze(way.axis), initial.shape, initial.dtype)
+        return da, pull.to(dtype), dinitial, None, None
+
+
+def _recurrence(
+    a: Any,
+    b: Any,
+    axis: Any = None,
+    *,
+    initial: Any = None,
+    reset: Any = None,
+    reverse: bool = False,
+) -> Tensor:
+    given = [concrete(value) for value in (a, b, initial, reset)]
+    pairs = zip(given, tensors(*given), (True, False, True, False), strict=True)
+    a, b, initial, reset = (v if weak and type(v) in (int, float) else t for v, t, weak in pairs)
+    real_only(a, b, initial)
+    b = b if b.ndim else b[None]
+    return _Recurrence.apply(
+        a, b, initial, reset, _Direction(scans.scanned_axis(axis, b.ndim), reverse)
+    )
+
+
+RULES: dict[str, Callable[..., Any]] = {
+    "scan": _scan,
+    "cumulative_sum": partial(_cumulative, ops.add),
+    "cumulative_prod": partial(_cumulative, ops.multiply),
+    "cumulative_max": partial(_cumulative, ops.maximum),
+    "cumulative_min": partial(_cumulative, ops.minimum),
+    "cumulative_logsumexp": partial(_cumulative, ops.logaddexp),
+    "linear_recurrence": _recurrence,
+}

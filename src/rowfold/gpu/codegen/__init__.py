@@ -1,0 +1,1 @@
+"""Emits Triton from the view of a single thread."""

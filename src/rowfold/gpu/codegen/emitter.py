@@ -1,0 +1,195 @@
+"""Primitives and control flow as lines of Triton.
+
+A value is a scalar, or a tensor with one element for each thread of the block. Keeping to that
+shape leaves Triton no choice of layout, so the order of combining is the skeleton's alone.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from rowfold.codegen.emitter import Emitter, Variable
+from rowfold.gpu.codegen.offsets import Offsets
+from rowfold.numerics import elementary, scaled
+from rowfold.numerics.accumulators import State, tree
+from rowfold.scalars.values import Scalar, Value, convert, select
+from rowfold.support.dtypes import BOOL, FLOAT32, FLOAT64, DType, signed
+
+_EXPRESSIONS = {
+    "add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "div": "{} / {}",
+    "quot": "{} // {}", "rem": "{} % {}", "neg": "{} * -1", "abs": "tl.abs({})",
+    "sqrt": "tl.sqrt({})", "fma": "tl.fma({}, {}, {})", "where": "tl.where({}, {}, {})",
+    "minimum": "tl.minimum({}, {}, tl.PropagateNan.ALL)",
+    "maximum": "tl.maximum({}, {}, tl.PropagateNan.ALL)",
+    "and": "{} & {}", "or": "{} | {}", "xor": "{} ^ {}", "shl": "{} << {}", "shr": "{} >> {}",
+    "lt": "{} < {}", "le": "{} <= {}", "eq": "{} == {}", "ne": "{} != {}",
+}  # fmt: skip
+# Triton's defaults for float32 are approximations.
+_ROUNDED = {"div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}
+_INSTRUCTIONS = {"exp2": "ex2", "log2": "lg2"}
+
+
+def type_name(dtype: DType) -> str:
+    return "tl.int1" if dtype == BOOL else f"tl.{dtype.name}"
+
+
+class _Names:
+    def __init__(self, k: Statements, initial: Sequence[Value]) -> None:
+        self._k = k
+        self._values = [k.let(value.dtype, value.ref) for value in initial]
+
+    @property
+    def first(self) -> str:
+        return self._values[0].ref
+
+    def get(self) -> State:
+        return tuple(self._k.let(value.dtype, value.ref) for value in self._values)
+
+    def set(self, values: Sequence[Value]) -> None:
+        for own, value in zip(self._values, values, strict=True):
+            self._k.line(f"{own.ref} = tl.broadcast_to({value.ref}, {own.ref}.shape)")
+
+
+class Statements(Emitter):
+    def __init__(self, threads: int, index_type: DType, is_nvidia: bool) -> None:
+        self.threads, self.index_type, self.is_nvidia = threads, index_type, is_nvidia
+        self.offsets = Offsets()
+        self._functions: list[list[str]] = []
+        self._lines: list[str] = []
+        self._known: list[dict[str, str]] = [{}]  # pure expressions, by enclosing block
+        self._count = 0
+
+    def source(self) -> str:
+        return "\n\n\n".join("\n".join(lines) for lines in self._functions) + "\n"
+
+    def name(self) -> str:
+        self._count += 1
+        return f"v{self._count}"
+
+    def line(self, text: str) -> None:
+        self._lines.append("    " * len(self._known) + text)
+
+    def let(self, dtype: DType, expression: str) -> Value:
+        name = self.name()
+        self.line(f"{name} = {expression}")
+        return Value(self, dtype, name)
+
+    def let_many(self, dtypes: Sequence[DType], expression: str) -> State:
+        values = tuple(Value(self, dtype, self.name()) for dtype in dtypes)
+        self.line(f"{names(values)} = {expression}")
+        return values
+
+    def pure(self, dtype: DType, expression: str) -> Value:
+        """`let`, for an expression that gives the same whenever it is evaluated."""
+        for known in self._known:
+            if expression in known:
+                return Value(self, dtype, known[expression])
+        value = self.let(dtype, expression)
+        self._known[-1][expression] = value.ref
+        return value
+
+    def function(self, name: str, dtypes: Sequence[DType], body: Callable[..., Any]) -> str:
+        """Define a Triton function that returns what `body` makes of its parameters."""
+        parameters = [Value(self, dtype, self.name()) for dtype in dtypes]
+        outer = self._lines, self._known
+        self._lines, self._known = ["@triton.jit", f"def {name}({names(parameters)}):"], [{}]
+        results = body(*parameters)
+        self.line(f"return {names(results)}" if results else "return")
+        self._functions.append(self._lines)
+        self._lines, self._known = outer
+        return name
+
+    def constant(self, number: Any, dtype: DType) -> Value:
+        with np.errstate(over="ignore"):
+            array = np.asarray(number, dtype)
+        exact = array.item()
+        if dtype.kind == "f" and not 1e-30 < abs(exact) < 1e30:  # Triton mangles -0.0 and extremes
+            bits = signed(dtype.itemsize)
+            return self.constant(array.view(bits), bits).view(dtype)
+        value = self.pure(dtype, f"tl.full((), {exact * 1!r}, {type_name(dtype)})")
+        if dtype.kind == "i":
+            self.offsets.constants[value.ref] = exact
+        return value
+
+    def index(self, number: Scalar) -> Value:
+        return convert(self, number, self.index_type)
+
+    def apply(self, op: str, dtype: DType, *args: Value) -> Value:
+        result = self._primitive(op, dtype, args)
+        if dtype.kind == "i":
+            self.offsets.record(result, op, args)
+        return result
+
+    def _primitive(self, op: str, dtype: DType, args: Sequence[Value]) -> Value:
+        if op in ("cast", "bitcast"):
+            how = ", bitcast=True" if op == "bitcast" else ""
+            return self.pure(dtype, f"{args[0].ref}.to({type_name(dtype)}{how})")
+        if op == "neg" and dtype.kind != "f":
+            return 0 - args[0]
+        if op in ("minimum", "maximum") and dtype == FLOAT64:  # Triton's take 15 instructions
+            a, b = args
+            return select((a < b if op == "minimum" else a > b) | (a != a), a, b)
+        if op == "rem" and dtype.kind == "f":  # Triton's operator rounds the quotient
+            return self.pure(dtype, f"libdevice.fmod({names(args)})")
+        template = _ROUNDED[op] if dtype == FLOAT32 and op in _ROUNDED else _EXPRESSIONS[op]
+        return self.pure(dtype, template.format(*(arg.ref for arg in args)))
+
+    def call(self, function: Callable[..., Value], *args: Value) -> Value:
+        x = args[0]
+        if x.dtype == FLOAT32:
+            if function is elementary.log:
+                return self.pure(FLOAT32, f"tl.log({x.ref})")
+            if function is elementary.decay:
+                return self._approximate("exp2", x * math.log2(math.e))
+            if function is elementary.log_of_total:
+                return self._approximate("log2", x) * math.log(2)
+            if function is elementary.share_to_power:
+                share = self.pure(FLOAT32, f"{x.ref} / {args[1].ref}")
+                return self._approximate("exp2", args[2] * self._approximate("log2", share))
+        if function is scaled.largest_magnitude:  # here float instructions are the faster ones
+            return tree(lambda a, b: self.apply("maximum", a.dtype, a, b), [*map(abs, args)])
+        return function(*args)
+
+    def _approximate(self, name: str, x: Value) -> Value:
+        """In one instruction, which takes subnormal numbers for 0."""
+        if not self.is_nvidia:
+            return self.pure(FLOAT32, f"tl.{name}({x.ref})")
+        code = f"'{_INSTRUCTIONS[name]}.approx.ftz.f32 $0, $1;', '=r,r'"
+        return self.pure(
+            FLOAT32, f"tl.inline_asm_elementwise({code}, [{x.ref}], tl.float32, True, 1)"
+        )
+
+    def splat(self, value: Value) -> Value:
+        return self.pure(value.dtype, f"tl.broadcast_to({value.ref}, ({self.threads},))")
+
+    def variable(self, *initial: Value) -> Variable:
+        return _Names(self, initial)
+
+    @contextmanager
+    def _block(self, header: str) -> Iterator[None]:
+        self.line(header)
+        self._known.append({})
+        yield
+        self._known.pop()
+
+    @contextmanager
+    def loop(self, start: Scalar, stop: Scalar, step: Scalar = 1) -> Iterator[Value]:
+        counter = self.name()
+        with self._block(f"for {counter} in range({names(map(self.index, (start, stop, step)))}):"):
+            yield self.let(self.index_type, f"tl.cast({counter}, {type_name(self.index_type)})")
+
+    def repeat_while(self, condition: Variable) -> Any:
+        assert isinstance(condition, _Names)
+        return self._block(f"while {condition.first}:")
+
+    def when(self, condition: Value) -> Any:
+        return self._block(f"if {condition.ref}:")
+
+
+def names(values: Any) -> str:
+    return ", ".join(value.ref for value in values)

@@ -1,0 +1,168 @@
+"""The elementwise skeleton: an element-wise pass whose first inputs may be looked up and decoded."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rowfold.codegen.arguments import Number, Operand, numbers
+from rowfold.codegen.emitter import Cursor, Run
+from rowfold.gpu import tuning
+from rowfold.gpu.codegen.decode import RunDecoder
+from rowfold.gpu.codegen.memory import WIDEST_ACCESS
+from rowfold.gpu.codegen.thread_groups import Gpu
+from rowfold.gpu.kernels.blocks import operands, run_length, submit
+from rowfold.gpu.kernels.sweeps import MapConfig, sweep, within_blocks
+from rowfold.numerics.accumulators import tree
+from rowfold.planning.job import Job
+from rowfold.planning.views import View
+from rowfold.planning.work import Decoding, Elementwise, Lookup
+from rowfold.scalars.complexes import to_type
+from rowfold.scalars.tracing import Function
+from rowfold.scalars.values import Scalar, Value, select
+from rowfold.support.dtypes import BOOL, INT32, INT64, UINT64, computed
+
+
+class Table(NamedTuple):
+    """The inputs that an id moves and a format decodes."""
+
+    planes: tuple[Operand, ...]
+    decoding: Decoding | None
+    books: tuple[Any, ...]  # the address of each codebook
+    lookup: Lookup | None
+    alarm: Any  # the address of the flag that a bad id raises
+
+    def row(self, k: Gpu, cursor: Cursor, ids: Cursor) -> tuple[Cursor, Value, Value]:
+        """`cursor` moved by its id, or left on row 0; the id; and whether it is good."""
+        assert self.lookup is not None
+        number = k.read_one(*ids.operands, *ids.offsets).astype(INT64)
+        good = number.view(UINT64) < self.lookup.rows.view(UINT64)
+        return cursor.shifted(self.lookup.steps, select(good, k.index(number), 0)), number, good
+
+    def read(
+        self, k: Gpu, cursor: Cursor, first: Value, gaps: Sequence[int] = (0,)
+    ) -> list[tuple[Any, ...]]:
+        """The run at `first`; of a block, also those `gaps` further on."""
+        if self.decoding is None:
+            return cursor.read(k, -1)
+        books = dict(zip(self.decoding.format.codebooks, self.books, strict=True))
+        return [
+            (value,) for value in RunDecoder(k, self.decoding, cursor, first, gaps, books).values()
+        ]
+
+    def raise_alarm(self, k: Gpu, where: Value) -> None:
+        k.store(Run(self.alarm, INT32, 0, 0), [k.constant(1, INT32)], where)
+
+
+def table_of(
+    job: Job, views: Sequence[View], decoding: Decoding | None, lookup: Lookup | None, run: int
+) -> Table:
+    driver = job.backend.driver  # type: ignore[attr-defined]
+    planes = operands(views, -1, WIDEST_ACCESS if decoding else run)
+    books = decoding.format.codebooks if decoding else ()
+    addresses = tuple(Number(driver.codebook(book), wide=True) for book in books)
+    if lookup is None:
+        return Table(planes, decoding, addresses, None, None)
+    planes = tuple(
+        plane._replace(alignment=math.gcd(plane.alignment, step * plane.dtype.itemsize))
+        for plane, step in zip(planes, lookup.steps, strict=True)
+    )
+    (ids,) = operands([lookup.ids], -1, 1)
+    lookup = Lookup(ids, Number(lookup.rows, wide=True), numbers(lookup.steps), lookup.raw_floats)
+    return Table(planes, decoding, addresses, lookup, Number(driver.alarm_address, wide=True))
+
+
+def run_for(table: View, output: View, decoding: Decoding | None) -> int:
+    if decoding is not None:
+        return min(max(WIDEST_ACCESS // output.dtype.itemsize, 4), 8)
+    return min(run_length(output, -1), 2 * WIDEST_ACCESS // table.dtype.itemsize)
+
+
+def lookup_reach(lookup: Lookup | None) -> int:
+    return 0 if lookup is None else lookup.rows * max(map(abs, lookup.steps))
+
+
+class ElementwiseParams(NamedTuple):
+    formula: Function
+    table: Table
+    others: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
+    sweep: MapConfig
+
+
+def _reusing_axis(work: Elementwise) -> int | None:
+    """An outer axis along which operands repeat that vary along the row, such as weights."""
+    shape = work.outputs[0].shape
+    if work.decoding or work.lookup:
+        return None
+    varying = [view for view in work.inputs if view.kind == "memory" and view.strides[-1]]
+    saved = [
+        sum(view.strides[axis] == 0 for view in varying) * (size >= 8)
+        for axis, size in enumerate(shape[:-1])
+    ]
+    return max(range(len(saved)), key=lambda axis: (saved[axis], axis)) if any(saved) else None
+
+
+def plan(job: Job, work: Elementwise) -> None:
+    sources, decodes = len(work.decoding.planes) if work.decoding else 1, work.decoding is not None
+    run, axis = run_for(work.inputs[0], work.outputs[0], work.decoding), _reusing_axis(work)
+    runs = sweep(
+        work.outputs[0].shape,
+        run,
+        decodes,
+        tuning.elementwise_loads(run, decodes, axis is not None),
+        axis,
+    )
+    if work.decoding and work.decoding.format.values >= 128:
+        runs = within_blocks(work.outputs[0].shape, run)
+    arguments = ElementwiseParams(
+        work.formula, table_of(job, work.inputs[:sources], work.decoding, work.lookup, run),
+        operands(work.inputs[sources:], -1, run), operands(work.outputs, -1, run), runs,
+    )  # fmt: skip
+    views = [*work.inputs, *work.outputs, *([work.lookup.ids] if work.lookup else [])]
+    threads = tuning.THREADS
+    submit(
+        job,
+        elementwise,
+        runs.blocks(threads),
+        threads,
+        views,
+        arguments,
+        extra_reach=lookup_reach(work.lookup),
+    )
+
+
+def filler(k: Gpu, output: Operand, raw_floats: bool = False) -> Scalar:
+    """What stands in the row of a bad id."""
+    dtype = computed(output.dtype)
+    if raw_floats:
+        return k.constant(np.iinfo(dtype).max, dtype)  # all ones is NaN in every float type
+    return to_type(k, math.nan if dtype.kind in "fc" else 0, dtype)
+
+
+def elementwise(k: Gpu, work: ElementwiseParams) -> None:
+    table, k.run = work.table, work.sweep.run
+    pending, runs = [], work.sweep
+    gaps = [load * runs.gap for load in range(runs.loads)] if runs.in_block else [0]
+    values: list[tuple[Any, ...]] = []
+    for place, exists in runs.places(k):
+        cursor, good = Cursor.start(table.planes).at(place), k.constant(True, BOOL)
+        if table.lookup is not None:
+            cursor, _, good = table.row(k, cursor, Cursor.start([table.lookup.ids]).at(place))
+        others = Cursor.start(work.others).at(place).read(k, -1)
+        values = values[k.run :] or table.read(k, cursor, place[-1], gaps)
+        inputs = [(*first, *rest) for first, rest in zip(values, others, strict=False)]
+        pending.append((Cursor.start(work.outputs).at(place), inputs, exists, good))
+    # No load can move above a store or a division's branch, or be shared across one.
+    for outputs, inputs, exists, good in pending:
+        results = [work.formula(*arguments) for arguments in inputs]
+        outputs.write(k, -1, results, exists & good)
+    if table.lookup is not None:
+        fill = [filler(k, output, table.lookup.raw_floats) for output in work.outputs]
+        for outputs, _, exists, good in pending:
+            outputs.write(k, -1, [fill] * k.run, exists & ~good)
+        table.raise_alarm(k, ~tree(operator.and_, [good for *_, good in pending]))

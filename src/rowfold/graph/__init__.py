@@ -1,0 +1,1 @@
+"""Operations and their derivatives, described once for every layer above."""

@@ -1,0 +1,52 @@
+"""Plans an element-wise pass, which may look rows up and decode them on the way."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from rowfold.planning.job import Job
+from rowfold.planning.views import View, number, outermost_first, regroup
+from rowfold.planning.work import Decoding, Elementwise, Lookup
+from rowfold.scalars.tracing import Function, bound
+
+
+def elementwise(
+    job: Job,
+    formula: Function,
+    inputs: Sequence[View],
+    outputs: Sequence[View],
+    decoding: Decoding | None = None,
+    lookup: Lookup | None = None,
+    row_axes: int = 0,
+) -> None:
+    """Inputs broadcast to the outputs. The ids of a lookup vary along the first `row_axes` only."""
+    shape = outputs[0].shape
+    if job.skips(outputs[0]):
+        return
+    views = [
+        view.broadcast(shape) for view in (*outputs, *inputs, *([lookup.ids] if lookup else []))
+    ]
+    axes = range(len(shape) - (decoding is not None))
+    groups: list[Sequence[int]] = [outermost_first(views[0], axes)]
+    if lookup is not None:
+        groups = [axes[:row_axes], axes[row_axes:]]
+    elif decoding is not None:
+        groups = [axes]
+    views, _ = regroup(views, *groups, *([[len(axes)]] if decoding else []))
+    if lookup is not None:
+        lookup = lookup._replace(ids=views.pop())
+    count = len(outputs)
+    job.backend.elementwise(
+        job, Elementwise(formula, views[count:], views[:count], decoding, lookup)
+    )
+
+
+def unchanged(*values: Any) -> tuple[Any, ...]:
+    return values
+
+
+def copy(job: Job, source: View, target: View) -> None:
+    elementwise(job, bound(unchanged), [source], [target])
+
+
+def clear(job: Job, target: View) -> None:
+    copy(job, number(0), target)

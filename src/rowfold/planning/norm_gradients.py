@@ -1,0 +1,225 @@
+"""Plans the gradients of a norm."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import takewhile
+
+from rowfold.numerics.accumulators import Product, State, Sums
+from rowfold.numerics.norms import Backward, Factors
+from rowfold.planning.elementwise import unchanged
+from rowfold.planning.job import Job
+from rowfold.planning.normalize import (
+    apply,
+    fuses,
+    measure,
+    per_row,
+    row_size,
+    unstacked,
+    written_out,
+)
+from rowfold.planning.reduce import arrange, reduce, unfinished
+from rowfold.planning.views import Shape, View, number, outermost_first
+from rowfold.planning.work import Normalization
+from rowfold.scalars.tracing import Bound, bound
+from rowfold.scalars.values import Value
+from rowfold.support.dtypes import FLOAT64
+
+_WORTH_A_STAGE = 16  # elements that share a weight and a row
+
+
+def differentiate(
+    job: Job,
+    formulas: Backward,
+    eps: View,
+    inputs: Sequence[View],
+    dx: View,
+    parameters: Sequence[View | None],
+    axes: Shape,
+    known: View | None,
+) -> None:
+    """`parameters` are dweight and dbias broadcast to the shape of x, or None where not wanted.
+
+    `known` are the factors that the forward pass kept, if it did.
+    """
+    x, wanted = inputs[0], [view for view in parameters if view is not None]
+    if job.skips(x):
+        return
+    line = _line_axes(x, wanted, axes) if wanted else ()
+    sums_lines = line and (job.backend.sums_part_lines or row_size(x, line) == row_size(x, axes))
+    # Line sums that need a pass of their own can also stand in for the fused kernel's first one.
+    if not fuses(job, x, axes) or (known and line and not sums_lines):
+        _in_stages(job, formulas, eps, inputs, dx, parameters, axes, known)
+        return
+    shared = all(set(range(len(x.shape))) <= {*axes, *_repeated(view)} for view in wanted)
+    summing = replace(formulas, columns=tuple(view is not None for view in parameters))  # type: ignore[arg-type]
+
+    def fused(formulas: Backward, others: Sequence[View]) -> tuple[Normalization, list[View]]:
+        views, kept = arrange([*inputs, dx, *(view.broadcast(x.shape) for view in others)], axes)
+        target, *rest = views[len(inputs) :]
+        return Normalization(formulas, eps, views[: len(inputs)], [target], (), kept), rest
+
+    if sums_lines:
+        sums = [job.scratch(_once(x, line).shape, FLOAT64, x) for _ in wanted]
+        work, arranged = fused(summing, sums)
+        job.backend.normalize(job, work._replace(line_sums=arranged))
+        _parameter_sums(job, formulas, bound(unchanged), sums, [_once(v, line) for v in wanted])
+    elif not wanted or (shared and row_size(x, axes) <= job.backend.longest_summed_row):
+        work, targets = fused(summing, wanted)
+        parts = job.backend.normalize(job, work)
+        targets = [view.with_axes(0, work.kept, parts[0].shape[:1], (0,)) for view in targets]
+        _parameter_sums(job, formulas, bound(unchanged), parts, targets)
+    else:
+        factors = per_row(job, formulas, x, axes, len(Factors._fields))
+        work, arranged = fused(formulas, factors)
+        job.backend.normalize(job, work._replace(factors=arranged))
+        sources = [*inputs[:2], *(view.broadcast(x.shape) for view in factors)]
+        terms = bound(_parameter_terms, formulas)
+        if line:  # along it the factors stay the same, and so are read once
+            terms, sources = bound(unchanged), _line_sums(job, formulas, sources, line)
+            parameters = [view and _once(view, line) for view in parameters]
+        _parameter_sums(job, formulas, terms, sources, parameters)
+
+
+def _line_sums(job: Job, formulas: Backward, sources: Sequence[View], line: Shape) -> list[View]:
+    """The terms of both parameters' gradients, summed over `line`."""
+    sums = per_row(job, formulas, sources[0], line, 2)
+    accumulator, finish = _adding(bound(_line_terms, formulas), formulas, 2), bound(_line, formulas)
+    x, grad, scale, shift, mean, gain, _ = sources
+    late = [_once(view, line) for view in (mean, gain)]  # the mean waits, to spare registers
+    reduce(
+        job,
+        accumulator,
+        [x, grad, scale, shift, gain],
+        line,
+        finish,
+        late,
+        sums,
+        batch_invariant=True,
+    )
+    return sums
+
+
+def _line_axes(x: View, parameters: Sequence[View], axes: Shape) -> Shape:
+    """The innermost of `axes`, if all parameters stay the same along enough of them."""
+    inward = outermost_first(x, (axis for axis in axes if x.shape[axis] > 1))[::-1]
+    line = tuple(takewhile(lambda a: all(a in _repeated(view) for view in parameters), inward))
+    return line if row_size(x, line) >= _WORTH_A_STAGE else ()
+
+
+def _in_stages(
+    job: Job,
+    formulas: Backward,
+    eps: View,
+    inputs: Sequence[View],
+    dx: View,
+    parameters: Sequence[View | None],
+    axes: Shape,
+    known: View | None,
+) -> None:
+    x, weights = inputs[0], inputs[2 : formulas.measured]
+    factors = unstacked(known) if known else measure(job, formulas, eps, inputs, axes)
+    terms = bound(_parameter_terms, formulas)
+    spread = written_out(job, factors, x)
+    sources = [*inputs[:2], *(view.broadcast(x.shape) for view in spread)]
+    varying = [*weights, *(view for view in parameters if view is not None)]
+    inner = tuple(axis for axis in axes if all(axis in _repeated(view) for view in varying))
+    if row_size(x, inner) >= _WORTH_A_STAGE:
+        # All further sums can be made from these few, without reading x and grad again.
+        terms, sources = bound(unchanged), _line_sums(job, formulas, sources, inner)
+        weights = [_once(view, inner) for view in weights]
+        parameters = [view and _once(view, inner) for view in parameters]
+    corrections = per_row(job, formulas, x, axes, formulas.extra_sums)
+    accumulator = _adding(bound(_weighted, formulas, terms, len(sources)), formulas, 2)
+    extras = [number(row_size(x, axes)), eps, *factors]
+    finish = bound(_corrections, formulas)
+    reduce(
+        job,
+        accumulator,
+        [*sources, *weights],
+        axes,
+        finish,
+        extras,
+        corrections,
+        batch_invariant=True,
+    )
+    _parameter_sums(job, formulas, terms, sources, parameters)
+    apply(job, formulas, [*spread, *corrections], inputs, [dx])
+
+
+def _repeated(view: View) -> Shape:
+    return tuple(a for a, size in enumerate(view.shape) if size == 1 or view.strides[a] == 0)
+
+
+def _once(view: View, axes: Shape | None = None) -> View:
+    """With size 1 on `axes`, by default on all along which it repeats."""
+    for axis in _repeated(view) if axes is None else axes:
+        view = view.sliced(axis, 0, 1)
+    return view
+
+
+def _adding(terms: Bound, formulas: Backward, count: int) -> Sums:
+    return Sums(terms, (formulas.dtype,) * count)
+
+
+def _parameter_sums(
+    job: Job,
+    formulas: Backward,
+    terms: Bound,
+    sources: Sequence[View],
+    parameters: Sequence[View | None],
+) -> None:
+    """One pass for both where they are summed over the same axes."""
+    passes: dict[Shape, dict[int, View]] = {}
+    for which, view in enumerate(parameters):
+        if view is not None:
+            passes.setdefault(_repeated(view), {})[which] = view
+    for targets in passes.values():
+        _sum_into(
+            job, bound(_picked, terms, tuple(targets)), sources, list(targets.values()), formulas
+        )
+
+
+def _sum_into(
+    job: Job, terms: Bound, sources: Sequence[View], targets: list[View], formulas: Backward
+) -> None:
+    accumulator = _adding(terms, formulas, len(targets)).for_long_runs()
+    reduce(
+        job,
+        accumulator,
+        sources,
+        _repeated(targets[0]),
+        bound(unfinished),
+        (),
+        list(map(_once, targets)),
+    )
+
+
+def _parameter_terms(formulas: Backward, x: Value, grad: Value, *factors: Value) -> State:
+    return formulas.parameter_terms(Factors(*factors), x, grad)
+
+
+def _line_terms(
+    formulas: Backward, x: Value, grad: Value, scale: Value, shift: Value, gain: Value
+) -> tuple[Product, Value]:
+    x, grad = x.astype(formulas.dtype), grad.astype(formulas.dtype)
+    return Product(grad, formulas.norm.deviation(x, scale, shift) * gain), grad
+
+
+def _line(formulas: Backward, sums: State, mean: Value, gain: Value) -> State:
+    weighted, total = (value.astype(formulas.dtype) for value in sums)
+    return formulas.norm.centered_sum(weighted, total, mean * gain), total
+
+
+def _picked(terms: Bound, which: Shape, *values: Value) -> State:
+    found = terms(*values)
+    return tuple(found[n] for n in which)
+
+
+def _weighted(formulas: Backward, terms: Bound, count: int, *values: Value) -> State:
+    return tuple(formulas.weighted(term, values[count:]) for term in terms(*values[:count]))
+
+
+def _corrections(
+    formulas: Backward, sums: State, count: Value, eps: Value, *factors: Value
+) -> State:
+    return formulas.corrections(Factors(*factors), sums[0], sums[1], count, eps)

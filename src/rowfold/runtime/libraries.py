@@ -1,0 +1,252 @@
+"""What rowfold needs from an array library, and NumPy's answers."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rowfold.planning.job import NeedsCopy, Runtime
+from rowfold.planning.views import View
+from rowfold.support.dtypes import BOOL, FLOAT64, INT32, INT64, UINT8, DType, as_dtype
+from rowfold.support.forks import import_module
+
+Array = Any
+Allocator = Callable[[], tuple[Array, int]]
+
+
+class Device(NamedTuple):
+    kind: str = "cpu"
+    number: int = 0
+
+    def __str__(self) -> str:
+        return self.kind if self.kind == "cpu" else f"{self.kind}:{self.number}"
+
+
+HOST = Device()
+
+
+class Redirect(TypeError):
+    """An argument needs more than a kernel: `module.handle` is to serve the whole call."""
+
+    def __init__(self, module: str) -> None:
+        self.module = module
+
+    def __str__(self) -> str:
+        return (
+            "got a DTensor or JAX array beside a plain tensor that requires grad, expected one kind"
+        )
+
+
+class Deferred(Exception):
+    """An argument has no memory: `record` is to take the call in place of a kernel."""
+
+    def __init__(self, record: Callable[..., Any]) -> None:
+        self.record = record
+
+
+class Library(Runtime):
+    def read(self, array: Array) -> tuple[Hashable, int]:
+        """All that a plan depends on, and the array's slot. This runs on every call."""
+        raise NotImplementedError
+
+    def view(self, array: Array, slot: int, argument: str) -> View:
+        raise NotImplementedError
+
+    def device(self, array: Array) -> Device | None:
+        """None for an argument that goes wherever the others are."""
+        return HOST
+
+    def allocator(self, view: View, device: Device) -> Allocator:
+        raise NotImplementedError
+
+    def scratch(self, size: int, device: Device) -> Allocator:
+        """For bytes that start on a cache line."""
+        if device == HOST:
+            return partial(_aligned_bytes, size)
+        return self.allocator(View(0, UINT8, (size,), (1,)), device)
+
+    def upload(self, host: np.ndarray, device: Device) -> Array:
+        return host
+
+    def clone(self, array: Array) -> Array:
+        """A copy in C order that `view` accepts."""
+        raise NotImplementedError
+
+    def grouped(self, ids: Array, rows: int) -> tuple[Array, Array]:
+        """The positions of `ids` on a GPU in a stable order by id, and where each id's start."""
+        raise NotImplementedError
+
+    def before_writing(self, array: Array) -> None:
+        raise NotImplementedError
+
+    def finisher(self, view: View) -> Callable[[Array], Array] | None:
+        """What turns a filled allocation into the caller's result, if anything must."""
+        return None
+
+
+def key_type(rows: int) -> DType:
+    """For ids clamped to just outside their range. Narrow keys sort in fewer passes."""
+    return INT32 if rows < 2**31 - 1 else INT64
+
+
+# `array.ctypes.data` costs as much as a small kernel; the pointer is the object's first field.
+_pointer_at = ctypes.c_ssize_t.from_address
+_DATA_FIELD = object.__basicsize__
+_CACHE_LINE = 64
+_ALIGNED_FROM = 1 << 15
+
+
+def _aligned_bytes(size: int) -> tuple[Array, int]:
+    """NumPy aligns to 16 bytes, which would split every vector store over two cache lines."""
+    room = np.empty(size + _CACHE_LINE, np.uint8)
+    return room, (_pointer_at(id(room) + _DATA_FIELD).value + _CACHE_LINE - 1) & -_CACHE_LINE
+
+
+class NumPy(Library):
+    def read(self, array: Array) -> tuple[Hashable, int]:
+        return (array.shape, array.strides, array.dtype), _pointer_at(id(array) + _DATA_FIELD).value
+
+    def view(self, array: Array, slot: int, argument: str) -> View:
+        dtype = as_dtype(array.dtype, argument)
+        steps = [s if size > 1 else 0 for size, s in zip(array.shape, array.strides, strict=True)]
+        if not array.dtype.isnative or any(step % dtype.itemsize for step in steps):
+            raise NeedsCopy(slot)
+        return View(slot, dtype, array.shape, tuple(step // dtype.itemsize for step in steps))
+
+    def allocator(self, view: View, device: Device) -> Allocator:
+        shape, dtype, size = view.shape, view.dtype, view.size * view.dtype.itemsize
+        strides = tuple(stride * dtype.itemsize for stride in view.strides)
+
+        def small() -> tuple[Array, int]:
+            array = np.ndarray(shape, dtype, None, 0, strides)
+            return array, _pointer_at(id(array) + _DATA_FIELD).value
+
+        def aligned() -> tuple[Array, int]:
+            room, start = _aligned_bytes(size)
+            skip = start - _pointer_at(id(room) + _DATA_FIELD).value
+            return np.ndarray(shape, dtype, room, skip, strides), start
+
+        return small if size < _ALIGNED_FROM else aligned
+
+    def clone(self, array: Array) -> Array:
+        return np.array(array, array.dtype.newbyteorder("="), order="C")
+
+    def before_writing(self, array: Array) -> None:
+        if not array.flags.writeable:
+            raise ValueError("out: got a read-only array, expected a writable one")
+
+    def finisher(self, view: View) -> Callable[[Array], Array] | None:
+        return None if view.shape else lambda array: array[()]
+
+
+_float_bytes, _int_of = struct.Struct("d").pack, struct.Struct("q").unpack
+
+
+def slot_of(number: float) -> int:
+    return number if type(number) is int else _int_of(_float_bytes(number))[0]
+
+
+class Scalars(Library):
+    """Real numbers of one type. They travel in their slot, as a float64 or an int64."""
+
+    def __init__(self, kind: type) -> None:
+        self._weak = kind in (int, float)
+        self._dtype = {int: INT64, float: FLOAT64, bool: BOOL}.get(kind) or as_dtype(kind, "scalar")
+        self._integral = self._dtype.kind in "biu"
+
+    def read(self, array: Array) -> tuple[Hashable, int]:
+        if not self._integral:
+            return self, _int_of(_float_bytes(array))[0]
+        number = int(array)
+        if self._weak and not -(2**63) <= number < 2**63:
+            raise ValueError(f"got the integer {number}, expected one that fits int64")
+        return self, number - 2**64 if number >= 2**63 else number
+
+    def view(self, array: Array, slot: int, argument: str) -> View:
+        return View(slot, self._dtype, (), (), kind="scalar", weak=self._weak)
+
+    def device(self, array: Array) -> Device | None:
+        return None
+
+
+class Sequences(Library):
+    """Lists, and anything else that NumPy must convert first. No plan is made for them."""
+
+    def read(self, array: Array) -> tuple[Hashable, int]:
+        return self, 0
+
+    def device(self, array: Array) -> Device | None:
+        return None
+
+
+class Redirecting(Library):
+    def __init__(self, module: str) -> None:
+        self._module = module
+
+    def read(self, array: Array) -> tuple[Hashable, int]:
+        raise Redirect(self._module)
+
+    def device(self, array: Array) -> Device | None:
+        raise Redirect(self._module)
+
+
+NUMPY, SEQUENCES = NumPy(), Sequences()
+# By the package that defines an array's type. Importing one imports that package, so it waits.
+_ADAPTERS = {
+    "torch": "rowfold.runtime.torch_arrays",
+    "cupy": "rowfold.runtime.cupy_arrays",
+    "jax": "rowfold.frameworks.jax",
+    "jaxlib": "rowfold.frameworks.jax",
+}
+
+
+def _refuse_mask(kind: type) -> None:
+    if kind is not np.ndarray and any(base.__name__ == "MaskedArray" for base in kind.__mro__):
+        raise TypeError("got a masked array, expected a plain one; pass the mask as where=")
+
+
+class _Libraries(dict[type, Library]):
+    def __missing__(self, kind: type) -> Library:
+        packages = [base.__module__.partition(".")[0] for base in kind.__mro__]
+        adapter = next((_ADAPTERS[package] for package in packages if package in _ADAPTERS), None)
+        library: Library = SEQUENCES
+        _refuse_mask(kind)
+        if adapter is not None:
+            library = import_module(adapter).library_for(kind)
+        elif issubclass(kind, np.ndarray):
+            library = NUMPY
+        elif kind in (bool, int, float) or (
+            issubclass(kind, np.generic) and np.dtype(kind).kind in "biufV" and kind is not np.void
+        ):
+            library = Scalars(kind)
+        self[kind] = library
+        return library
+
+
+LIBRARIES = _Libraries()
+
+
+def _unmasked(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return value if {*map(type, value)} <= {bool, int, float} else [*map(_unmasked, value)]
+    array = np.asanyarray(value)  # `asarray` would drop a mask, as of a netCDF4 variable
+    _refuse_mask(type(array))
+    return array
+
+
+def as_numpy(value: Any, argument: str) -> np.ndarray:
+    """Whatever NumPy can convert, as a plain array of numbers. It is copied only if it must be."""
+    if hasattr(value, "with_data"):
+        raise TypeError(f"{argument}: got a QuantizedTensor, expected an array; dequantize it")
+    array = np.asarray(_unmasked(value))
+    as_dtype(array.dtype, argument)  # refuses text and objects by name
+    return array
+
+
+def device_of(array: Array) -> Device | None:
+    return LIBRARIES[type(array)].device(array)

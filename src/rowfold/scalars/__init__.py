@@ -1,0 +1,1 @@
+"""Symbolic scalars. Arithmetic on one emits an instruction, records a formula, or calls NumPy."""
