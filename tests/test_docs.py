@@ -1,6 +1,9 @@
 """The docs' examples run, and the source keeps to the layers that the docs describe."""
 
 import ast
+import doctest
+import graphlib
+import inspect
 import re
 import subprocess
 import sys
@@ -66,16 +69,44 @@ def test_every_public_name_is_in_the_reference():
     assert {*rf.__all__, *rf.math.__all__} <= words
 
 
-LAYERS = {"formulas": 1, "planning": 2, "cpu": 3, "gpu": 3, "interop": 4, "autograd": 6, "nn": 7}
-LAYERS |= {"dtypes": 0, "settings": 0, "forks": 0, "cli": 7, "demo": 7, "__main__": 8}
+@pytest.mark.parametrize(
+    "name", [name for name in rf.__all__ if "Args:" in str(getattr(rf, name).__doc__)]
+)
+def test_help_explains_each_argument_and_its_example_is_right(name):
+    function = getattr(rf, name)
+    for parameter in inspect.signature(function).parameters:
+        assert re.search(rf"^    {parameter}: \S", function.__doc__, re.MULTILINE), parameter
+    example = doctest.DocTestParser().get_doctest(
+        function.__doc__, {"rf": rf, "np": np}, name, "", 0
+    )
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted and not failed
 
 
-def test_imports_point_down_the_layers():
-    source = ROOT / "src" / "rowfold"
-    for path in source.rglob("*.py"):
-        own = path.relative_to(source).parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("rowfold."):
-                other = node.module.split(".")[1]
-                assert LAYERS.get(other, 5) <= LAYERS.get(own, 5), f"{path} imports {node.module}"
-                assert {own, other} != {"cpu", "gpu"}
+# From the top down. Parts on one line do not import each other.
+LAYERS = [
+    "__main__", "cli", "demo nn", "frameworks", "__init__", "api math ops stored_names", "operations",
+    "quantized", "runtime", "cpu gpu", "codegen", "planning", "graph", "numerics", "scalars",
+    "support",
+]  # fmt: skip
+
+
+def test_imports_point_down_the_layers_and_form_no_cycle():
+    source = ROOT / "src"
+    modules = {
+        ".".join(path.relative_to(source).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in source.rglob("*.py")
+    }
+    depth = {part: n for n, line in enumerate(LAYERS) for part in line.split()}
+    imported = {name: set() for name in modules}
+    for name, path in modules.items():
+        for node in ast.walk(ast.parse(path.read_text())):  # inside functions too
+            if isinstance(node, ast.ImportFrom):
+                members = (f"{node.module}.{alias.name}" for alias in node.names)
+                imported[name] |= {m if m in modules else node.module for m in members}
+            elif isinstance(node, ast.Import):
+                imported[name] |= {alias.name for alias in node.names}
+        for other in imported[name] & modules.keys():
+            own, theirs = ([*module.split("."), "__init__"][1] for module in (name, other))
+            assert own == theirs or depth[own] < depth[theirs], f"{name} imports {other}"
+    graphlib.TopologicalSorter(imported).prepare()

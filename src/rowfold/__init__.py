@@ -1,38 +1,20 @@
 """Norms, reductions, scans and row lookups at memory speed, on the CPU and the GPU."""
 
-from rowfold import math, ops
-from rowfold.api.bags import embedding_bag, get_rows_backward
-from rowfold.api.lookups import dequantize, get_rows
-from rowfold.api.norm_gradients import (
+from rowfold import math, ops, stored_names  # noqa: F401
+from rowfold.api.extremes import argmax, argmin, max, min, nanmax, nanmin
+from rowfold.api.lookups import dequantize, embedding_bag, get_rows, get_rows_backward
+from rowfold.api.norms import (
+    group_norm,
     group_norm_backward,
+    l2_norm,
     l2_norm_backward,
+    l2_norm_many,
+    layer_norm,
     layer_norm_backward,
+    rms_norm,
     rms_norm_backward,
 )
-from rowfold.api.norms import group_norm, l2_norm, l2_norm_many, layer_norm, rms_norm
-from rowfold.api.reductions import (
-    all,
-    any,
-    argmax,
-    argmin,
-    count_nonzero,
-    logsumexp,
-    max,
-    mean,
-    min,
-    nanmax,
-    nanmean,
-    nanmin,
-    nanstd,
-    nansum,
-    nanvar,
-    prod,
-    reduce,
-    std,
-    sum,
-    var,
-    vector_norm,
-)
+from rowfold.api.reduce import reduce
 from rowfold.api.scans import (
     cumulative_logsumexp,
     cumulative_max,
@@ -42,6 +24,8 @@ from rowfold.api.scans import (
     linear_recurrence,
     scan,
 )
+from rowfold.api.spreads import nanstd, nanvar, std, var, vector_norm
+from rowfold.api.sums import all, any, count_nonzero, logsumexp, mean, nanmean, nansum, prod, sum
 from rowfold.numerics.monoids import Monoid
 from rowfold.quantized import QuantizedTensor
 from rowfold.quantized.gguf_file import GGUFFile, open_gguf

@@ -2,139 +2,121 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from rowfold.planning.elementwise import elementwise, unchanged
-from rowfold.planning.job import Job
-from rowfold.planning.tables import Table
-from rowfold.planning.views import Shape, View
+from rowfold.api.docstrings import ArrayT, Numbers, Post, public
+from rowfold.operations.bags import EMBEDDING_BAG, GET_ROWS_BACKWARD
+from rowfold.operations.lookup import DEQUANTIZE, GET_ROWS
 from rowfold.quantized import QuantizedTensor
-from rowfold.runtime.calls import BadIndices, call
-from rowfold.runtime.dispatch import public
-from rowfold.runtime.libraries import HOST, LIBRARIES, Array, as_numpy, device_of
-from rowfold.scalars.tracing import bound
-from rowfold.support.dtypes import computed
+from rowfold.runtime.calls import call
 
-Post = Callable[..., Any] | None
+_ARGUMENTS = {
+    "table": "An array, or a `QuantizedTensor`, whose rows come as float32.",
+    "ids": "Integers of any type, from 0 to the number of rows. A bad one raises IndexError; if it "
+    "is already on a GPU, later, from `synchronize`.",
+    "padding_idx": "An id that counts for nothing.",
+}
 
 
-@public
+@public(_ARGUMENTS)
 def get_rows(
-    table: Array | QuantizedTensor,
-    ids: Array,
+    table: ArrayT | Numbers | QuantizedTensor,
+    ids: Any,
     *,
-    out: Array = None,
+    out: Any = None,
     out_dtype: Any = None,
     post: Post = None,
     operands: Sequence[Any] = (),
-) -> Array:
-    """Rows `ids` of `table`, of shape `ids.shape + (width,)`; float32 if the table is quantized.
+) -> ArrayT:
+    """Rows of a table, of shape `ids.shape + (width,)`.
 
     A table (..., rows, width) with ids (..., n) looks each batch up in its own slice.
+
+    Example:
+        >>> rf.get_rows(np.array([[1.0, 2.0], [3.0, 4.0]]), [1])
+        array([[3., 4.]])
     """
-    data, format, layout = table_parts(table)
-    ids = ids_beside(data, ids)
-    try:
-        return call(_plan_rows, [data, ids, out], (format, layout, out_dtype), post, operands)
-    except BadIndices:
-        raise bad_id(ids, np.shape(data)[-2]) from None
+    return call(
+        GET_ROWS, table=table, ids=ids, out=out, out_dtype=out_dtype, post=post, operands=operands,
+    )  # fmt: skip
 
 
-@public
+@public(_ARGUMENTS)
 def dequantize(
-    table: Array | QuantizedTensor,
+    table: ArrayT | Numbers | QuantizedTensor,
     *,
-    out: Array = None,
+    out: Any = None,
     out_dtype: Any = None,
     post: Post = None,
     operands: Sequence[Any] = (),
-) -> Array:
-    """All the values of `table`; float32 if it is quantized."""
-    data, format, layout = table_parts(table)
-    return call(_plan_rows, [data, None, out], (format, layout, out_dtype), post, operands)
+) -> ArrayT:
+    """All the values of a table, of any rank.
+
+    Example:
+        >>> block = np.uint8([0, 60, *range(32)])  # a float16 scale of 1, then 32 codes
+        >>> rf.dequantize(rf.QuantizedTensor(block, "Q8_0"))[:3]
+        array([0., 1., 2.], dtype=float32)
+    """
+    return call(DEQUANTIZE, table=table, out=out, out_dtype=out_dtype, post=post, operands=operands)
 
 
-def table_parts(table: Any) -> tuple[Array, str | None, str | None]:
-    if isinstance(table, QuantizedTensor):
-        return table._data, table._format, table._layout
-    return table, None, None
+@public(_ARGUMENTS)
+def embedding_bag(
+    table: ArrayT | Numbers | QuantizedTensor,
+    ids: Any,
+    offsets: Any = None,
+    *,
+    mode: str = "sum",
+    weights: Any = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+    out: Any = None,
+    out_dtype: Any = None,
+    post: Post = None,
+    operands: Sequence[Any] = (),
+) -> ArrayT:
+    """Each bag's rows combined, of shape (bags, width). An empty bag gives zeros.
+
+    Args:
+        ids: A matrix with a bag in each row, a list of lists, or a vector that `offsets` cut up.
+        offsets: Where each bag starts, rising from 0.
+        mode: "sum", "mean" or "max".
+        weights: Shaped like `ids`. They scale the rows of a sum.
+        include_last_offset: The last offset is where the last bag ends.
+
+    Example:
+        >>> rf.embedding_bag(np.array([[1.0, 2.0], [3.0, 4.0]]), [[0, 1]], mode="mean")
+        array([[2., 3.]])
+    """
+    return call(
+        EMBEDDING_BAG, table=table, ids=ids, offsets=offsets, mode=mode, weights=weights,
+        include_last_offset=include_last_offset, padding_idx=padding_idx, out=out,
+        out_dtype=out_dtype, post=post, operands=operands,
+    )  # fmt: skip
 
 
-def ids_beside(data: Array, ids: Array, rows: int | None = None) -> Array:
-    """`ids` as an array on the device of `data`. Those that must travel are checked first."""
-    if type(ids) is np.ndarray is type(data):
-        return ids
-    place, device = device_of(ids), device_of(data)
-    if place is None:
-        ids = as_numpy(ids, "ids")
-        ids, place = ids if ids.size else ids.astype(np.int64), HOST
-    if place != HOST or device in (HOST, None):
-        return ids
-    ids = np.asarray(ids)
-    rows = data.shape[-2] if rows is None and data.ndim > 1 else rows
-    if (
-        ids.dtype.kind in "iu"
-        and rows is not None
-        and ids.size
-        and not 0 <= ids.min() <= ids.max() < rows
-    ):
-        raise bad_id(ids, rows)
-    return LIBRARIES[type(data)].upload(ids, device)
+@public(_ARGUMENTS)
+def get_rows_backward(
+    grad: ArrayT | Numbers,
+    ids: Any,
+    num_rows: int,
+    *,
+    padding_idx: int | None = None,
+    out: Any = None,
+    out_dtype: Any = None,
+) -> ArrayT:
+    """The gradient of a table, (num_rows, width): for each id, the sum of its rows of `grad`.
 
+    Args:
+        grad: The gradient of the rows that were looked up.
+        num_rows: Of the table.
 
-def bad_id(ids: Array, rows: int) -> IndexError:
-    low, high = np.asarray(ids).min(), np.asarray(ids).max()
-    return IndexError(f"ids: got {low if low < 0 else high}, expected 0 <= id < {rows}")
-
-
-def check_ids(job: Job, table: Shape, ids: View) -> None:
-    if ids.dtype.kind not in "iu":
-        raise TypeError(f"ids: got dtype {ids.dtype}, expected integers")
-    if len(table) < 2:
-        raise ValueError(f"table: got shape {table}, expected (..., rows, width)")
-    batch = table[:-2]
-    if batch and (
-        len(ids.shape) <= len(batch)
-        or any(a not in (1, b) for a, b in zip(batch, ids.shape, strict=False))
-    ):
-        raise ValueError(f"ids: got shape {ids.shape}, expected {batch} + (n,) for this table")
-    if ids.size and not table[-2]:
-        raise IndexError("ids: the table has no rows")
-    if not job.skips(ids):
-        job.backend.check_ids(job, ids, table[-2])
-
-
-def _plan_rows(
-    job: Job,
-    table: View,
-    ids: View | None,
-    out: View | None,
-    format: Any,
-    layout: Any,
-    out_dtype: Any,
-) -> View:
-    source = Table.of(table, format, layout)
-    if ids is not None:
-        check_ids(job, source.shape, ids)
-    shape = source.shape if ids is None else (*ids.shape, source.shape[-1])
-    post, operands = job.post(computed(source.dtype), shape)
-    like = table if ids is None and source.decoding is None else None
-    result = target = job.result(shape, source.dtype, out, out_dtype, like)
-    if job.skips(result):
-        return result
-    verbatim = post is None and source.decoding is None and result.dtype == table.dtype and shape
-    if verbatim:  # as plain words, which keeps the payload of a NaN
-        word = min(table.widest_word(), result.widest_word())
-        word = max(min(word, 4), min(table.dtype.itemsize, 8))
-        source, target = source._replace(views=[table.as_words(word)]), result.as_words(word)
-    views, lookup = (source.views, None) if ids is None else source.looked_up(ids)
-    if lookup is not None and verbatim:
-        lookup = lookup._replace(raw_floats=computed(table.dtype).kind in "fc")
-    formula = post or bound(unchanged)
-    inputs = [*views, *map(source.in_blocks, operands)]
-    row_axes = 0 if ids is None else len(ids.shape)
-    elementwise(job, formula, inputs, [source.in_blocks(target)], source.decoding, lookup, row_axes)
-    return result
+    Example:
+        >>> rf.get_rows_backward([[1.0], [2.0]], [1, 1], 2).ravel()
+        array([0., 3.])
+    """
+    return call(
+        GET_ROWS_BACKWARD, grad=grad, ids=ids, num_rows=num_rows, padding_idx=padding_idx, out=out,
+        out_dtype=out_dtype,
+    )  # fmt: skip

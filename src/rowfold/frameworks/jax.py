@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
+from rowfold.graph.operation import Node
+from rowfold.runtime.calls import run
 from rowfold.runtime.devices import backend_for
-from rowfold.runtime.dispatch import map_arrays
 from rowfold.runtime.libraries import Library, Redirecting, device_of
+from rowfold.runtime.trees import map_arrays
 
 
 def library_for(kind: type) -> Library:
@@ -25,8 +26,8 @@ def _is_jax(value: Any) -> bool:
     return isinstance(value, jax.Array)
 
 
-def handle(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if any(map(_is_jax, jax.tree.leaves(kwargs.get("out")))):
+def handle(node: Node) -> Any:
+    if any(map(_is_jax, jax.tree.leaves(node.arguments.get("out")))):
         raise TypeError("out: got a JAX array, which cannot be written to")
     places, lent = [], []
 
@@ -42,12 +43,11 @@ def handle(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str
         lent.append(torch.from_dlpack(array))
         return lent[-1]
 
-    args, kwargs = map_arrays(lend, _is_jax, (args, kwargs))
-    result = function(*args, **kwargs)
+    result = run(node, **map_arrays(lend, _is_jax, node.arguments))
     if lent:
         # JAX cannot see our kernels, and might reuse an input's memory while one still reads it.
         backend_for(device_of(lent[0])).driver.hold(lent)  # type: ignore[arg-type, attr-defined]
-    if kwargs.get("out") is not None:
+    if node.arguments.get("out") is not None:
         return result
     if lent:
         return map_arrays(

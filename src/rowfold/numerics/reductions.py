@@ -47,6 +47,7 @@ class Request(NamedTuple):
     chosen: DType | None  # the caller's dtype=
     selective: bool  # a mask or NaN may rule elements out, so they must be counted
     length: int
+    lp: Any = None  # the `Lp` of a vector norm
 
     @property
     def floating(self) -> DType:
@@ -241,8 +242,8 @@ def extreme_and_share(largest: bool, skips_nan: bool, request: Request) -> Fold:
     return Fold(ties, finish, (request.dtype,), (request.dtype, dtype), needs_elements=True)
 
 
-def extreme_size_and_share(largest: bool, request: Request) -> Fold:
-    fold = extreme_and_share(largest, False, request)
+def extreme_size_and_share(request: Request) -> Fold:
+    fold = extreme_and_share(request.lp.p > 0, False, request)
     return fold._replace(accumulator=_of(abs, fold.accumulator), needs_elements=False)
 
 
@@ -326,8 +327,8 @@ def _scaled_norm(lp: Lp, accumulator: Any, state: State, _: Value, eps: Value) -
     return (norm,)
 
 
-def vector_norm(lp: Lp, request: Request) -> Fold:
-    elements = floating_type(request.dtype)
+def vector_norm(request: Request) -> Fold:
+    lp, elements = request.lp, floating_type(request.dtype)
     dtype, p = real_part(computed(elements)), lp.p
     if math.isinf(p):
         extreme = simple(maximum, 0, dtype) if p > 0 else MINIMUM.fold((dtype,), None)

@@ -37,7 +37,12 @@ class Job:
     """
 
     def __init__(
-        self, backend: Backend, arguments: int, post: Any = None, operands: Sequence[View] = ()
+        self,
+        backend: Backend,
+        arguments: int,
+        post: Any = None,
+        operands: Sequence[View] = (),
+        guarded: bool = False,
     ) -> None:
         self.backend = backend
         self.steps: list[Any] = []
@@ -47,7 +52,7 @@ class Job:
         self.outs: list[View] = []
         self.in_place: set[int] = set()  # slots that `out` may coincide with exactly
         self.stage: Any = None  # set where an axis is spread over ranks
-        self.guarded = False  # a first try left the range of its floats
+        self.guarded = guarded  # a first try left the range of its floats
         self.watched: tuple[str, ...] = ()  # the floating-point exceptions that fail a first try
         self.indexed = False  # its kernels report bad ids after the fact
         self.post_arguments: tuple[Any, ...] = ()

@@ -61,6 +61,10 @@ class Library(Runtime):
         """None for an argument that goes wherever the others are."""
         return HOST
 
+    def owner(self, array: Array) -> Library:
+        """The library that allocates results beside `array`."""
+        return self
+
     def allocator(self, view: View, device: Device) -> Allocator:
         raise NotImplementedError
 
@@ -218,6 +222,10 @@ class _Libraries(dict[type, Library]):
         _refuse_mask(kind)
         if adapter is not None:
             library = import_module(adapter).library_for(kind)
+        elif known := [
+            self[base] for base in kind.__mro__ if hasattr(base, "with_data") and base in self
+        ]:
+            library = known[0]
         elif issubclass(kind, np.ndarray):
             library = NUMPY
         elif kind in (bool, int, float) or (

@@ -5,10 +5,6 @@ from typing import Any
 import numpy as np
 
 
-def frozen(axis: Any) -> Any:
-    return tuple(axis) if type(axis) is list else axis
-
-
 def by_value(option: Any) -> Any:
     """With Python numbers in place of arrays and NumPy integers; the same object if it holds none."""
     if type(option) in (tuple, list):

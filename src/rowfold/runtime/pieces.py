@@ -6,9 +6,11 @@ from collections.abc import Callable, Hashable
 from functools import cache
 from typing import Any, NamedTuple
 
+from rowfold.graph.operation import Node, Operation, Role
 from rowfold.planning.job import Job
 from rowfold.planning.shards import Stage
-from rowfold.runtime import calls
+from rowfold.planning.views import Shape, View
+from rowfold.runtime.calls import execute
 from rowfold.runtime.libraries import LIBRARIES, Array, Deferred, Library
 
 
@@ -27,42 +29,42 @@ class Piece:
         self.local, self.extent, self.exchange = local, extent, exchange
         self.shape, self.dtype = local.shape, local.dtype
 
-    def run(
-        self, planner: calls.Planner, arrays: list[Any], count: int, options: Any, post: Any
-    ) -> Any:
+    def run(self, node: Node) -> Any:
+        arrays = [array for _, _, array in node.arrays()]
+        node = node.with_arrays(
+            array.local if isinstance(array, Piece) else array for array in arrays
+        )
         pieces = tuple(n for n, array in enumerate(arrays) if isinstance(array, Piece))
-        arrays = [array.local if isinstance(array, Piece) else array for array in arrays]
 
         def stage(states: list[Array]) -> Any:
-            staged = _staged(planner, count)
-            return calls.call(
-                staged,
-                arrays[:count] + states,
-                (options, pieces, self.extent),
-                post,
-                arrays[count:],
-            )
+            extra = {"states": states, "pieces": pieces, "extent": self.extent}
+            return execute(_staged(node.operation), node.arguments | extra)
 
         return stage([self.exchange(state) for state in stage([])])
 
 
 @cache
-def _staged(planner: calls.Planner, count: int) -> calls.Planner:
-    @calls.takes_list(
-        lambda total: calls.argument_names(planner, count, count) + ["states"] * (total - count)
-    )
-    def plan(
-        job: Job, views: list[Any], options: Any, pieces: tuple[int, ...], extent: Extent
-    ) -> Any:
-        own, (axis, start, stop, size, rank) = views[:count], extent
-        for n in pieces:
-            view = own[n]
-            own[n] = view.sliced(len(view.shape) + axis, -start, size - start)
-        stage = job.stage = Stage(len(own[0].shape) + axis, start, stop, rank, views[count:])
-        returned = calls.run_planner(planner, job, own, options)
-        return returned if stage.gathered else stage.states
+def _staged(inner: Operation) -> Operation:
+    """`inner`, planned on views of the whole size. It gives its states, or is given everyone's."""
 
-    return plan
+    class Staged(Operation):
+        roles = {**inner.roles, "states": Role.WHOLE}  # noqa: RUF012
+        groups = (*inner.groups, "states")
+        options = (*inner.options, "pieces", "extent")
+
+        def plan(
+            self, job: Job, states: list[View], pieces: Shape, extent: Extent, **arguments: Any
+        ) -> Any:
+            node, (axis, start, stop, size, rank) = Node(inner, arguments), extent
+            views = [
+                view.sliced(len(view.shape) + axis, -start, size - start) if n in pieces else view
+                for n, (_, _, view) in enumerate(node.arrays())
+            ]
+            stage = job.stage = Stage(len(views[0].shape) + axis, start, stop, rank, states)
+            returned = inner.plan(job, **node.with_arrays(views).arguments)
+            return returned if stage.gathered else stage.states
+
+    return Staged(f"{inner.name}.staged")
 
 
 class _Pieces(Library):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import base64
 import pickle
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -18,8 +18,11 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from rowfold.graph.operation import OPERATIONS, Arguments, Node, Role
 from rowfold.planning.views import View
+from rowfold.quantized import QuantizedTensor
 from rowfold.runtime import calls
+from rowfold.runtime.jobs import build_job, common_place
 from rowfold.runtime.libraries import (
     LIBRARIES,
     NUMPY,
@@ -31,38 +34,41 @@ from rowfold.runtime.libraries import (
     as_numpy,
 )
 from rowfold.runtime.torch_arrays import PyTorch, concrete, torch_device, torch_type
+from rowfold.runtime.trees import arrays_in
 from rowfold.support.dtypes import as_dtype
 
 
 class _Recipe(NamedTuple):
-    """All of a call except its tensors."""
+    """All of a node except its tensors and its symbolic sizes, whose classes stand in their place."""
 
-    planner: calls.Planner
-    numbers: tuple[Any, ...]  # for each array; `Tensor` where a tensor goes
-    arrays: int
-    options: tuple[Any, ...]  # `SymInt` where a symbolic size goes
-    post: Any
+    operation: str
+    arguments: Arguments
 
-    def filled(self, tensors: Sequence[Tensor]) -> list[Any]:
+    def filled(self, tensors: Sequence[Tensor], sizes: Sequence[Any]) -> Node:
         """With a new tensor for each `out`, since the op changes none of its inputs."""
-        rest, names = (
-            iter(tensors),
-            calls.argument_names(self.planner, len(self.numbers), self.arrays),
+        given = {Tensor: iter(tensors), torch.SymInt: iter(sizes)}
+
+        def fill(value: Any) -> Any:
+            if isinstance(value, _Quantized):
+                return QuantizedTensor(next(given[Tensor]), value.format, layout=value.layout)
+            return next(given[value]) if value is Tensor or value is torch.SymInt else value
+
+        node = Node(
+            OPERATIONS[self.operation], {n: _deep(fill, v) for n, v in self.arguments.items()}
         )
-        given = [next(rest) if number is Tensor else number for number in self.numbers]
-        return [
-            torch.empty_like(a) if name == "out" and a is not None else a
-            for name, a in zip(names, given, strict=True)
-        ]
+        return node.with_arrays(
+            torch.empty_like(array) if role is Role.OUT and array is not None else array
+            for _, role, array in node.arrays()
+        )
 
-    def with_sizes(self, sizes: Sequence[int]) -> tuple[Any, ...]:
-        rest = iter(sizes)
-        return tuple(next(rest) if option is torch.SymInt else option for option in self.options)
 
-    def outline(self, arrays: list[Any], sizes: Sequence[Any]) -> Any:
-        return calls.build_job(
-            None, self.planner, arrays, self.arrays, self.with_sizes(sizes), self.post
-        )[2]
+class _Quantized(NamedTuple):
+    format: str
+    layout: str
+
+
+def _deep(change: Callable[[Any], Any], value: Any) -> Any:
+    return tuple(map(change, value)) if type(value) is tuple else change(value)
 
 
 @lru_cache(calls.MOST_PLANS)
@@ -80,16 +86,8 @@ def _views(returned: Any) -> list[View]:
 
 @torch.library.custom_op("rowfold::call", mutates_args=())
 def call_op(recipe: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
-    known = _decoded(recipe)
-    arrays = known.filled(tensors)
     with torch.no_grad():
-        result = calls.call(
-            known.planner,
-            arrays[: known.arrays],
-            known.with_sizes(sizes),
-            known.post,
-            arrays[known.arrays :],
-        )
+        result = calls.execute(*_decoded(recipe).filled(tensors, sizes))
     return (
         [result]
         if isinstance(result, Tensor)
@@ -99,13 +97,13 @@ def call_op(recipe: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor
 
 @call_op.register_fake
 def _(recipe: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
-    known = _decoded(recipe)
-    arrays = known.filled(tensors)
+    node = _decoded(recipe).filled(tensors, sizes)
+    arrays = [array for _, _, array in node.arrays()]
     return [
         arrays[v.slot]
         if v.slot >= 0
         else tensors[0].new_empty_strided(v.shape, v.strides, dtype=torch_type(v.dtype))
-        for v in _views(known.outline(arrays, sizes))
+        for v in _views(build_job(None, node)[2])
     ]
 
 
@@ -123,28 +121,37 @@ class Symbolic(PyTorch):
             host.tolist(), dtype=torch_type(host.dtype), device=torch_device(device)
         ).reshape(host.shape)
 
-    def defer(
-        self,
-        planner: calls.Planner,
-        arrays: list[Any],
-        count: int,
-        options: tuple[Any, ...],
-        post: Any,
-    ) -> Any:
-        tensors = [array for array in arrays if isinstance(array, Tensor)]
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+    def defer(self, node: Node) -> Any:
+        arrays = [concrete(array) for _, _, array in node.arrays()]
+        if torch.is_grad_enabled() and any(t.requires_grad for t in arrays_in(arrays, Tensor)):
             raise Redirect("rowfold.frameworks.pytorch.autograd")
-        arrays = list(map(concrete, arrays))
-        _, device = calls.common_place(planner, arrays, count)
-        names = calls.argument_names(planner, len(arrays), count)
-        for n, (name, array) in enumerate(zip(names, arrays, strict=True)):
-            if array is not None and LIBRARIES[type(array)] in (NUMPY, SEQUENCES):
-                arrays[n] = self.upload(as_numpy(array, name), device)
-        numbers = tuple(Tensor if isinstance(array, Tensor) else array for array in arrays)
-        sizes = [option for option in options if isinstance(option, torch.SymInt)]
-        fixed = tuple(torch.SymInt if isinstance(o, torch.SymInt) else concrete(o) for o in options)
-        recipe = _Recipe(planner, numbers, count, fixed, post)
-        tensors = [array for array in arrays if isinstance(array, Tensor)]
+        node, device = node.with_arrays(arrays), common_place(node.with_arrays(arrays))[1]
+        arrays = [
+            self.upload(as_numpy(array, name), device)
+            if array is not None and LIBRARIES[type(array)] in (NUMPY, SEQUENCES)
+            else array
+            for name, _, array in node.arrays()
+        ]
+        node, tensors, sizes = node.with_arrays(arrays), list[Tensor](), list[Any]()
+
+        def blank(value: Any) -> Any:
+            if isinstance(value, QuantizedTensor):
+                tensors.append(value.data)
+                return _Quantized(value.format, value.layout)
+            if isinstance(value, Tensor):
+                tensors.append(value)
+                return Tensor
+            if isinstance(value, torch.SymInt):
+                sizes.append(value)
+                return torch.SymInt
+            return concrete(value)
+
+        kept = [
+            name
+            for name in (*node.roles, *node.operation.options, "post")
+            if name in node.arguments
+        ]
+        recipe = _Recipe(node.operation.name, {n: _deep(blank, node.arguments[n]) for n in kept})
         results = iter(call_op(base64.b64encode(pickle.dumps(recipe)).decode(), tensors, sizes))
 
         def delivered(view: Any) -> Any:
@@ -152,9 +159,7 @@ class Symbolic(PyTorch):
                 return view
             return next(results) if view.slot < 0 else arrays[view.slot].copy_(next(results))
 
-        return tree_map(
-            delivered, recipe.outline(arrays, sizes), is_leaf=lambda x: isinstance(x, View)
-        )
+        return tree_map(delivered, build_job(None, node)[2], is_leaf=lambda x: isinstance(x, View))
 
 
 SYMBOLIC = Symbolic()

@@ -5,8 +5,8 @@ Any placement that no rule here serves is replicated first, which is slower but 
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,33 +14,25 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
-from rowfold.api.lookups import bad_id, dequantize, get_rows
-from rowfold.api.scans import scanned_axis
-from rowfold.planning.views import ceil_div, dense_strides, reduced_axes
+import rowfold as rf
+from rowfold.graph.operation import Arguments, Node, Role
+from rowfold.operations.lookup import Lookup, bad_id
+from rowfold.operations.norm import Normalization
+from rowfold.operations.reduction import Reduction
+from rowfold.operations.scan import Scan
+from rowfold.planning.views import ceil_div, dense_strides
 from rowfold.quantized import QuantizedTensor
-from rowfold.runtime.dispatch import map_arrays
+from rowfold.runtime.calls import run
 from rowfold.runtime.libraries import as_numpy
 from rowfold.runtime.pieces import Extent, Piece
 from rowfold.runtime.torch_arrays import as_tensor
+from rowfold.runtime.trees import arrays_in, map_arrays
 
-Arguments = dict[str, Any]
-_SPREAD = {"x", "a", "b", "weight", "bias", "residual", "where", "reset"}  # broadcast together
-_NORMS = ("rms_norm", "layer_norm", "l2_norm", "group_norm")
+_ALONG_THE_DATA = (Role.DATA, Role.BROADCAST)
 
 
 def _is_distributed(value: Any) -> bool:
     return isinstance(value, DTensor)
-
-
-def _found(kind: type, tree: Any) -> list[Any]:
-    found: list[Any] = []
-
-    def note(value: Any) -> Any:
-        found.append(value)
-        return value
-
-    map_arrays(note, lambda value: isinstance(value, kind), tree)
-    return found
 
 
 class _Split:
@@ -123,82 +115,71 @@ class _Split:
         return torch.stack([part.view(state.dtype).view(state.shape) for part in parts])
 
 
-def _on_shards(
-    function: Callable[..., Any], given: Arguments, split: _Split, dim: int | None, rank: int
-) -> Any:
+def _each(change: Callable[[Any], Any], value: Any, role: Role) -> Any:
+    several = isinstance(value, tuple) or role is Role.PER_RESULT
+    return tuple(map(change, value)) if several else change(value)
+
+
+def _on_shards(node: Node, split: _Split, dim: int | None, rank: int) -> Any:
     """For a call whose shards do not interact. The result has `rank` axes and is sharded on `dim`."""
-    local = dict(given)
-    for name, value in given.items():
-        if name == "operands":
-            local[name] = [split.broadcast(operand, rank, dim) for operand in value]
-        elif name == "initial":
-            local[name] = split.broadcast(
-                value, rank - 1, None if dim is None else dim - (dim > given["axis"])
-            )
-        elif function.__name__ == "group_norm" and name in ("weight", "bias"):
-            local[name] = split.local(value, None)
-        elif name in _SPREAD:
-            members = isinstance(value, tuple)
-            local[name] = tuple(map(split.broadcast, value)) if members else split.broadcast(value)
-    return split.wrap(function(**local), dim)
+
+    def local(role: Role, value: Any) -> Any:
+        if role is Role.PER_RESULT:
+            return split.broadcast(value, rank, dim)
+        if role is Role.PER_SEQUENCE:
+            (axis,) = node.operation.axes(node.arguments, rank)
+            return split.broadcast(value, rank - 1, None if dim is None else dim - (dim > axis))
+        return split.broadcast(value) if role in _ALONG_THE_DATA else split.local(value, None)
+
+    shards = {n: _each(partial(local, r), node.arguments[n], r) for n, r in node.roles.items()}
+    return split.wrap(run(node, **shards), dim)
 
 
-def _trains(given: Arguments) -> bool:
-    return torch.is_grad_enabled() and any(t.requires_grad for t in _found(Tensor, given))
-
-
-def _reduction(function: Callable[..., Any], given: Arguments, x: DTensor) -> Any:
-    axes = reduced_axes(given.get("axis"), x.ndim)
-    # Rank order is index order only along the outermost reduced axis.
-    in_order = x.is_complex() or not getattr(given.get("op"), "commutative", True)
-    exchanges = () if _trains(given) else axes[:1] if in_order else axes
-    split = _Split(x, [a for a in range(x.ndim) if a not in axes or a in exchanges])
-    rank = x.ndim if given.get("keepdims") else x.ndim - len(axes)
-    if split.dim not in axes:
-        before = (
-            0 if given.get("keepdims") or split.dim is None else sum(a < split.dim for a in axes)
-        )
-        return _on_shards(
-            function, given, split, None if split.dim is None else split.dim - before, rank
-        )
-    return _across_ranks(function, given, split, None)
-
-
-def _scan(function: Callable[..., Any], given: Arguments, x: DTensor) -> Any:
-    axis = given["axis"] = scanned_axis(given.get("axis"), x.ndim)
-    stays = _trains(given) or given.get("include_initial")
-    split = _Split(x, [a for a in range(x.ndim) if a != axis or not stays])
-    if split.dim != axis:
-        return _on_shards(function, given, split, split.dim, x.ndim)
-    return _across_ranks(function, given, split, axis)
-
-
-def _across_ranks(
-    function: Callable[..., Any], given: Arguments, split: _Split, dim: int | None
-) -> Any:
+def _across_ranks(node: Node, split: _Split, dim: int | None) -> Any:
     extent = Extent(split.dim - len(split.shape), *split.span, split.shape[split.dim], split.rank)
 
-    def piece(value: Any) -> Any:
-        local = split.broadcast(value)
-        return local if split.own_axis(value) is None else Piece(local, extent, split.gathered)
+    def local(role: Role, value: Any) -> Any:
+        if role not in _ALONG_THE_DATA:
+            return split.local(value, None) if _is_distributed(value) else value
+        shard = split.broadcast(value)
+        return shard if split.own_axis(value) is None else Piece(shard, extent, split.gathered)
 
-    local = map_arrays(
-        lambda t: split.local(t, None),
-        _is_distributed,
-        {n: v for n, v in given.items() if n not in _SPREAD},
+    shards = {n: _each(partial(local, r), node.arguments[n], r) for n, r in node.roles.items()}
+    return split.wrap(run(node, **shards), dim)
+
+
+def _trains(node: Node) -> bool:
+    return torch.is_grad_enabled() and any(
+        t.requires_grad for t in arrays_in(node.arguments, Tensor)
     )
-    for name in _SPREAD & given.keys():
-        local[name] = (
-            tuple(map(piece, given[name])) if isinstance(given[name], tuple) else piece(given[name])
-        )
-    return split.wrap(function(**local), dim)
 
 
-def _norm(function: Callable[..., Any], given: Arguments, x: DTensor) -> Any:
-    grouped = function.__name__ == "group_norm"
-    axes = range(1, x.ndim) if grouped else reduced_axes(given.get("axis", -1), x.ndim)
-    split = _Split(x, [] if given.get("repeat") else [a for a in range(x.ndim) if a not in axes])
-    return _on_shards(function, given, split, split.dim, x.ndim)
+def _reduction(operation: Reduction, node: Node, x: DTensor) -> Any:
+    axes, keepdims = operation.axes(node.arguments, x.ndim), node.arguments["keepdims"]
+    # Rank order is index order only along the outermost reduced axis.
+    in_order = x.is_complex() or operation.keeps_order(node.arguments)
+    exchanges = () if _trains(node) else axes[:1] if in_order else axes
+    split = _Split(x, [a for a in range(x.ndim) if a not in axes or a in exchanges])
+    if split.dim in axes:
+        return _across_ranks(node, split, None)
+    dropped = () if keepdims else axes
+    dim = None if split.dim is None else split.dim - sum(a < split.dim for a in dropped)
+    return _on_shards(node, split, dim, x.ndim - len(dropped))
+
+
+def _scan(operation: Scan, node: Node, x: DTensor) -> Any:
+    (axis,) = operation.axes(node.arguments, x.ndim)
+    stays = _trains(node) or node.arguments.get("include_initial")
+    split = _Split(x, [a for a in range(x.ndim) if a != axis or not stays])
+    if split.dim == axis:
+        return _across_ranks(node, split, axis)
+    return _on_shards(node, split, split.dim, x.ndim)
+
+
+def _norm(operation: Normalization, node: Node, x: DTensor) -> Any:
+    axes = operation.axes(node.arguments, x.ndim)
+    split = _Split(x, [a for a in range(x.ndim) if a not in axes])
+    return _on_shards(node, split, split.dim, x.ndim)
 
 
 def _lookup(given: Arguments, data: DTensor) -> Any:
@@ -215,46 +196,42 @@ def _lookup(given: Arguments, data: DTensor) -> Any:
     mine = (ids >= start) & (ids < stop)
     rows = torch.where(mine, ids - start, torch.where((ids >= 0) & (ids < len(data)), 0, -1))
     local = local if stop > start else torch.cat([local, local.new_zeros((1, *local.shape[1:]))])
-    found = get_rows(table.with_data(local) if isinstance(table, QuantizedTensor) else local, rows)
+    found = rf.get_rows(
+        table.with_data(local) if isinstance(table, QuantizedTensor) else local, rows
+    )
     # Adding -0.0 changes nothing, not even the sign of a zero.
     found = torch.where((mine | (rows < 0))[..., None], found, found.new_full((), -0.0))
     whole = DTensor.from_local(found, split.mesh, split.placements(Partial()))
     return whole.redistribute(split.mesh, split.placements(Replicate()))
 
 
-def _replicated(function: Callable[..., Any], given: Arguments, lead: DTensor) -> Any:
+def _replicated(node: Node, lead: DTensor) -> Any:
     split = _Split(lead, [])
-    return split.wrap(
-        function(**map_arrays(lambda t: split.local(t, None), _is_distributed, given)), None
-    )
+    whole = map_arrays(lambda t: split.local(t, None), _is_distributed, node.arguments)
+    return split.wrap(run(node, **whole), None)
 
 
-def handle(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Arguments) -> Any:
-    given, name = (
-        dict(inspect.signature(function).bind(*args, **kwargs).arguments),
-        function.__name__,
-    )
-    tensors = _found(DTensor, given)
-    if given.get("out") is not None:
+def handle(node: Node) -> Any:
+    (operation, arguments), tensors = node, arrays_in(node.arguments, DTensor)
+    if arguments.get("out") is not None:
         raise TypeError("out: given with a DTensor, which is not supported")
     if any(tensor.device_mesh != tensors[0].device_mesh for tensor in tensors):
         raise ValueError("got DTensors on different meshes, expected one mesh")
-    lead = next(iter(_found(DTensor, given.get("x", given.get("b", given.get("table"))))), None)
+    lead = next(iter(arrays_in(node.data, DTensor)), None)
     if lead is None:
-        return _replicated(function, given, tensors[0])
-    if function.__module__ == "rowfold.api.reductions":
-        return _reduction(function, given, lead)
-    if function.__module__ == "rowfold.api.scans":
-        return _scan(function, given, lead)
-    if name in _NORMS:
-        return _norm(function, given, lead)
-    if (
-        name == "get_rows"
-        and lead.ndim == 2
-        and _Split(lead, [0]).dim == 0
-        and getattr(given["table"], "layout", None) != "planar"
-    ):
-        rest = {key: value for key, value in given.items() if key not in ("table", "ids")}
-        rows = _lookup(given, lead)
-        return dequantize(rows, **rest) if rest else rows
-    return _replicated(function, given, lead)
+        return _replicated(node, tensors[0])
+    if isinstance(operation, Reduction):
+        return _reduction(operation, node, lead)
+    if isinstance(operation, Scan):
+        return _scan(operation, node, lead)
+    if isinstance(operation, Normalization):
+        return _norm(operation, node, lead)
+    by_rows = lead.ndim == 2 and _Split(lead, [0]).dim == 0
+    if isinstance(operation, Lookup) and by_rows and getattr(node.data, "layout", None) != "planar":
+        rows, rest = (
+            _lookup(arguments, lead),
+            {n: arguments[n] for n in ("out_dtype", "post", "operands")},
+        )
+        plain = rest["out_dtype"] is None and rest["post"] is None and not rest["operands"]
+        return rows if plain else rf.dequantize(rows, **rest)
+    return _replicated(node, lead)

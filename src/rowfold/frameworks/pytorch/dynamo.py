@@ -10,9 +10,11 @@ import numpy as np
 import torch
 
 import rowfold
-from rowfold.numerics.monoids import Monoid, Operator
+from rowfold.graph.operation import OPERATIONS, Arguments, Operation
+from rowfold.numerics.monoids import Operator
+from rowfold.operations.norm import ManyNormalizations
 from rowfold.quantized import QuantizedTensor
-from rowfold.runtime.dispatch import ENTRIES
+from rowfold.runtime.calls import call
 
 
 def _encoded(value: Any) -> Any:
@@ -33,25 +35,19 @@ def _decoded(kind: str, *parts: Any) -> Any:
 
 
 @torch.compiler.allow_in_graph
-def _in_graph(name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    named = {key: _decoded(*value) for key, value in kwargs.items()}
-    return ENTRIES[name](*(_decoded(*arg) for arg in args), **named)
+def _in_graph(name: str, arguments: dict[str, Any]) -> Any:
+    return call(OPERATIONS[name], **{key: _decoded(*value) for key, value in arguments.items()})
 
 
 @torch.compiler.disable(reason="rowfold traces post and Monoid formulas itself, on each call")
-def _outside_graph(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    return function(*args, **kwargs)
+def _outside_graph(name: str, arguments: Arguments) -> Any:
+    return call(OPERATIONS[name], **arguments)
 
 
-def handle(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    values = [*args, *kwargs.values()]
-    if kwargs.get("post") is not None or any(
-        isinstance(v, Monoid) and not isinstance(v, Operator) for v in values
-    ):
-        return _outside_graph(ENTRIES[name], args, kwargs)
-    if name == "l2_norm_many":  # the compiler batches launches in its own way
-        options = {key: value for key, value in kwargs.items() if key != "xs"}
-        return [handle("l2_norm", (x,), options) for x in (args[0] if args else kwargs["xs"])]
-    return _in_graph(
-        name, [_encoded(arg) for arg in args], {k: _encoded(v) for k, v in kwargs.items()}
-    )
+def handle(operation: Operation, arguments: Arguments) -> Any:
+    op = arguments.get("op")
+    if arguments.get("post") is not None or not (op is None or isinstance(op, Operator)):
+        return _outside_graph(operation.name, arguments)
+    if isinstance(operation, ManyNormalizations):  # the compiler batches launches in its own way
+        return [rowfold.l2_norm(x, eps=arguments["eps"]) for x in arguments["xs"]]
+    return _in_graph(operation.name, {key: _encoded(value) for key, value in arguments.items()})

@@ -1,22 +1,43 @@
 """Derivatives for PyTorch. A call comes here only if one of its tensors requires grad."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
-from rowfold.frameworks.pytorch.autograd import lookups as rows
-from rowfold.frameworks.pytorch.autograd import norms, reductions, scans
+from rowfold.frameworks.pytorch.autograd import lookups, norms, reductions, scans
+from rowfold.graph.operation import Node, Operation
+from rowfold.operations.bags import EmbeddingBag
+from rowfold.operations.lookup import Dequantize, Lookup
+from rowfold.operations.norm import ManyNormalizations, Normalization
+from rowfold.operations.reduction import Reduction
+from rowfold.operations.scan import Recurrence, Scan
 from rowfold.runtime.torch_arrays import refuse_transforms
 
-_RULES: dict[str, Callable[..., Any]] = norms.RULES | reductions.RULES | rows.RULES | scans.RULES
+_BY_KIND: dict[type, Callable[..., Any]] = {
+    Reduction: reductions.differentiable,
+    Scan: scans.differentiable,
+    Recurrence: scans.differentiable_recurrence,
+    Normalization: norms.differentiable,
+    ManyNormalizations: norms.each_differentiable,
+    Dequantize: lookups.differentiable_values,
+    Lookup: lookups.differentiable_lookup,
+    EmbeddingBag: lookups.differentiable_bags,
+}
 
 
-def handle(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+@cache
+def _rule(operation: Operation) -> Callable[..., Any] | None:
+    return next((_BY_KIND[base] for base in type(operation).__mro__ if base in _BY_KIND), None)
+
+
+def handle(node: Node) -> Any:
     refuse_transforms()
-    name = function.__name__
-    if name not in _RULES:
-        raise NotImplementedError(f"{name} has no derivative; call it under torch.no_grad()")
-    if kwargs.pop("out", None) is not None:
+    operation, arguments = node
+    rule = _rule(operation)
+    if rule is None:
+        raise NotImplementedError(f"{operation.name} has no derivative; use torch.no_grad()")
+    if arguments.get("out") is not None:
         raise ValueError(
             "out: given where a gradient is needed; leave it out or use torch.no_grad()"
         )
-    return _RULES[name](*args, **kwargs)
+    return rule(operation, arguments)

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rowfold.api import lookups as rows
-from rowfold.api import reductions
+import rowfold as rf
 from rowfold.graph import derivatives
+from rowfold.graph.operation import Arguments
 from rowfold.numerics.user_formulas import trace_post
 from rowfold.planning.job import type_after
 from rowfold.runtime.libraries import LIBRARIES, Scalars, as_numpy
@@ -18,6 +18,7 @@ from rowfold.runtime.torch_arrays import as_tensor, concrete, torch_type
 from rowfold.scalars.tracing import Argument, Formula, bound
 from rowfold.support.dtypes import as_dtype, computed
 
+NO_POST: Arguments = {"out_dtype": None, "post": None, "operands": ()}
 _READY = {Tensor, torch.nn.Parameter, type(None)}
 
 
@@ -57,7 +58,7 @@ def working_type(dtype: torch.dtype) -> torch.dtype:
 
 def mapped(formula: Callable[..., Any], dtype: torch.dtype, first: Tensor, *others: Any) -> Tensor:
     """`formula` of each element of `first` and of `others`, which broadcast to it."""
-    return rows.dequantize(first, post=formula, operands=others, out_dtype=dtype)
+    return rf.dequantize(first, post=formula, operands=others, out_dtype=dtype)
 
 
 def summed_to(grad: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
@@ -66,7 +67,7 @@ def summed_to(grad: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
     axes = tuple(a for a in range(grad.ndim) if a < extra or shape[a - extra] != grad.shape[a])
     if not axes and grad.dtype == dtype:
         return grad
-    return reductions.sum(grad, axes, out_dtype=dtype).reshape(shape)
+    return rf.sum(grad, axes, out_dtype=dtype).reshape(shape)
 
 
 class _Post(torch.autograd.Function):
@@ -93,10 +94,9 @@ class _Post(torch.autograd.Function):
         )
 
 
-def finished(
-    y: Tensor, natural: torch.dtype, out_dtype: Any, post: Any, operands: Sequence[Any]
-) -> Tensor:
+def finished(y: Tensor, natural: torch.dtype, arguments: Arguments) -> Tensor:
     """`post` and the last cast, for a result that has not been rounded to its `natural` type yet."""
+    out_dtype, post, operands = (arguments[name] for name in NO_POST)
     dtype = natural if out_dtype is None else torch_type(as_dtype(out_dtype, "out_dtype"))
     if post is None:
         if len(operands):
@@ -104,7 +104,7 @@ def finished(
         return (
             y.to(dtype)
             if dtype.is_floating_point or dtype.is_complex
-            else rows.dequantize(y.detach(), out_dtype=dtype)
+            else rf.dequantize(y.detach(), out_dtype=dtype)
         )
     args = [
         y,

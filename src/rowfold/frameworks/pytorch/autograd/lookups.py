@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rowfold.api import bags, reductions
-from rowfold.api import lookups as rows
+import rowfold as rf
 from rowfold.frameworks.pytorch.autograd.common import (
     finished,
     incoming,
@@ -20,7 +19,9 @@ from rowfold.frameworks.pytorch.autograd.common import (
     tensors,
     working_type,
 )
+from rowfold.graph.operation import Arguments
 from rowfold.numerics import math as m
+from rowfold.operations.lookup import ids_beside
 from rowfold.quantized import QuantizedTensor
 from rowfold.runtime.torch_arrays import PYTORCH
 from rowfold.scalars.tracing import bound
@@ -29,7 +30,7 @@ from rowfold.scalars.values import Scalar
 
 def _integers(values: Any, beside: Any) -> Tensor:
     """Host ids are checked before they travel, as without autograd."""
-    return tensors(beside, rows.ids_beside(beside, values))[1]
+    return tensors(beside, ids_beside(beside, values))[1]
 
 
 def _as_table(table: Any, *others: Any) -> tuple[Any, Tensor, torch.dtype]:
@@ -54,7 +55,7 @@ class Lookup(torch.autograd.Function):
     def forward(ctx: Any, table: Tensor, ids: Tensor, padding_idx: int | None) -> Tensor:
         ctx.save_for_backward(ids)
         ctx.shape, ctx.padding_idx = table.shape, padding_idx
-        return rows.get_rows(table, ids)
+        return rf.get_rows(table, ids)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
@@ -68,20 +69,18 @@ class Lookup(torch.autograd.Function):
                 ids + starts.view(*batch, *[1] * (ids.ndim - len(batch))),
                 -1,
             )
-        dtable = bags.get_rows_backward(
+        dtable = rf.get_rows_backward(
             grad, ids, math.prod(batch) * count, padding_idx=ctx.padding_idx
         )
         return dtable.view(ctx.shape), None, None
 
 
-def _get_rows(
-    table: Any, ids: Any, *, out_dtype: Any = None, post: Any = None, operands: Sequence[Any] = ()
-) -> Tensor:
-    table, data, dtype = _as_table(table, ids, *operands)
-    ids = _integers(ids, data)
-    y = Lookup.apply(table, ids, None) if data.requires_grad else rows.get_rows(table, ids)
-    y = finished(y, dtype, out_dtype, post, operands)
-    return y if post is None else _spoiled(y, table, lambda zeros: rows.get_rows(zeros, ids))
+def differentiable_lookup(operation: Any, arguments: Arguments) -> Tensor:
+    table, data, dtype = _as_table(arguments["table"], arguments["ids"], *arguments["operands"])
+    ids = _integers(arguments["ids"], data)
+    y = Lookup.apply(table, ids, None) if data.requires_grad else rf.get_rows(table, ids)
+    y = finished(y, dtype, arguments)
+    return y if arguments["post"] is None else _spoiled(y, table, partial(rf.get_rows, ids=ids))
 
 
 def _spoiled(y: Tensor, table: Any, look_up: Callable[[Tensor], Tensor]) -> Tensor:
@@ -92,13 +91,9 @@ def _spoiled(y: Tensor, table: Any, look_up: Callable[[Tensor], Tensor]) -> Tens
     return y.masked_fill(look_up(zeros).isnan(), math.nan if y.is_floating_point() else 0)
 
 
-def _dequantize(
-    table: Any, *, out_dtype: Any = None, post: Any = None, operands: Sequence[Any] = ()
-) -> Tensor:
-    table, data, dtype = _as_table(table, *operands)
-    y = finished(
-        table if table is data else rows.dequantize(table), dtype, out_dtype, post, operands
-    )
+def differentiable_values(operation: Any, arguments: Arguments) -> Tensor:
+    table, data, dtype = _as_table(arguments["table"], *arguments["operands"])
+    y = finished(table if table is data else rf.dequantize(table), dtype, arguments)
     return y.clone() if y is table else y
 
 
@@ -119,7 +114,7 @@ class _Bags(torch.autograd.Function):
     def forward(
         ctx: Any, table: Any, weights: Any, ids: Tensor, offsets: Tensor, options: Any
     ) -> Tensor:
-        y = bags.embedding_bag(
+        y = rf.embedding_bag(
             table, ids, offsets, weights=weights, include_last_offset=True, **options
         )
         dense = isinstance(table, Tensor)
@@ -158,34 +153,34 @@ class _Bags(torch.autograd.Function):
         bag = bag.clamp(0, grad.shape[0] - 1)
         dtable = dweights = None
         if ctx.needs_input_grad[1]:
-            products = rows.get_rows(
+            products = rf.get_rows(
                 table,
                 ids,
                 post=bound(_times),
-                operands=[rows.get_rows(grad, bag)],
+                operands=[rf.get_rows(grad, bag)],
                 out_dtype=working,
             )
-            dweights = reductions.sum(products, 1, where=used[:, None], out_dtype=weights.dtype)
+            dweights = rf.sum(products, 1, where=used[:, None], out_dtype=weights.dtype)
         if ctx.needs_input_grad[0]:
             if mode == "mean":
-                sizes = bags.embedding_bag(
+                sizes = rf.embedding_bag(
                     used[:, None].to(working), places, offsets, include_last_offset=True
                 )
                 weights = 1 / sizes[bag, 0]
             elif mode == "max":  # the first row to reach a bag's maximum gets its gradient
                 rank = torch.where(used, -places.double(), -math.inf)[:, None]
-                operands = [rows.get_rows(y, bag), rank]
-                ranks = rows.get_rows(
+                operands = [rf.get_rows(y, bag), rank]
+                ranks = rf.get_rows(
                     table, ids, post=bound(_rank_if_best), operands=operands, out_dtype=rank.dtype
                 )
-                first = bags.embedding_bag(
+                first = rf.embedding_bag(
                     ranks, places, offsets, mode="max", include_last_offset=True
                 )
                 grad = mapped(
                     bound(_if_first),
                     working,
-                    rows.get_rows(grad, bag),
-                    rows.get_rows(first, bag),
+                    rf.get_rows(grad, bag),
+                    rf.get_rows(first, bag),
                     rank,
                 )
                 bag = places
@@ -193,22 +188,18 @@ class _Bags(torch.autograd.Function):
             # Unused and bad ids sort to the end, past the last bag.
             keys = torch.where(used & (ids.long() >= 0), ids.long(), count)
             order, starts = PYTORCH.grouped(keys, count)
-            dtable = bags.embedding_bag(
+            dtable = rf.embedding_bag(
                 grad, bag[order], starts, weights=None if weights is None else weights[order],
                 include_last_offset=True, out_dtype=table.dtype,
             )  # fmt: skip
         return dtable, dweights, None, None, None
 
 
-def _embedding_bag(
-    table: Any, ids: Any, offsets: Any = None, *, mode: str = "sum", weights: Any = None,
-    include_last_offset: bool = False, padding_idx: int | None = None,
-    out_dtype: Any = None, post: Any = None, operands: Sequence[Any] = (),
-) -> Tensor:  # fmt: skip
-    ids, offsets, weights, last = bags.flat_bags(ids, offsets, weights, include_last_offset)
-    table, data, dtype = _as_table(table, weights, *operands)
-    ids = _integers(ids, data)
-    _, weights, offsets = tensors(data, weights, bags.offsets_beside(ids, offsets))
+def differentiable_bags(operation: Any, arguments: Arguments) -> Tensor:
+    last = operation.checked(arguments)["include_last_offset"]
+    table, data, dtype = _as_table(arguments["table"], arguments["weights"], *arguments["operands"])
+    ids = _integers(arguments["ids"], data)
+    _, weights, offsets = tensors(data, arguments["weights"], arguments["offsets"])
     real_only(data, weights)
     if offsets is None and ids.ndim == 2 and (weights is None or weights.shape == ids.shape):
         offsets = torch.arange(ids.shape[0] + 1, device=ids.device) * ids.shape[1]
@@ -220,18 +211,10 @@ def _embedding_bag(
             else torch.nn.functional.pad(offsets.long(), (0, 1), value=ids.numel())
         )
     options = {
-        "mode": mode,
-        "padding_idx": padding_idx,
-        "out_dtype": _unrounded(dtype, out_dtype, post),
+        "mode": arguments["mode"],
+        "padding_idx": arguments["padding_idx"],
+        "out_dtype": _unrounded(dtype, arguments["out_dtype"], arguments["post"]),
     }
-    y = _Bags.apply(table, weights, ids, offsets, options)
-    y = finished(y, dtype, out_dtype, post, operands)
-    same_bags = partial(bags.embedding_bag, ids=ids, offsets=offsets, include_last_offset=True)
-    return y if post is None else _spoiled(y, table, same_bags)
-
-
-RULES: dict[str, Callable[..., Any]] = {
-    "get_rows": _get_rows,
-    "dequantize": _dequantize,
-    "embedding_bag": _embedding_bag,
-}
+    y = finished(_Bags.apply(table, weights, ids, offsets, options), dtype, arguments)
+    same_bags = partial(rf.embedding_bag, ids=ids, offsets=offsets, include_last_offset=True)
+    return y if arguments["post"] is None else _spoiled(y, table, same_bags)

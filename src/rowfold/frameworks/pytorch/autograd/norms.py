@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from rowfold.api import norms
-from rowfold.api.norm_gradients import norm_backward
+import rowfold as rf
 from rowfold.frameworks.pytorch.autograd.common import (
     finished,
     incoming,
@@ -18,14 +15,21 @@ from rowfold.frameworks.pytorch.autograd.common import (
     tensors,
     working_type,
 )
+from rowfold.graph.operation import Arguments
+from rowfold.operations.norm import ManyNormalizations, Normalization
+from rowfold.operations.norm_gradient import NORM_GRADIENT
+from rowfold.runtime.calls import call
 from rowfold.runtime.options import real_number
 
 
 class _Norm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, residual: Any, settings: Any) -> Any:
-        y, s, factors = norms.norm(x, weight, bias, residual, *settings)
-        ctx.settings = settings
+    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, residual: Any, node: Any) -> Any:
+        operation, settings, out_dtype = ctx.node = node
+        y, s, factors = call(
+            operation, x=x, weight=weight, bias=bias, residual=residual, out=None,
+            out_dtype=out_dtype, repeat=False, keeps_factors=True, **settings,
+        )  # fmt: skip
         ctx.save_for_backward(x if s is None else s, weight, bias, factors)
         if s is None:
             return y
@@ -37,25 +41,15 @@ class _Norm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None, added: Tensor | None = None) -> tuple[Any, ...]:
         grad, added = incoming(grad), incoming(added)
         x, weight, bias, factors = ctx.saved_tensors
-        kind, eps, axis, groups, offset, _ = ctx.settings
+        operation, settings, _ = ctx.node
         _, trains_weight, trains_bias, trains_residual, _ = ctx.needs_input_grad
         dx, dweight, dbias = added, None, None
         if grad is not None:
             bias = bias if trains_bias else None
-            dx, dweight, dbias = norm_backward(
-                kind,
-                grad,
-                x,
-                weight,
-                bias,
-                eps,
-                axis,
-                offset,
-                groups,
-                added,
-                trains_weight,
-                factors,
-            )
+            dx, dweight, dbias = call(
+                NORM_GRADIENT, x=x, grad=grad, weight=weight, bias=bias, added=added,
+                factors=factors, of=operation.name, trains_weight=trains_weight, **settings,
+            )  # fmt: skip
         return (
             dx,
             dweight,
@@ -79,58 +73,35 @@ def _tiled(parameter: Tensor | None, x: Tensor) -> Tensor | None:
     )
 
 
-def norm(
-    kind: str,
-    default_eps: float,
-    x: Any,
-    weight: Any = None,
-    bias: Any = None,
-    *,
-    eps: float | None = None,
-    axis: Any = -1,
-    groups: int | None = None,
-    residual: Any = None,
-    repeat: bool = False,
-    weight_offset: float = 0.0,
-    out_dtype: Any = None,
-    post: Any = None,
-    operands: Sequence[Any] = (),
-) -> Any:
-    x, weight, bias, residual = tensors(x, weight, bias, residual, beside=operands)
-    if repeat:
+def differentiable(operation: Normalization, arguments: Arguments) -> Any:
+    x, weight, bias, residual = tensors(
+        arguments["x"],
+        arguments["weight"],
+        arguments["bias"],
+        arguments["residual"],
+        beside=arguments["operands"],
+    )
+    if arguments["repeat"]:
         weight, bias = _tiled(weight, x), _tiled(bias, x)
+    out_dtype, offset = arguments["out_dtype"], arguments["weight_offset"]
     fused = (
-        post is None
-        and not operands
+        arguments["post"] is None
+        and not arguments["operands"]
         and (out_dtype is None or getattr(out_dtype, "is_floating_point", False))
     )
-    settings = (
-        kind,
-        default_eps if eps is None else eps,
-        axis,
-        groups,
-        real_number(weight_offset, "weight_offset"),
-        out_dtype if fused else working_type(x.dtype),
-    )
-    result = _apply(x, weight, bias, residual, settings)
+    settings = {
+        "eps": arguments["eps"],
+        "axis": arguments["axis"],
+        "groups": arguments["groups"],
+        "weight_offset": None if offset is None else real_number(offset, "weight_offset"),
+    }
+    stored = out_dtype if fused else working_type(x.dtype)
+    result = _apply(x, weight, bias, residual, (operation, settings, stored))
     if fused:
         return result
-    y = finished(result if residual is None else result[0], x.dtype, out_dtype, post, operands)
+    y = finished(result if residual is None else result[0], x.dtype, arguments)
     return y if residual is None else (y, result[1])
 
 
-def _group_norm(x: Any, groups: int, *args: Any, **options: Any) -> Tensor:
-    return norm("group", 1e-5, x, *args, groups=groups, **options)
-
-
-def _many(xs: Iterable[Tensor], **options: Any) -> list[Tensor]:
-    return [norms.l2_norm(x, **options) for x in xs]
-
-
-RULES: dict[str, Callable[..., Any]] = {
-    "rms_norm": partial(norm, "rms", 1e-6),
-    "layer_norm": partial(norm, "layer", 1e-5),
-    "l2_norm": partial(norm, "l2", 1e-12),
-    "group_norm": _group_norm,
-    "l2_norm_many": _many,
-}
+def each_differentiable(operation: ManyNormalizations, arguments: Arguments) -> list[Tensor]:
+    return [rf.l2_norm(x, eps=arguments["eps"]) for x in arguments["xs"]]

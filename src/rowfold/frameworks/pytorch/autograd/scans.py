@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+import rowfold as rf
 from rowfold import ops
-from rowfold.api import scans
 from rowfold.frameworks.pytorch.autograd.common import (
     incoming,
     mapped,
@@ -19,8 +17,11 @@ from rowfold.frameworks.pytorch.autograd.common import (
     tensors,
     working_type,
 )
+from rowfold.graph.operation import Arguments, Node
 from rowfold.numerics import math as m
-from rowfold.numerics.monoids import Monoid, Operator
+from rowfold.numerics.monoids import Operator
+from rowfold.operations.scan import SCAN, SCAN_GRADIENT, MonoidScan, Scan
+from rowfold.runtime.calls import call, run
 from rowfold.runtime.torch_arrays import concrete, torch_type
 from rowfold.scalars.tracing import bound
 from rowfold.scalars.values import Scalar
@@ -52,7 +53,7 @@ class _Direction(NamedTuple):
         back = self.turned()
         result = torch.empty_like(grad, dtype=working_type(grad.dtype))
         last = back.first(result).copy_(back.first(grad)).squeeze(self.axis).clone()
-        scans.linear_recurrence(
+        rf.linear_recurrence(
             links,
             self.early(grad),
             self.axis,
@@ -71,11 +72,11 @@ def _times(a: Scalar, b: Scalar, skipped: Scalar = False) -> Scalar:
 def _scan_gradient(op: Operator, way: _Direction, grad: Tensor, x: Tensor) -> Tensor:
     if op is ops.multiply:
         dtype = working_type(x.dtype)
-        before = scans.scan(x, op, way.axis, reverse=way.reverse, dtype=dtype, exclusive=True)
+        before = rf.scan(x, op, way.axis, reverse=way.reverse, dtype=dtype, exclusive=True)
         return mapped(bound(_times), x.dtype, way.pulled_back(grad, way.late(x)), before)
     if op in (ops.logaddexp, ops.hypot):
-        return scans.pull_back(op, x, grad, *way)
-    extreme = scans.cumulative_max if op is ops.maximum else scans.cumulative_min
+        return call(SCAN_GRADIENT, x=x, grad=grad, op=op, axis=way.axis, reverse=way.reverse)
+    extreme = rf.cumulative_max if op is ops.maximum else rf.cumulative_min
     _, source = extreme(x, way.axis, reverse=way.reverse, return_indices=True)
     taken_over = way.early(source) != way.late(source)
     passed_over = way.joined(torch.zeros_like(way.first(source), dtype=torch.bool), ~taken_over)
@@ -87,11 +88,7 @@ class _Scan(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, op: Operator, way: _Direction, options: dict[str, Any]) -> Any:
         ctx.save_for_backward(*(() if op is ops.add else (x,)))
         ctx.call = op, way, options, x.dtype
-        if not options.get("return_indices"):
-            manner = {name: value for name, value in options.items() if name != "return_indices"}
-            return scans.scan(x, op, way.axis, reverse=way.reverse, **manner)
-        extreme = scans.cumulative_max if op is ops.maximum else scans.cumulative_min
-        return extreme(x, way.axis, reverse=way.reverse, **options)
+        return run(Node(SCAN, options), x=x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *_: Any) -> tuple[Any, ...]:
@@ -100,7 +97,7 @@ class _Scan(torch.autograd.Function):
         exclusive = options.get("exclusive", False)
         grad = way.late(grad) if options.get("include_initial") else grad
         if op is ops.add or grad.shape[way.axis] == 0:
-            dx = scans.cumulative_sum(grad, way.axis, reverse=not way.reverse, exclusive=exclusive)
+            dx = rf.cumulative_sum(grad, way.axis, reverse=not way.reverse, exclusive=exclusive)
             return dx.to(dtype), None, None, None
         (x,) = ctx.saved_tensors
         if not exclusive:
@@ -116,28 +113,22 @@ class _Scan(torch.autograd.Function):
         )
 
 
-def _scan(x: Tensor, op: Monoid, axis: Any = None, *, reverse: bool = False, **options: Any) -> Any:
-    if not isinstance(op, Operator):
+def differentiable(operation: Scan, arguments: Arguments) -> Any:
+    if isinstance(operation, MonoidScan):
         raise NotImplementedError("op: a user's Monoid has no derivative; use torch.no_grad()")
-    dtype = (
-        x.dtype if options.get("dtype") is None else torch_type(as_dtype(options["dtype"], "dtype"))
-    )
+    x, chosen = arguments["x"], arguments["dtype"]
+    dtype = x.dtype if chosen is None else torch_type(as_dtype(chosen, "dtype"))
     real_only(x, x.new_empty(0, dtype=dtype))
     x = x if x.ndim else x[None]
     x = x.to(dtype) if dtype.is_floating_point and dtype.itemsize <= x.dtype.itemsize else x
-    return _Scan.apply(x, op, _Direction(scans.scanned_axis(axis, x.ndim), reverse), options)
-
-
-def _cumulative(op: Operator, x: Tensor, *args: Any, **options: Any) -> Any:
-    return _scan(x, op, *args, **options)
+    way = _Direction(*operation.axes(arguments, x.ndim), arguments["reverse"])
+    return _Scan.apply(x, arguments["op"], way, arguments | {"x": None})
 
 
 class _Recurrence(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: Any, b: Tensor, initial: Any, reset: Any, way: _Direction) -> Tensor:
-        h = scans.linear_recurrence(
-            a, b, way.axis, initial=initial, reset=reset, reverse=way.reverse
-        )
+        h = rf.linear_recurrence(a, b, way.axis, initial=initial, reset=reset, reverse=way.reverse)
         numbers = [None if isinstance(v, Tensor) else v for v in (a, initial)]
         ctx.save_for_backward(
             *(v if isinstance(v, Tensor) else None for v in (a, initial, reset)),
@@ -181,31 +172,11 @@ class _Recurrence(torch.autograd.Function):
         return da, pull.to(dtype), dinitial, None, None
 
 
-def _recurrence(
-    a: Any,
-    b: Any,
-    axis: Any = None,
-    *,
-    initial: Any = None,
-    reset: Any = None,
-    reverse: bool = False,
-) -> Tensor:
-    given = [concrete(value) for value in (a, b, initial, reset)]
+def differentiable_recurrence(operation: Scan, arguments: Arguments) -> Tensor:
+    given = [concrete(arguments[name]) for name in ("a", "b", "initial", "reset")]
     pairs = zip(given, tensors(*given), (True, False, True, False), strict=True)
     a, b, initial, reset = (v if weak and type(v) in (int, float) else t for v, t, weak in pairs)
     real_only(a, b, initial)
     b = b if b.ndim else b[None]
-    return _Recurrence.apply(
-        a, b, initial, reset, _Direction(scans.scanned_axis(axis, b.ndim), reverse)
-    )
-
-
-RULES: dict[str, Callable[..., Any]] = {
-    "scan": _scan,
-    "cumulative_sum": partial(_cumulative, ops.add),
-    "cumulative_prod": partial(_cumulative, ops.multiply),
-    "cumulative_max": partial(_cumulative, ops.maximum),
-    "cumulative_min": partial(_cumulative, ops.minimum),
-    "cumulative_logsumexp": partial(_cumulative, ops.logaddexp),
-    "linear_recurrence": _recurrence,
-}
+    way = _Direction(*operation.axes(arguments, b.ndim), arguments["reverse"])
+    return _Recurrence.apply(a, b, initial, reset, way)

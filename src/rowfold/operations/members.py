@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from rowfold.graph.operation import Arguments
 from rowfold.numerics.monoids import Fold, Monoid
 from rowfold.planning.views import View
 from rowfold.runtime.libraries import LIBRARIES, SEQUENCES, Array, as_numpy
@@ -16,10 +17,9 @@ def _typed(member: Any) -> Array:
     return member if known else as_numpy(member, "x")
 
 
-def members_of(
-    x: Any, op: Monoid, dtype: Any, out: Any, single_result: bool = False
-) -> tuple[Fold, list[Array], list[Array]]:
-    """The fold for these arrays, the arrays, and an `out` or None for each."""
+def with_members(arguments: Arguments, single_result: bool = False) -> Arguments:
+    """With tuples for `x` and `out`, the `fold` for them, and whether the caller gave `several`."""
+    x, op, dtype, out = (arguments[name] for name in ("x", "op", "dtype", "out"))
     if not isinstance(op, Monoid):
         raise TypeError(f"op: got {type(op).__name__}, expected a Monoid or one of rowfold.ops")
     xs, outs = [x], [out]
@@ -40,7 +40,9 @@ def members_of(
     if any(shape != shapes[0] for shape in shapes):
         raise ValueError(f"x: got members of shapes {shapes}, expected one shape")
     dtypes = tuple(as_dtype(member.dtype, "x") for member in typed)
-    return op.fold(dtypes, None if dtype is None else as_dtype(dtype, "dtype")), xs, outs
+    fold = op.fold(dtypes, None if dtype is None else as_dtype(dtype, "dtype"))
+    several = isinstance(op.identity, tuple)
+    return arguments | {"x": tuple(xs), "out": tuple(outs), "fold": fold, "several": several}
 
 
 def element_casts(fold: Fold, inputs: Sequence[View]) -> tuple[DType, ...]:

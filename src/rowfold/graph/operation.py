@@ -1,0 +1,113 @@
+"""The one description of an operation, and a node that applies it to arguments.
+
+A call, autograd, `torch.compile` and DTensor all read this. What an operation does to axes is told by
+its class, and what each argument is by its role.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from operator import itemgetter
+from typing import Any, ClassVar, NamedTuple
+
+Arguments = dict[str, Any]
+
+
+class Role(Enum):
+    DATA = auto()  # the array that is worked on; a plain number there becomes an array
+    TABLE = auto()  # the same, but it may be quantized
+    INDICES = auto()  # ids or offsets
+    BROADCAST = auto()  # broadcasts to the data
+    PER_CHANNEL = auto()  # one value for each index of the data's axis 1
+    PER_SEQUENCE = auto()  # broadcasts to the data less its scanned axis
+    PER_RESULT = auto()  # broadcasts to the result
+    WHOLE = auto()  # a number or an array that no axis of the data runs through
+    OUT = auto()
+
+
+OPERATIONS: dict[str, Operation] = {}  # by name, which is all that a compiled graph can hold
+
+
+def _getter(names: Iterable[str]) -> Callable[[Arguments], tuple[Any, ...]]:
+    names = tuple(names)
+    return itemgetter(*names) if len(names) > 1 else lambda given: tuple(given[n] for n in names)
+
+
+@dataclass(eq=False, repr=False)
+class Operation:
+    """Defaults stand in the signature of the public function, which passes every argument on."""
+
+    name: str
+
+    # Arguments that are read on every call. The first decides the library and device of the result.
+    roles: ClassVar[Mapping[str, Role]]
+    groups: ClassVar[tuple[str, ...]] = ()  # those among them that hold a tuple of arrays
+    options: ClassVar[tuple[str, ...]] = ()  # arguments whose value a plan depends on
+
+    def __post_init__(self) -> None:
+        OPERATIONS[self.name] = self
+        self.arrays_of, self.options_of = _getter(self.roles), _getter(self.options)
+
+    def __repr__(self) -> str:
+        return f"<operation {self.name}>"
+
+    def axes(self, arguments: Arguments, rank: int) -> tuple[int, ...]:
+        """Those of the data along which elements meet."""
+        return tuple(range(rank))
+
+    def checked(self, arguments: Arguments) -> Arguments:
+        """The arguments in the form that `plan` takes. This runs on every call.
+
+        It changes `arguments` only in ways that may be repeated.
+        """
+        return arguments
+
+    def plan(self, job: Any, /, *args: Any, **arguments: Any) -> Any:
+        """Fill `job`, given a view for each array and the options. Returns the results' views."""
+        raise NotImplementedError
+
+    def bad_indices(self, arguments: Arguments) -> IndexError:
+        """The error for a call whose kernel met an index out of range."""
+        raise NotImplementedError
+
+
+class Node(NamedTuple):
+    """An operation and its arguments, by name."""
+
+    operation: Operation
+    arguments: Arguments
+
+    @property
+    def roles(self) -> dict[str, Role]:
+        takes_post = {"operands": Role.PER_RESULT} if "operands" in self.arguments else {}
+        return {**self.operation.roles, **takes_post}
+
+    @property
+    def data(self) -> Any:
+        return self.arguments[next(iter(self.operation.roles))]
+
+    def _is_group(self, name: str) -> bool:
+        return name == "operands" or name in self.operation.groups
+
+    def arrays(self) -> Iterator[tuple[str, Role, Any]]:
+        """Of checked arguments, in the order of their slots. One that was not given is None."""
+        for name, role in self.roles.items():
+            value = self.arguments[name]
+            yield from ((name, role, item) for item in (value if self._is_group(name) else [value]))
+
+    def with_arrays(self, arrays: Iterable[Any]) -> Node:
+        """With these in place of `arrays()`."""
+        rest = iter(arrays)
+        return self.replace(
+            **{
+                name: tuple(next(rest) for _ in self.arguments[name])
+                if self._is_group(name)
+                else next(rest)
+                for name in self.roles
+            }
+        )
+
+    def replace(self, **arguments: Any) -> Node:
+        return Node(self.operation, self.arguments | arguments)

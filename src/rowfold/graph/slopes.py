@@ -1,0 +1,126 @@
+"""The derivatives of reductions. Each is a formula for dy/dx at one element."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+from rowfold.graph.derivatives import sign
+from rowfold.graph.operation import Arguments
+from rowfold.numerics import elementary
+from rowfold.numerics import math as m
+from rowfold.scalars.tracing import Bound, bound
+from rowfold.scalars.values import Scalar
+
+
+class Reduced(Protocol):
+    """A reduction that has run. `y` and all that is reduced again keep the reduced axes."""
+
+    x: Any
+    y: Any
+    extras: Sequence[Any]  # see `Reduction.recipe_with_extras`
+    arguments: Arguments
+
+    def length(self) -> Any:
+        """How many elements counted."""
+
+    def how_many(self, test: Bound) -> Any:
+        """How many of those that counted pass `test(x)`."""
+
+    def again(self, first: Bound | None = None, share: bool = False, **changes: Any) -> Any:
+        """The same reduction of `first(x)`, with some arguments changed.
+
+        With `share`, a maximum or minimum of magnitudes, and 1 over the number that reach it.
+        """
+
+
+Terms = tuple[Bound, Sequence[Any]]  # formula(x, *operands), and the operands
+
+
+class Slope(NamedTuple):
+    terms: Callable[[Reduced], Terms]
+    reads_result: bool = True  # if not, the caller may change the result in place
+    divisor: Callable[[Any], Any] | None = None  # of the length, where the slope is 1 over it
+
+
+def _constant(x: Scalar, slope: Scalar) -> Scalar:
+    return slope
+
+
+def _shared(of_size: bool, x: Scalar, y: Scalar, share: Scalar) -> Scalar:
+    """Equals share the gradient, as in `torch.amax`."""
+    is_result = ((abs(x) if of_size else x) == y) | (m.isnan(x) & m.isnan(y))
+    return m.where(is_result, sign(x) * share if of_size else share, 0)
+
+
+def _is_zero(x: Scalar) -> Scalar:
+    return x == 0
+
+
+def _zeros_as_ones(x: Scalar) -> Scalar:
+    return m.where(x == 0, 1, x)
+
+
+def _of_the_others(x: Scalar, zeros: Scalar, rest: Scalar) -> Scalar:
+    return m.where(zeros == 0, rest / x, m.where((zeros == 1) & (x == 0), rest, 0))
+
+
+def _product(call: Reduced) -> Terms:
+    return bound(_of_the_others), (
+        call.how_many(bound(_is_zero)),
+        call.again(bound(_zeros_as_ones)),
+    )
+
+
+def _softmax(x: Scalar, largest: Scalar, share: Scalar) -> Scalar:
+    return m.where(x == -math.inf, 0, m.expand(elementary.decay, x - largest) * share)
+
+
+def _deviation(
+    root: bool, x: Scalar, mean: Scalar, count: Scalar, correction: Scalar, y: Scalar
+) -> Scalar:
+    share = 2 / (count - correction)
+    if not root:
+        return ((x - mean) * share).astype(y.dtype)
+    # Halved, the deviation cannot overflow; and beside y it is an ordinary number.
+    return m.where(y == 0, 0, ((x - mean) * 0.5).astype(y.dtype) / y * share.astype(y.dtype))
+
+
+def _variance(root: bool, call: Reduced) -> Terms:
+    operands = (*call.extras, call.length(), call.arguments["correction"], call.y)
+    return bound(_deviation, root), operands
+
+
+def _power(p: float, root: bool, x: Scalar, y: Scalar) -> Scalar:
+    size = abs(x) / y if root else abs(x)
+    return m.where(x == 0, 0, sign(x) * (1 if p == 1 else m.pow(size, p - 1)) * (1 if root else p))
+
+
+def _above_floor(slope: Bound, x: Scalar, raw: Scalar, y: Scalar, *operands: Scalar) -> Scalar:
+    return m.where(raw < y, 0, slope(x, *operands))
+
+
+def _vector_norm(call: Reduced) -> Terms:
+    (p, eps_mode, root), raw = call.arguments["lp"], call.y
+    terms: Terms = (bound(_power, p, root), [call.y]) if p else (bound(_constant), [0.0])
+    if math.isinf(p):
+        raw, share = call.again(eps=0, share=True)
+        terms = bound(_shared, True), (raw, share)
+    elif eps_mode:
+        raw = call.again(eps=0)
+    if call.arguments["eps_mode"] == "add":
+        return terms
+    return bound(_above_floor, terms[0]), (raw, call.y, *terms[1])
+
+
+OF_SUM = Slope(lambda call: (bound(_constant), [1.0]), False, lambda length: 1)
+OF_MEAN = Slope(lambda call: (bound(_constant), [1 / call.length()]), False, lambda length: length)
+OF_PRODUCT = Slope(_product)
+OF_EXTREME = Slope(lambda call: (bound(_shared, False), (call.y, *call.extras)))
+OF_LOGSUMEXP = Slope(lambda call: (bound(_softmax), call.extras))
+OF_VARIANCE = Slope(partial(_variance, False), reads_result=False)
+OF_DEVIATION = Slope(partial(_variance, True))
+OF_VECTOR_NORM = Slope(_vector_norm)
+OF_HYPOT = Slope(lambda call: (bound(_power, 2.0, True), [call.y]))

@@ -1,0 +1,250 @@
+"""Looked-up rows combined by segment: embedding bags, and the gradient of a lookup."""
+
+from __future__ import annotations
+
+import math
+import operator
+from itertools import accumulate, chain
+from typing import Any, ClassVar
+
+import numpy as np
+
+from rowfold.graph.operation import Arguments, Operation, Role
+from rowfold.numerics import reductions as recipes
+from rowfold.numerics.accumulators import Both, State
+from rowfold.numerics.monoids import ADD, MAXIMUM, Fold
+from rowfold.operations.lookup import bad_id, check_ids, ids_beside, stored
+from rowfold.planning.bags import Bags, combine_bags
+from rowfold.planning.job import Job, NeedsCopy
+from rowfold.planning.tables import Table
+from rowfold.planning.views import View, positions, regroup
+from rowfold.runtime.devices import backend_for
+from rowfold.runtime.libraries import HOST, LIBRARIES, Array, as_numpy, device_of
+from rowfold.runtime.options import real_number
+from rowfold.scalars.complexes import choose
+from rowfold.scalars.tracing import Formula, bound
+from rowfold.scalars.values import Scalar, Value
+from rowfold.support.dtypes import BOOL, INT32, INT64, DType, computed
+
+
+class EmbeddingBag(Operation):
+    roles: ClassVar = {
+        "table": Role.TABLE,
+        "ids": Role.INDICES,
+        "offsets": Role.INDICES,
+        "weights": Role.WHOLE,
+        "out": Role.OUT,
+    }
+    options = ("mode", "include_last_offset", "padding_idx", "out_dtype")
+
+    def checked(self, arguments: Arguments) -> Arguments:
+        ids, offsets, arguments["weights"], arguments["include_last_offset"] = _flat_bags(
+            arguments["ids"],
+            arguments["offsets"],
+            arguments["weights"],
+            arguments["include_last_offset"],
+        )
+        arguments["ids"], arguments["offsets"] = ids, offsets
+        arguments["ids"] = ids = ids_beside(stored(arguments["table"]), ids)
+        arguments["offsets"] = _offsets_beside(ids, offsets)
+        return arguments
+
+    def bad_indices(self, arguments: Arguments) -> IndexError:
+        _check_host_offsets(arguments["offsets"], len(arguments["ids"]))
+        return bad_id(arguments["ids"], arguments["table"].shape[-2])
+
+    def plan(
+        self, job: Job, table: Table, ids: View, offsets: View | None, weights: View | None,
+        out: View | None, mode: str, include_last_offset: bool, padding_idx: Any, out_dtype: Any,
+    ) -> View:  # fmt: skip
+        if len(table.shape) != 2:
+            raise ValueError(f"table: got shape {table.shape}, expected (rows, width)")
+        if computed(table.dtype).kind != "f":
+            raise TypeError(f"table: got dtype {table.dtype}, expected a real floating-point type")
+        if len(ids.shape) != (2 if offsets is None else 1):
+            raise ValueError(
+                f"ids: got shape {ids.shape}, expected 1-D with offsets or 2-D without"
+            )
+        if weights is not None and (mode != "sum" or weights.shape != ids.shape):
+            raise ValueError(
+                f"weights: got shape {weights.shape} and mode {mode!r}, expected {ids.shape} and 'sum'"
+            )
+        if weights is not None and weights.dtype.kind == "c":
+            raise TypeError(f"weights: got dtype {weights.dtype}, expected a real type")
+        if offsets is None:
+            count, offsets = (
+                ids.shape[0],
+                View(0, INT64, ids.shape[:1], ids.shape[1:], kind="position"),
+            )
+        elif offsets.dtype.kind not in "iu":
+            raise TypeError(f"offsets: got dtype {offsets.dtype}, expected integers")
+        elif len(offsets.shape) != 1 or offsets.size < int(include_last_offset):
+            raise ValueError(f"offsets: got shape {offsets.shape}, expected one start for each bag")
+        else:
+            count = offsets.size - int(include_last_offset)
+        padding = _padding(padding_idx, table.shape[0])
+        check_ids(job, table.shape, ids)
+        fold, shape = _fold(mode, table.dtype, padding is not None), (count, table.shape[1])
+        post, operands = job.post(table.dtype, shape)
+        result = job.result(shape, table.dtype, out, out_dtype)
+        if job.skips(result):
+            return result
+        ids, weights = _flat(ids, len(ids.shape)), weights and _flat(weights, len(weights.shape))
+        bags = Bags(offsets, offsets.size, count, ids.size, weights, padding, False)
+        if offsets.kind == "memory":
+            job.backend.check_offsets(job, bags, count)
+        finish = bound(_finish_bag, fold, padding is not None and mode != "sum", post)
+        combine_bags(job, fold.accumulator, finish, table, ids, bags, operands, result)
+        return result
+
+
+class LookupGradient(Operation):
+    """`order` and `offsets` group the ids, where the array library is to sort them."""
+
+    roles: ClassVar = {
+        "grad": Role.DATA,
+        "ids": Role.INDICES,
+        "order": Role.INDICES,
+        "offsets": Role.INDICES,
+        "out": Role.OUT,
+    }
+    options = ("num_rows", "padding_idx", "out_dtype")
+
+    def checked(self, arguments: Arguments) -> Arguments:
+        grad, ids, num_rows = arguments["grad"], arguments["ids"], arguments["num_rows"]
+        if not hasattr(num_rows, "__index__"):
+            raise TypeError(f"num_rows: got {num_rows!r}, expected an int")
+        if num_rows < 0:
+            raise ValueError(f"num_rows: got {num_rows}, expected a number that is not negative")
+        num_rows = int(num_rows) if isinstance(num_rows, np.integer) else num_rows
+        ids, order, offsets = ids_beside(grad, ids, num_rows), None, None
+        if not backend_for(device_of(ids) or HOST).groups_ids(math.prod(ids.shape), num_rows):
+            order, offsets = LIBRARIES[type(ids)].grouped(ids, num_rows)
+        return arguments | {"ids": ids, "order": order, "offsets": offsets, "num_rows": num_rows}
+
+    def bad_indices(self, arguments: Arguments) -> IndexError:
+        return bad_id(arguments["ids"], arguments["num_rows"])
+
+    def plan(
+        self, job: Job, grad: View, ids: View, order: View | None, offsets: View | None,
+        out: View | None, num_rows: int, padding_idx: Any, out_dtype: Any,
+    ) -> View:  # fmt: skip
+        if not grad.shape or grad.shape[:-1] != ids.shape:
+            raise ValueError(f"grad: got shape {grad.shape}, expected {ids.shape} + (width,)")
+        if grad.dtype == BOOL:
+            raise TypeError("grad: got dtype bool, expected numbers")
+        shape, rank = (num_rows, grad.shape[-1]), len(ids.shape)
+        check_ids(job, shape, ids)
+        padding, result = (
+            _padding(padding_idx, num_rows),
+            job.result(shape, grad.dtype, out, out_dtype),
+        )
+        if job.skips(result):
+            return result
+        if order is None or offsets is None:
+            order, offsets = job.backend.group_ids(job, _flat(ids, rank), num_rows)
+        operands = [] if padding is None else [positions(shape, [0]), padding.broadcast(shape)]
+        fold = ADD.fold((grad.dtype,), None)
+        bags, rows = (
+            Bags(offsets, num_rows + 1, num_rows, ids.size, None, None, True),
+            Table.of(_flat(grad, rank), None, None),
+        )
+        combine_bags(
+            job,
+            fold.accumulator,
+            bound(_finish_gradient, fold),
+            rows,
+            order,
+            bags,
+            operands,
+            result,
+        )
+        return result
+
+
+EMBEDDING_BAG, GET_ROWS_BACKWARD = (
+    EmbeddingBag("embedding_bag"),
+    LookupGradient("get_rows_backward"),
+)
+
+
+def _flat_bags(
+    ids: Any, offsets: Any, weights: Any, last: bool
+) -> tuple[Array, Array, Array, bool]:
+    """With a list of lists turned into ids and offsets."""
+    if offsets is not None or not isinstance(ids, list | tuple) or not all(map(np.ndim, ids)):
+        return ids, offsets, weights, last
+    sizes = list(map(len, ids))
+    if isinstance(weights, list | tuple):
+        if not all(hasattr(bag, "__len__") for bag in weights) or list(map(len, weights)) != sizes:
+            raise ValueError(f"weights: expected lists of the same lengths as ids, {sizes}")
+        weights = [real_number(weight, "weights") for weight in chain(*weights)]
+    elif hasattr(weights, "reshape"):
+        if hasattr(weights, "flags") and not weights.flags.c_contiguous:
+            weights = LIBRARIES[type(weights)].clone(weights)  # a copy that a graph can replay
+        weights = weights.reshape(-1)
+    return list(chain(*ids)), list(accumulate(sizes, initial=0)), weights, True
+
+
+def _offsets_beside(ids: Array, offsets: Array) -> Array:
+    device = device_of(ids)
+    if offsets is None or device_of(offsets) == device:
+        return offsets
+    if device_of(offsets) in (HOST, None):
+        offsets = as_numpy(offsets, "offsets")
+        offsets = offsets if offsets.size else offsets.astype(np.int64)
+        _check_host_offsets(offsets, len(ids))
+        return LIBRARIES[type(ids)].upload(offsets, device or HOST)
+    return offsets
+
+
+def _check_host_offsets(offsets: Array, total: int) -> None:
+    edges = np.concatenate([[0], np.ravel(np.asarray([] if offsets is None else offsets)), [total]])
+    for place in np.flatnonzero(edges[1:] < edges[:-1])[:1]:
+        got = int(edges[min(place + 1, len(edges) - 2)])
+        raise IndexError(f"offsets: got {got}, expected them to rise from 0 to at most {total}")
+    if len(edges) > 2 and edges[1]:
+        raise IndexError(f"offsets: got {edges[1]:.0f} as the first, expected 0")
+
+
+def _flat(view: View, axes: int) -> View:
+    """With its first `axes` axes as one."""
+    (merged,), counts = regroup([view], range(axes), *([a] for a in range(axes, len(view.shape))))
+    if counts[0] > 1 and view.size:
+        raise NeedsCopy(view.slot)
+    return merged.with_axes(0, counts[0], (int(np.prod(view.shape[:axes])),), merged.strides[:1])
+
+
+def _padding(padding_idx: int | None, rows: int) -> View | None:
+    if padding_idx is None:
+        return None
+    if not -rows <= operator.index(padding_idx) < rows:
+        raise IndexError(
+            f"padding_idx: got {padding_idx}, expected {-rows} <= padding_idx < {rows}"
+        )
+    return View(0, INT64, (), (), offset=padding_idx % rows, kind="position")
+
+
+def _fold(mode: str, dtype: DType, padded: bool) -> Fold:
+    request = recipes.Request(computed(dtype), None, padded, 0)
+    if mode == "mean":
+        return recipes.mean(request)
+    if mode not in ("sum", "max"):
+        raise ValueError(f"mode: got {mode!r}, expected 'sum', 'mean' or 'max'")
+    fold = recipes.of_operator(ADD if mode == "sum" else MAXIMUM, request)
+    if padded and mode == "max":
+        return fold._replace(accumulator=Both(fold.accumulator, recipes.counting(INT32)))
+    return fold
+
+
+def _finish_bag(
+    fold: Fold, counted: bool, post: Formula | None, state: State, length: Value, *operands: Scalar
+) -> Any:
+    (y,) = fold.finish(state, length)
+    y = choose((state[-1] if counted else length) == 0, 0, y)
+    return (y,) if post is None else post(y, *operands)
+
+
+def _finish_gradient(fold: Fold, state: State, length: Value, *row_and_padding: Value) -> Any:
+    (y,) = fold.finish(state)
+    return (choose(operator.eq(*row_and_padding), 0, y) if row_and_padding else y,)

@@ -1,0 +1,117 @@
+"""Row lookups in dense and quantized tables."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import numpy as np
+
+from rowfold.graph.operation import Arguments, Operation, Role
+from rowfold.planning.elementwise import elementwise, unchanged
+from rowfold.planning.job import Job
+from rowfold.planning.tables import Table
+from rowfold.planning.views import Shape, View
+from rowfold.quantized import QuantizedTensor
+from rowfold.runtime.libraries import HOST, LIBRARIES, Array, as_numpy, device_of
+from rowfold.scalars.tracing import bound
+from rowfold.support.dtypes import computed
+
+
+class Dequantize(Operation):
+    """All the values of `table`."""
+
+    roles: ClassVar = {"table": Role.TABLE, "out": Role.OUT}
+    options = ("out_dtype",)
+
+    def plan(
+        self, job: Job, table: Table, out: View | None, out_dtype: Any, ids: View | None = None
+    ) -> View:
+        source, data = table, table.views[0]
+        if ids is not None:
+            check_ids(job, source.shape, ids)
+        shape = source.shape if ids is None else (*ids.shape, source.shape[-1])
+        post, operands = job.post(computed(source.dtype), shape)
+        like = data if ids is None and source.decoding is None else None
+        result = target = job.result(shape, source.dtype, out, out_dtype, like)
+        if job.skips(result):
+            return result
+        verbatim = post is None and source.decoding is None and result.dtype == data.dtype and shape
+        if verbatim:  # as plain words, which keeps the payload of a NaN
+            word = min(data.widest_word(), result.widest_word())
+            word = max(min(word, 4), min(data.dtype.itemsize, 8))
+            source, target = source._replace(views=[data.as_words(word)]), result.as_words(word)
+        views, lookup = (source.views, None) if ids is None else source.looked_up(ids)
+        if lookup is not None and verbatim:
+            lookup = lookup._replace(raw_floats=computed(data.dtype).kind in "fc")
+        formula = post or bound(unchanged)
+        inputs = [*views, *map(source.in_blocks, operands)]
+        row_axes = 0 if ids is None else len(ids.shape)
+        elementwise(
+            job, formula, inputs, [source.in_blocks(target)], source.decoding, lookup, row_axes
+        )
+        return result
+
+
+class Lookup(Dequantize):
+    """The rows of `table` that `ids` pick."""
+
+    roles: ClassVar = {"table": Role.TABLE, "ids": Role.INDICES, "out": Role.OUT}
+
+    def checked(self, arguments: Arguments) -> Arguments:
+        arguments["ids"] = ids_beside(stored(arguments["table"]), arguments["ids"])
+        return arguments
+
+    def bad_indices(self, arguments: Arguments) -> IndexError:
+        return bad_id(arguments["ids"], arguments["table"].shape[-2])
+
+
+DEQUANTIZE, GET_ROWS = Dequantize("dequantize"), Lookup("get_rows")
+
+
+def stored(table: Any) -> Array:
+    """The array that holds a table."""
+    return table._data if isinstance(table, QuantizedTensor) else table
+
+
+def ids_beside(data: Array, ids: Array, rows: int | None = None) -> Array:
+    """`ids` as an array on the device of `data`. Those that must travel are checked first."""
+    if type(ids) is np.ndarray is type(data):
+        return ids
+    place, device = device_of(ids), device_of(data)
+    if place is None:
+        ids = as_numpy(ids, "ids")
+        ids, place = ids if ids.size else ids.astype(np.int64), HOST
+    if place != HOST or device in (HOST, None):
+        return ids
+    ids = np.asarray(ids)
+    rows = data.shape[-2] if rows is None and data.ndim > 1 else rows
+    if (
+        ids.dtype.kind in "iu"
+        and rows is not None
+        and ids.size
+        and not 0 <= ids.min() <= ids.max() < rows
+    ):
+        raise bad_id(ids, rows)
+    return LIBRARIES[type(data)].upload(ids, device)
+
+
+def bad_id(ids: Array, rows: int) -> IndexError:
+    low, high = np.asarray(ids).min(), np.asarray(ids).max()
+    return IndexError(f"ids: got {low if low < 0 else high}, expected 0 <= id < {rows}")
+
+
+def check_ids(job: Job, table: Shape, ids: View) -> None:
+    if ids.dtype.kind not in "iu":
+        raise TypeError(f"ids: got dtype {ids.dtype}, expected integers")
+    if len(table) < 2:
+        raise ValueError(f"table: got shape {table}, expected (..., rows, width)")
+    batch = table[:-2]
+    if batch and (
+        len(ids.shape) <= len(batch)
+        or any(a not in (1, b) for a, b in zip(batch, ids.shape, strict=False))
+    ):
+        raise ValueError(f"ids: got shape {ids.shape}, expected {batch} + (n,) for this table")
+    if ids.size and not table[-2]:
+        raise IndexError("ids: the table has no rows")
+    if not job.skips(ids):
+        job.backend.check_ids(job, ids, table[-2])

@@ -1,0 +1,205 @@
+"""Reductions over any axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, ClassVar
+
+from rowfold.graph.operation import Arguments, Operation, Role
+from rowfold.graph.slopes import Slope
+from rowfold.numerics import reductions as recipes
+from rowfold.numerics.accumulators import Element, Prepared, State
+from rowfold.numerics.math import isnan
+from rowfold.numerics.monoids import ArgExtreme, Fold
+from rowfold.operations.members import element_casts, with_members
+from rowfold.planning.job import Job
+from rowfold.planning.reduce import is_along_rows
+from rowfold.planning.reduce import reduce as plan_reduce
+from rowfold.planning.views import Shape, View, number, positions, reduced_axes
+from rowfold.runtime.options import checked_eps, real_number
+from rowfold.scalars.casts import cast
+from rowfold.scalars.tracing import Formula, bound
+from rowfold.scalars.values import Scalar
+from rowfold.support.dtypes import BOOL, DType, as_dtype, computed
+
+Recipe = Callable[[recipes.Request], Fold]
+
+
+@dataclass(eq=False, repr=False)
+class Reduction(Operation):
+    """Combines the elements of `x` along `axis`."""
+
+    recipe: Any = None  # a `Recipe`: its accumulator and result type, for each type of element
+    slope: Slope | None = None  # its derivative; None where the result is a count or an index
+    recipe_with_extras: Recipe | None = None  # also gives the `extras` that `slope` reads
+    skips_nan: bool = False
+
+    roles: ClassVar = {"x": Role.DATA, "where": Role.BROADCAST, "out": Role.OUT}
+    options: ClassVar[tuple[str, ...]] = ("axis", "keepdims", "dtype", "out_dtype")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.with_extras = self
+        if self.recipe_with_extras is not None:
+            name, recipe = f"{self.name}.with_extras", self.recipe_with_extras
+            self.with_extras = replace(self, name=name, recipe=recipe, recipe_with_extras=None)
+
+    def axes(self, arguments: Arguments, rank: int) -> Shape:
+        return reduced_axes(arguments["axis"], rank)
+
+    def keeps_order(self, arguments: Arguments) -> bool:
+        """Whether real elements must be combined in the order of their indices."""
+        return False
+
+    def checked(self, arguments: Arguments) -> Arguments:
+        if type(arguments["axis"]) is list:
+            arguments["axis"] = tuple(arguments["axis"])
+        return arguments
+
+    def plan(
+        self,
+        job: Job,
+        x: View,
+        where: View | None,
+        out: View | None,
+        axis: Any,
+        keepdims: bool,
+        dtype: Any,
+        out_dtype: Any,
+        lp: recipes.Lp | None = None,
+        **numbers: View,
+    ) -> Any:
+        skips_nan = self.skips_nan and x.dtype.kind not in "biu"
+        axes = reduced_axes(axis, len(x.shape))
+        count = math.prod(x.shape[a] for a in axes)
+        chosen = None if dtype is None else as_dtype(dtype, "dtype")
+        selective = skips_nan or where is not None
+        fold = self.recipe(recipes.Request(x.dtype, chosen, selective, count, lp))
+        if fold.unguarded and job.tries_unguarded():
+            fold = fold.unguarded
+        inputs = [x]
+        if isinstance(fold.accumulator, ArgExtreme):
+            if isinstance(axis, tuple):
+                raise TypeError(f"axis: got {axis}, expected one int or None")
+            inputs.append(positions(x.shape, axes))
+        results = _plan(
+            job, fold, inputs=inputs, where=where, skips_nan=skips_nan, outs=[out], axes=axes,
+            extras=[number(count), *numbers.values()], keepdims=keepdims, out_dtype=out_dtype,
+        )  # fmt: skip
+        return results if len(results) > 1 else results[0]
+
+
+class Variance(Reduction):
+    roles: ClassVar = {**Reduction.roles, "correction": Role.WHOLE}
+
+    def checked(self, arguments: Arguments) -> Arguments:
+        correction = real_number(arguments["correction"], "correction")
+        ddof = real_number(arguments["ddof"], "ddof")
+        if correction and ddof:
+            raise ValueError("ddof: given together with correction, expected only one of them")
+        arguments["correction"], arguments["ddof"] = correction or ddof, 0
+        return Reduction.checked(self, arguments)
+
+
+class VectorNorm(Reduction):
+    roles: ClassVar = {**Reduction.roles, "eps": Role.WHOLE}
+    options = (*Reduction.options, "lp")
+
+    def checked(self, arguments: Arguments) -> Arguments:
+        ord, eps = real_number(arguments["ord"], "ord"), checked_eps(arguments["eps"])
+        eps_mode = arguments["eps_mode"]
+        if not (ord >= 0 or ord == -math.inf):
+            raise ValueError(f"ord: got {ord}, expected a positive number, 0, inf or -inf")
+        if eps_mode not in ("max", "add"):
+            raise ValueError(f"eps_mode: got {eps_mode!r}, expected 'max' or 'add'")
+        arguments["eps"] = eps
+        arguments["lp"] = recipes.Lp(ord, eps_mode if eps else None, arguments["root"])
+        return Reduction.checked(self, arguments)
+
+
+class MonoidReduction(Reduction):
+    """With a user's `op`. Where its identity is a tuple, so are `x` and the result."""
+
+    groups = ("x", "out")
+    options = ("axis", "keepdims", "out_dtype", "fold", "several")
+
+    def keeps_order(self, arguments: Arguments) -> bool:
+        return not arguments["op"].commutative
+
+    def checked(self, arguments: Arguments) -> Arguments:
+        return with_members(super().checked(arguments), arguments["post"] is not None)
+
+    def plan(  # type: ignore[override]
+        self,
+        job: Job,
+        x: tuple[View, ...],
+        where: View | None,
+        out: tuple[View | None, ...],
+        axis: Any,
+        keepdims: bool,
+        out_dtype: Any,
+        fold: Fold,
+        several: bool,
+    ) -> Any:
+        results = _plan(
+            job, fold, inputs=[*x], where=where, skips_nan=False, outs=[*out], extras=[],
+            axes=reduced_axes(axis, len(x[0].shape)), keepdims=keepdims, out_dtype=out_dtype,
+            several=several,
+        )  # fmt: skip
+        return tuple(results) if several and job.traced is None else results[0]
+
+
+def _plan(
+    job: Job, fold: Fold, *, inputs: list[View], where: View | None, skips_nan: bool,
+    extras: list[View], outs: list[View | None], axes: tuple[int, ...], keepdims: bool,
+    out_dtype: Any, several: bool = False,
+) -> list[View]:  # fmt: skip
+    full = inputs[0].shape
+    if fold.needs_elements and 0 in (full[axis] for axis in axes):
+        raise ValueError(f"x: got shape {full}, but this reduction has no result for an empty axis")
+    if where is not None:
+        if where.dtype != BOOL:
+            raise TypeError(f"where: got dtype {where.dtype}, expected bool")
+        inputs = [*inputs, where.broadcast(full, "where")]
+    shape = tuple(1 if a in axes else n for a, n in enumerate(full) if keepdims or a not in axes)
+    post, operands = job.post(fold.results if several else fold.results[0], shape)
+    dtypes = fold.results if post is None else fold.results[:1]
+    results = [job.result(shape, d, out, out_dtype) for d, out in zip(dtypes, outs, strict=False)]
+    results += [job.new(shape, extra) for extra in dtypes[len(outs) :]]
+
+    def with_reduced_axes(view: View) -> View:
+        for axis in () if keepdims else axes:
+            view = view.inserted(axis)
+        return view
+
+    prepare = bound(_prepare, element_casts(fold, inputs), where is not None, skips_nan)
+    batch_invariant = (
+        fold.batch_invariant and job.backend is not None and is_along_rows(inputs[0], axes)
+    )
+    (job.stage.reduce if job.stage else partial(plan_reduce, batch_invariant=batch_invariant))(
+        job, Prepared(fold.accumulator, prepare), inputs, axes, bound(_finish, fold, len(extras), post),
+        [*extras, *map(with_reduced_axes, operands)], list(map(with_reduced_axes, results)),
+    )  # fmt: skip
+    return results
+
+
+def _prepare(dtypes: tuple[DType, ...], masked: bool, skips_nan: bool, element: Element) -> Element:
+    values, valid = element
+    rules = [values[-1]] if masked else []
+    for rule in rules + ([~isnan(values[0])] if skips_nan else []):
+        valid = rule if valid is None else valid & rule
+    rest = values[len(dtypes) : len(values) - masked]
+    return Element((*map(cast, values, dtypes), *rest), valid)
+
+
+def _finish(fold: Fold, extras: int, post: Formula | None, state: State, *rest: Scalar) -> Any:
+    results = fold.finish(state, *rest[:extras])
+    results = tuple(cast(y, computed(d)) for y, d in zip(results, fold.results, strict=True))
+    return results if post is None else post(*results, *rest[extras:])
+
+
+# For the derivative of a vector norm of infinite order.
+EXTREME_SIZE = VectorNorm("vector_norm.extreme", recipes.extreme_size_and_share)

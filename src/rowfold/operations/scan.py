@@ -1,0 +1,222 @@
+"""Scans along any axis."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import numpy as np
+
+from rowfold.graph.operation import Arguments, Operation, Role
+from rowfold.numerics import monoids
+from rowfold.numerics.accumulators import Element, Prepared, State, Swapped
+from rowfold.numerics.monoids import ArgExtreme, Fold, Operator
+from rowfold.numerics.scans import Affine, Pull, share_of_length, share_of_log
+from rowfold.operations.members import element_casts, with_members
+from rowfold.planning.elementwise import elementwise
+from rowfold.planning.job import Job
+from rowfold.planning.reduce import unfinished
+from rowfold.planning.scan import scan as plan_scan
+from rowfold.planning.views import View, checked_axes, number, positions
+from rowfold.scalars.casts import cast
+from rowfold.scalars.tracing import bound
+from rowfold.scalars.values import Value, select
+from rowfold.support.dtypes import BOOL, INT64, UINT8, DType, as_dtype, computed
+
+
+class Scan(Operation):
+    """Combines each element of `x` with all before it along `axis`, by `op` from `rowfold.ops`."""
+
+    roles: ClassVar = {"x": Role.DATA, "out": Role.OUT}
+    options: ClassVar[tuple[str, ...]] = (
+        "op", "dtype", "return_indices", "axis", "reverse", "exclusive", "include_initial",
+    )  # fmt: skip
+
+    def axes(self, arguments: Arguments, rank: int) -> tuple[int]:
+        return (scanned_axis(arguments["axis"], rank),)
+
+    def plan(
+        self,
+        job: Job,
+        x: View,
+        out: View | None,
+        op: Operator,
+        dtype: Any,
+        return_indices: bool,
+        **manner: Any,
+    ) -> Any:
+        fold = op.fold((x.dtype,), None if dtype is None else as_dtype(dtype, "dtype"))
+        if fold.unguarded and job.tries_unguarded():
+            fold = fold.unguarded
+        if not return_indices:
+            return _plan(job, fold, [x], [out], **manner)[0]
+        places = positions(x.shape or (1,), [scanned_axis(manner["axis"], len(x.shape))])
+        (values,) = fold.results
+        state = UINT8 if values == BOOL else computed(values)
+        best = ArgExtreme(state, places.dtype, op is monoids.MAXIMUM, last=not manner["reverse"])
+        fold = Fold(best, bound(_value_and_index, best), (values, places.dtype), (values, INT64))
+        return tuple(_plan(job, fold, [x, places], [out, None], **manner))
+
+
+class MonoidScan(Scan):
+    """With a user's `op`. Where its identity is a tuple, so are `x` and the result."""
+
+    groups = ("x", "out")
+    options = ("fold", "several", "axis", "reverse", "exclusive", "include_initial")
+
+    def checked(self, arguments: Arguments) -> Arguments:
+        return with_members(arguments)
+
+    def plan(self, job: Job, x: Any, out: Any, fold: Fold, several: bool, **manner: Any) -> Any:  # type: ignore[override]
+        results = _plan(job, fold, [*x], [*out], **manner)
+        return tuple(results) if several else results[0]
+
+
+class Recurrence(Scan):
+    roles: ClassVar = {
+        "b": Role.DATA,
+        "a": Role.BROADCAST,
+        "reset": Role.BROADCAST,
+        "initial": Role.PER_SEQUENCE,
+        "out": Role.OUT,
+    }
+    options = ("axis", "reverse", "weak_a", "weak_initial")
+
+    def checked(self, arguments: Arguments) -> Arguments:
+        if arguments["a"] is None:
+            raise TypeError("a: got None, expected an array or a number")
+        # A Python complex number travels as an array, but must not decide the precision.
+        arguments["weak_a"] = type(arguments["a"]) is complex
+        arguments["weak_initial"] = type(arguments["initial"]) is complex
+        return arguments
+
+    def plan(  # type: ignore[override]
+        self, job: Job, b: View, a: View, reset: View | None, initial: View | None, out: View | None,
+        axis: Any, reverse: bool, weak_a: bool, weak_initial: bool,
+    ) -> View:  # fmt: skip
+        b = _at_least_1d(b)
+        axis, inputs = scanned_axis(axis, len(b.shape)), [b, a.broadcast(b.shape, "a")]
+        typed = [b, None if weak_a else a, None if weak_initial else initial]
+        dtype = _recurrence_type([view for view in typed if view], weak_a or weak_initial)
+        if reset is not None:
+            if reset.dtype != BOOL:
+                raise TypeError(f"reset: got dtype {reset.dtype}, expected bool")
+            inputs.append(reset.broadcast(b.shape, "reset"))
+        job.in_place.update(view.slot for view in inputs)
+        if initial is not None:
+            outside = initial.broadcast(b.removed(axis).shape, "initial").inserted(
+                axis, b.shape[axis]
+            )
+            steps = positions(b.shape, [axis])
+            inputs += [outside, steps.flipped(axis) if reverse else steps]
+        result = job.result(b.shape, dtype, out, None, b)
+        guarded = dtype.kind in "iu" or not job.tries_unguarded("invalid")  # as 0 * inf is
+        affine = Affine(computed(dtype), reset is not None, initial is not None, guarded)
+        (job.stage.scan if job.stage else plan_scan)(
+            job, affine, bound(Affine.offset, affine), inputs, [result], axis, reverse
+        )
+        return result
+
+
+class ScanGradient(Operation):
+    """The gradient of `x` in a scan by `logaddexp` or `hypot`."""
+
+    roles: ClassVar = {"x": Role.DATA, "grad": Role.DATA}
+    options = ("op", "axis", "reverse")
+
+    def plan(self, job: Job, x: View, grad: View, op: Operator, axis: int, reverse: bool) -> View:
+        dtype, dx = computed(x.dtype), job.new(x.shape, x.dtype, like=x)
+        if job.skips(dx):
+            return dx
+        fold, kept = op.fold((dtype,), None), [job.scratch(x.shape, dtype, x)]
+        finish, pull = fold.finish, Pull(dtype, bound(share_of_length))
+        if (
+            op is monoids.LOGADDEXP
+        ):  # its rounded result would spoil the shares, so its state is kept
+            finish, pull = bound(unfinished), Pull(dtype, bound(share_of_log))
+            kept.append(job.scratch(x.shape, dtype, x))
+        plan_scan(job, fold.accumulator, finish, [x], kept, axis, reverse)
+        plan_scan(job, pull, bound(Pull.gradient, pull), [x, grad, *kept], [dx], axis, not reverse)
+        return dx
+
+
+SCAN, MONOID_SCAN = Scan("scan"), MonoidScan("scan.monoid")
+RECURRENCE, SCAN_GRADIENT = Recurrence("linear_recurrence"), ScanGradient("scan.gradient")
+
+
+def scanned_axis(axis: Any, rank: int) -> int:
+    """A 0-d array counts as one element along axis 0."""
+    rank = rank or 1
+    if axis is None and rank != 1:
+        raise ValueError(f"axis: got None, which needs 1-D input, but the input has {rank} axes")
+    if isinstance(axis, tuple):
+        raise TypeError(f"axis: got {axis}, expected one int")
+    return checked_axes(axis, rank)[0]
+
+
+def _at_least_1d(view: View) -> View:
+    return view if view.shape else view.inserted(0)
+
+
+def _value_and_index(arg_extreme: ArgExtreme, state: State) -> tuple[Any, ...]:
+    value, index = monoids.scalars((arg_extreme.dtype, arg_extreme.index), state)
+    return value, select(index == arg_extreme.identity[-1], -1, index)
+
+
+def _cast(dtypes: tuple[DType, ...], element: Element) -> Element:
+    return Element(tuple(map(cast, element.values, dtypes)), element.valid)
+
+
+def _finish(fold: Fold, state: State) -> tuple[Any, ...]:
+    return tuple(
+        cast(y, computed(d)) for y, d in zip(fold.finish(state), fold.results, strict=True)
+    )
+
+
+def _of_nothing(fold: Fold, anything: Value) -> tuple[Any, ...]:
+    return _finish(
+        fold, tuple(anything.scope.constant(p, p.dtype) for p in fold.accumulator.identity)
+    )
+
+
+def _plan(
+    job: Job, fold: Fold, inputs: list[View], outs: list[View | None],
+    axis: Any, reverse: bool, exclusive: bool, include_initial: bool,
+) -> list[View]:  # fmt: skip
+    if exclusive and include_initial:
+        raise ValueError(
+            "include_initial: given together with exclusive, expected only one of them"
+        )
+    inputs, axis = [*map(_at_least_1d, inputs)], scanned_axis(axis, len(inputs[0].shape))
+    x, length = inputs[0], inputs[0].shape[axis]
+    shape = (*x.shape[:axis], length + (1 if include_initial else 0), *x.shape[axis + 1 :])
+    results = targets = [
+        job.result(shape, d, out, None, x) for d, out in zip(fold.results, outs, strict=True)
+    ]
+    if include_initial:
+        edge, start = (length, 0) if reverse else (0, 1)
+        edges = [view.sliced(axis, edge, edge + 1) for view in results]
+        elementwise(job, bound(_of_nothing, fold), [number(0)], edges)
+        targets = [view.sliced(axis, start, start + length) for view in results]
+    job.in_place.update(view.slot for view in inputs if view.kind == "memory")
+    accumulator = (
+        Swapped(fold.accumulator)
+        if reverse and not fold.accumulator.commutative
+        else fold.accumulator
+    )
+    accumulator = Prepared(accumulator, bound(_cast, element_casts(fold, inputs)))
+    (job.stage.scan if job.stage else plan_scan)(
+        job, accumulator, bound(_finish, fold), inputs, targets, axis, reverse, exclusive
+    )
+    return results
+
+
+def _recurrence_type(views: list[View], is_complex: bool) -> DType:
+    """NumPy's promotion, in which Python numbers are weak; bfloat16 stays unless it meets more.
+
+    `is_complex` stands for a Python complex number among the arguments. Integers widen as in a sum.
+    """
+    strong = {view.dtype for view in views if not view.weak}
+    weak = [0.0 if view.dtype.kind == "f" else 0 for view in views if view.weak] + [0j] * is_complex
+    if len(strong) == 1 and computed(*strong).kind in "fc" and not is_complex:
+        return strong.pop()
+    return monoids.summed_type(np.result_type(*map(computed, strong), *weak))
