@@ -6,6 +6,7 @@ import struct
 from collections.abc import Callable
 
 from rowfold.codegen.arguments import Slot
+from rowfold.cpu import tuning
 from rowfold.cpu.kernels import bags, elementwise, normalize, reduce, scan
 from rowfold.cpu.runtime.compiler import kernel_address
 from rowfold.cpu.runtime.float_mode import EXCEPTION_FLAGS
@@ -18,14 +19,14 @@ _BYTES_HEADER = bytes.__basicsize__ - 1  # where the contents of a bytes object 
 
 
 class CpuBackend:
-    longest_fused_row = longest_summed_row = 1 << 18
+    longest_fused_row = longest_summed_row = tuning.LONGEST_CACHED_ROW
     sums_part_lines = True
     watches_range = bool(EXCEPTION_FLAGS)
 
-    is_long_run = staticmethod(reduce.is_long_run)
-    longest_lane_row = staticmethod(reduce.longest_lane_row)
-    chunk_length = staticmethod(reduce.chunk_length)
-    folded_rows = staticmethod(reduce.folded_rows)
+    is_long_run = staticmethod(tuning.is_long_run)
+    longest_lane_row = staticmethod(tuning.longest_lane_row)
+    chunk_length = staticmethod(tuning.chunk_length)
+    folded_rows = staticmethod(tuning.folded_rows)
     check_ids = staticmethod(elementwise.plan_id_check)
     check_offsets = staticmethod(bags.plan_offset_check)
     group_ids = staticmethod(bags.plan_grouping)
@@ -51,6 +52,7 @@ class CpuBackend:
         """Calls on the CPU have finished when they return."""
 
     def link(self, job: Job, runtime: Runtime) -> Callable[[list[int]], int]:
+        """Compile the job's kernels, and pack its steps in the layout that `scheduler.run` reads."""
         words: list[int] = []
         watched = sum(EXCEPTION_FLAGS[name] for name in job.watched)
         for (skeleton, pattern, values), tasks, threads, in_order in job.steps:
@@ -59,16 +61,16 @@ class CpuBackend:
             words += [v.index % job.slots if isinstance(v, Slot) else v.value for v in values]
         steps = struct.pack(f"{len(words) + 1}q", *words, 0)
         pool, slot_count = self._pool, job.slots
-        pack, enter, board = struct.Struct(f"{slot_count}q").pack, pool.run, pool.board
+        pack, enter, control = struct.Struct(f"{slot_count}q").pack, pool.run, pool.control
         shared = any(step.threads > 1 for step in job.steps)
-        borrows = int(shared and bool(runtime.openmp))
-        if borrows:
+        use_openmp = int(shared and bool(runtime.openmp))
+        if use_openmp:
             pool.borrow(runtime.openmp)
 
         def run(slots: list[int]) -> int:
             if shared and pool.threads != settings.threads:
                 pool.resize()
             call = pack(*slots) + steps
-            return enter(board, id(call) + _BYTES_HEADER, slot_count, borrows)
+            return enter(control, id(call) + _BYTES_HEADER, slot_count, use_openmp)
 
         return run

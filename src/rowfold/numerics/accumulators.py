@@ -1,4 +1,8 @@
-"""What a reduction keeps while it runs, and how two such states merge."""
+"""What a reduction or scan keeps while it runs, and how two such states merge.
+
+A state is a tuple of real scalars. A kernel turns a tile (a few elements in registers) into a state
+with `reduce_tile`, and merges states with `combine`, in whatever grouping suits the device.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +16,7 @@ from rowfold.support.dtypes import FLOAT32, FLOAT64, INT32, DType
 
 State = tuple[Value, ...]
 T = TypeVar("T")
+_CHAIN = 4  # fused multiply-adds in a row; a longer chain saves additions but waits on itself
 
 
 class Element(NamedTuple):
@@ -21,6 +26,7 @@ class Element(NamedTuple):
     valid: Value | None = None
 
     def keep(self, value: Scalar, otherwise: Scalar) -> Scalar:
+        """`value` where this element is valid."""
         return value if self.valid is None else select(self.valid, value, otherwise)
 
 
@@ -55,21 +61,23 @@ class Accumulator:
 
     @property
     def absorbs_small_terms(self) -> bool:
-        """Whether they are lost beside a large state, so that a scan must add in two levels."""
+        """Whether a large state rounds small terms away, so that a scan must add in two levels."""
         return False
 
     def lift(self, *values: Scalar) -> State:
+        """The state of one element."""
         raise NotImplementedError
 
     def combine(self, left: State, right: State) -> State:
+        """Merge two states. `left` holds the earlier elements."""
         raise NotImplementedError
 
     def combine_few(self, left: State, right: State) -> State:
-        """`combine` without the upkeep that bounds a state, which up to 64 states can do without."""
+        """`combine` without renormalizing the result, which is safe for up to 64 states."""
         return self.combine(left, right)
 
     def advance(self, prefix: State, element: Element) -> State:
-        """One step of a scan from the start of its line. Nothing is ever put before the result."""
+        """One step of a scan from the start of its sequence. Nothing is ever put before the result."""
         return self.combine_few(prefix, self.reduce_tile([element]))
 
     def reduce_tile(self, tile: Sequence[Element]) -> State:
@@ -118,7 +126,7 @@ class Merged(_Wrapper):
 
 @dataclass(frozen=True)
 class Swapped(_Wrapper):
-    """For a walk from the high indices to the low ones."""
+    """With the operands swapped, for a scan from the high indices to the low ones."""
 
     def reduce_tile(self, tile: Sequence[Element]) -> State:
         return self.inner.reduce_tile(tile[::-1])
@@ -233,7 +241,9 @@ def add_terms(terms: Sequence[tuple[Element, Any]], dtype: DType) -> Value:
     """The sum of one tile, which is too short to need more than int32 or its own float type."""
     first = terms[0][1]
     if isinstance(first, Product):
-        return total_of([_chain(terms[n : n + 4]) for n in range(0, len(terms), 4)]).astype(dtype)
+        return total_of(
+            [_chain(terms[n : n + _CHAIN]) for n in range(0, len(terms), _CHAIN)]
+        ).astype(dtype)
     working = (
         first.dtype if first.dtype.kind == "f" else INT32 if first.dtype.itemsize < 4 else dtype
     )

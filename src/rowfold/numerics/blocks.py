@@ -131,7 +131,14 @@ def block_format(
     def register(decode: Callable[[Block, Value], Value]) -> Format:
         words = planes.split() if planes else sorted(fields, key=lambda name: -fields[name])
         name = decode.__name__.upper()
-        FORMATS[name] = Format(name, id, values, fields, tuple(map(tuple, words)), decode)
+        FORMATS[name] = Format(
+            name=name,
+            id=id,
+            values=values,
+            fields=fields,
+            planes=tuple(map(tuple, words)),
+            decode=decode,
+        )
         return FORMATS[name]
 
     return register

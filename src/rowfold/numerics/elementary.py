@@ -146,16 +146,18 @@ def _split_log(x: Value, for_power: bool = False) -> tuple[Value, Value]:
     series = [2 / (2 * n + 3) for n in range(_by_precision(x, 5, 11))]
     cube, tail = s * square, fma(square, 2, 2) * s_tail
     head = fma(whole, _LN2_HEAD, 2 * s)
-    lost = fma(whole, _LN2_HEAD, -head) + 2 * s
+    correction = fma(whole, _LN2_HEAD, -head) + 2 * s
     if not for_power:
-        return head, fma(whole, _LN2_TAIL, fma(cube, _polynomial(square, series), tail) + lost)
+        return head, fma(
+            whole, _LN2_TAIL, fma(cube, _polynomial(square, series), tail) + correction
+        )
     # A large exponent magnifies the rounding of the cubic term, so that goes into the head too.
     weight = float(x.dtype.type(series[0]))
     higher = _polynomial(square, [float(Fraction(2, 3) - Fraction(weight)), *series[1:]])
     cube_tail = fma(s, fma(s, s, -square), fma(s, square, -cube))
     tail = fma(cube, higher, fma(cube_tail, weight, tail))
     total = fma(cube, weight, head)
-    return total, fma(whole, _LN2_TAIL, tail + (lost + fma(cube, weight, head - total)))
+    return total, fma(whole, _LN2_TAIL, tail + (correction + fma(cube, weight, head - total)))
 
 
 def _log_or_special(x: Value, ordinary: Value) -> Value:

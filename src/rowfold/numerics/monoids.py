@@ -51,8 +51,8 @@ class Fold(NamedTuple):
     elements: tuple[DType, ...]
     results: tuple[DType, ...]
     needs_elements: bool = False  # there is no result for an empty axis
-    batch_invariant: bool = False
-    unguarded: Fold | None = None  # a cheaper form, see `Job.tries_unguarded`
+    batch_invariant: bool = False  # a result's bits must not depend on how many results there are
+    unguarded: Fold | None = None  # a cheaper form, right unless it overflows or underflows
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Combined(Accumulator):
     @staticmethod
     def of(function: Function, identity: Sequence[Any], commutative: bool = True) -> Combined:
         dtypes, start = zip(*((part.dtype, part.tobytes()) for part in identity), strict=True)
-        return Combined(function, dtypes, start, commutative)
+        return Combined(function=function, dtypes=dtypes, start=start, in_any_order=commutative)
 
     @property
     def commutative(self) -> bool:
@@ -104,7 +104,12 @@ def simple(
     # Lanes of single bits are slow to move, so truth values are kept as bytes.
     state = UINT8 if dtype == BOOL else computed(dtype)
     accumulator = Combined.of(bound(_applied, bound(function)), [state.type(identity)], commutative)
-    return Fold(accumulator, bound(scalars, (state,)), (dtype,), (dtype,))
+    return Fold(
+        accumulator=accumulator,
+        finish=bound(scalars, (state,)),
+        elements=(dtype,),
+        results=(dtype,),
+    )
 
 
 def _parts(*values: Scalar) -> State:
@@ -116,7 +121,9 @@ def adding(dtype: DType) -> Fold:
         return simple(operator.or_, 0, dtype)
     state = computed(dtype)
     sums = Sums(bound(_parts), (real_part(state),) * (2 if dtype.kind == "c" else 1))
-    return Fold(sums, bound(scalars, (state,)), (dtype,), (dtype,))
+    return Fold(
+        accumulator=sums, finish=bound(scalars, (state,)), elements=(dtype,), results=(dtype,)
+    )
 
 
 def _multiplying(dtype: DType) -> Fold:
@@ -124,7 +131,13 @@ def _multiplying(dtype: DType) -> Fold:
     if dtype.kind in "biu":
         return plain
     product = ScaledProduct.of(computed(dtype))
-    return Fold(product, bound(ScaledProduct.value, product), (dtype,), (dtype,), unguarded=plain)
+    return Fold(
+        accumulator=product,
+        finish=bound(ScaledProduct.value, product),
+        elements=(dtype,),
+        results=(dtype,),
+        unguarded=plain,
+    )
 
 
 def bound_of(dtype: DType, largest: bool) -> Any:
@@ -208,7 +221,12 @@ def _logarithm(dtype: DType, state: State) -> tuple[Value]:
 
 def _log_sum_exp(dtype: DType) -> Fold:
     state = computed(dtype)
-    return Fold(OnlineLogSumExp(state, state), bound(_logarithm, state), (dtype,), (dtype,))
+    return Fold(
+        accumulator=OnlineLogSumExp(state, state),
+        finish=bound(_logarithm, state),
+        elements=(dtype,),
+        results=(dtype,),
+    )
 
 
 def _infinite(element: Element) -> Element:
@@ -224,7 +242,12 @@ def _hypot(dtype: DType) -> Fold:
     """Infinity wins over NaN, as in C."""
     squares = WholePowers(computed(dtype), computed(dtype))
     infinite = Prepared(simple(operator.or_, 0, BOOL).accumulator, bound(_infinite))
-    return Fold(Both(squares, infinite), bound(_length, squares), (dtype,), (dtype,))
+    return Fold(
+        accumulator=Both(squares, infinite),
+        finish=bound(_length, squares),
+        elements=(dtype,),
+        results=(dtype,),
+    )
 
 
 def summed_type(dtype: DType) -> DType:
@@ -281,7 +304,9 @@ def _users_fold(
         start.append(dtype.type(part))
     results = tuple(e if computed(e) == s else s for e, s in zip(elements, state, strict=True))
     accumulator = replace(Combined.of(formula, start, commutative), may_add=True)
-    return Fold(accumulator, bound(scalars, state), elements, results)
+    return Fold(
+        accumulator=accumulator, finish=bound(scalars, state), elements=elements, results=results
+    )
 
 
 class Operator(Monoid):

@@ -1,7 +1,8 @@
 """The norms, as formulas for the normalize skeleton.
 
-A row is measured as d = x * scale - shift, by plain sums. The first rescale is scale 1 and shift 0;
-only a row whose squares overflow, underflow or cancel is measured again, with a better one.
+A row is measured by plain sums of d = x * scale - shift and of its square. The first try has scale 1
+and shift 0. Only a row whose squares overflow, underflow or cancel is measured again, with a
+`Rescale` that avoids it. The sums give the row's `Factors`, which then map each element.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from rowfold.scalars.tracing import Formula, bound
 from rowfold.scalars.values import Scalar, Value, fma, primitive, select
 from rowfold.support.dtypes import FLOAT32, FLOAT64, DType
 
-MOST_TRIES = 5
+MOST_TRIES = 5  # at measuring one row
 
 
 class _Ranges(NamedTuple):
@@ -31,12 +32,14 @@ class _Ranges(NamedTuple):
 
 
 _RANGES = {
-    FLOAT32: _Ranges(2.0**-76, 2.0**90, 2.0**-45, 2.0**-20),
-    FLOAT64: _Ranges(2.0**-600, 2.0**600, 2.0**-460, 2.0**-400),
+    FLOAT32: _Ranges(shrink=2.0**-76, grow=2.0**90, tiny=2.0**-45, small=2.0**-20),
+    FLOAT64: _Ranges(shrink=2.0**-600, grow=2.0**600, tiny=2.0**-460, small=2.0**-400),
 }
 
 
 class Rescale(NamedTuple):
+    """A row is measured as x * scale - shift. None stands for the first try, which needs neither."""
+
     scale: Scalar = None
     shift: Scalar = None
 
@@ -53,11 +56,10 @@ class Factors(NamedTuple):
 
 @dataclass(frozen=True)
 class Norm:
-    centered: bool = False
+    centered: bool = False  # the mean is subtracted
     floored: bool = False  # eps is a floor under the length, not a term under the root
-    varying_width: bool = (
-        False  # rows grow with an image or a sequence, so one program meets many widths
-    )
+    # Rows grow with an image or a sequence, so one program meets many widths.
+    varying_width: bool = False
 
     def divisor(self, variance: Scalar, count: Value, eps: Value, scale: Scalar = 1) -> Value:
         """In units of 1 / scale. `eps` is float64, so that it survives being scaled."""
@@ -86,7 +88,7 @@ class Norm:
         if rescale.scale is None:
             gain = 1 / self.divisor(variance, count, eps)
             one, zero = (gain.scope.constant(number, gain.dtype) for number in (1, 0))
-            return Factors(one, zero, mean, gain, gain)
+            return Factors(scale=one, shift=zero, mean=mean, gain=gain, inverse=gain)
         divisor = self.divisor(variance, count, eps, rescale.scale)
         # Where eps alone decides, scaling it may have overflowed or underflowed.
         plain = select(rescale.scale > 1, divisor == math.inf, variance == 0) & (
@@ -97,7 +99,7 @@ class Norm:
         return Factors(*rescale, mean, gain, select(plain, unscaled, gain * rescale.scale))
 
     def improve(self, factors: Factors, squares: Value, variance: Value) -> Rescale:
-        """The next rescale for a row; the same one if it served."""
+        """The rescale for a row's next try; the same one if its sums were accurate."""
         ranges = _RANGES[squares.dtype]
         scale, shift = factors.scale, factors.shift
         overflows = (squares == math.inf) & (scale == 1)
@@ -127,9 +129,9 @@ class Norm:
 
 
 class Finalized(NamedTuple):
-    coefficients: tuple[Value, ...]
-    rescale: Rescale
-    again: Value
+    coefficients: tuple[Value, ...]  # the row's `Factors`, then any extra ones, for `apply`
+    rescale: Rescale  # for the next try
+    again: Value  # whether the row needs one
 
 
 @dataclass(frozen=True)
@@ -173,7 +175,7 @@ class Pass:
         raise NotImplementedError
 
     def sums(self, long: bool) -> Accumulator:
-        """Over elements made of the measured inputs followed by a rescale."""
+        """Over elements made of the measured inputs followed by a scale and a shift."""
         count = 1 + self.norm.centered + self.extra_sums
         sums = Sums(bound(Pass._terms, self), (self.dtype,) * count)
         return sums.for_long_runs() if long else sums
@@ -187,9 +189,11 @@ class Pass:
     def finalize(self, rescale: Rescale, sums: State, count: Value, eps: Value) -> Finalized:
         count = count.astype(self.dtype)
         squares, *rest = (total.astype(self.dtype) for total in sums)
-        share = 1 / count  # found while the row loads, whereas divisions would follow its sums
-        variance = squares * share
-        mean = rest.pop(0) * share if self.norm.centered else count.scope.constant(0, self.dtype)
+        reciprocal = 1 / count  # ready before the sums are, unlike a division of them
+        variance = squares * reciprocal
+        mean = (
+            rest.pop(0) * reciprocal if self.norm.centered else count.scope.constant(0, self.dtype)
+        )
         if self.norm.centered:
             variance = primitive("maximum", fma(-mean, mean, variance), 0)
         factors = self.norm.factors(rescale, mean, variance, count, eps)
@@ -197,7 +201,7 @@ class Pass:
         better = self.extra_rescale(better, factors, variance, tuple(rest))
         again = (better.scale != factors.scale) | (better.shift != factors.shift)
         extra = self.extra_coefficients(factors, tuple(rest), count, eps)
-        return Finalized((*factors, *extra), better, again)
+        return Finalized(coefficients=(*factors, *extra), rescale=better, again=again)
 
 
 def _weight(inputs: Iterator[Value], count: int, dtype: DType) -> Value | None:
@@ -245,7 +249,7 @@ class Backward(Pass):
     """
 
     weights: int
-    adds: bool
+    adds: bool  # the last input is added to dx
     columns: tuple[bool, bool] = (False, False)  # whether to sum dweight, dbias on the way
 
     @property

@@ -23,7 +23,7 @@ from rowfold.support.dtypes import FLOAT64, DType, real_part, signed
 _SAFE_FACTORS = 4  # roughly scaled numbers whose product stays normal, even if all were subnormal
 
 
-def _size(x: Scalar) -> Value:
+def _magnitude(x: Scalar) -> Value:
     return x.scope.call(largest_magnitude, *flatten([x])) if x.dtype.kind == "c" else x
 
 
@@ -36,11 +36,11 @@ def times_power_of_two(x: Scalar, exponent: Scalar) -> Scalar:
 
 def _roughly_scaled(x: Scalar) -> tuple[Scalar, Value]:
     """A mantissa from 1 to 16 (less for a subnormal) and an integer exponent, in three operations."""
-    size = _size(x)
-    info, bits = np.finfo(size.dtype), size.view(signed(size.dtype.itemsize))
+    magnitude = _magnitude(x)
+    info, bits = np.finfo(magnitude.dtype), magnitude.view(signed(magnitude.dtype.itemsize))
     # The complement of an exponent field nearly negates it. Ending in binary 10, it stays normal.
     inverse = ~bits & (2 * info.maxexp - 4) << info.nmant | 2 << info.nmant
-    return x * inverse.view(size.dtype), (info.maxexp - 1) - (inverse >> info.nmant)
+    return x * inverse.view(magnitude.dtype), (info.maxexp - 1) - (inverse >> info.nmant)
 
 
 @dataclass(frozen=True)
@@ -63,16 +63,17 @@ class ScaledProduct(Accumulator):
     def tuning_size(self) -> int:
         return len(self.identity) - 1
 
-    def members(self, state: State) -> tuple[Scalar, ...]:
+    def split(self, state: State) -> tuple[Scalar, ...]:
+        """The mantissa and the exponent."""
         return unflatten(state, (self.dtype, self.exponent))
 
     def value(self, state: State) -> tuple[Scalar]:
-        return (times_power_of_two(*self.members(state)),)
+        return (times_power_of_two(*self.split(state)),)
 
     def _normalized(self, x: Scalar, *exponents: Value) -> State:
-        size = _size(x)
-        mantissa = (x.scope.call(elementary.mantissa_of, part, size) for part in flatten([x]))
-        exponents = (x.scope.call(elementary.exponent_of, size), *exponents)
+        magnitude = _magnitude(x)
+        mantissa = (x.scope.call(elementary.mantissa_of, part, magnitude) for part in flatten([x]))
+        exponents = (x.scope.call(elementary.exponent_of, magnitude), *exponents)
         return *mantissa, total_of([exponent.astype(self.exponent) for exponent in exponents])
 
     def reduce_tile(self, tile: Sequence[Element]) -> State:
@@ -92,11 +93,11 @@ class ScaledProduct(Accumulator):
         return self._normalized(factors[0], *([total_of(exponents)] if exponents else []))
 
     def combine_few(self, left: State, right: State) -> State:
-        (a, i), (b, j) = self.members(left), self.members(right)
+        (a, i), (b, j) = self.split(left), self.split(right)
         return flatten([a * b, i + j])
 
     def combine(self, left: State, right: State) -> State:
-        return self._normalized(*self.members(self.combine_few(left, right)))
+        return self._normalized(*self.split(self.combine_few(left, right)))
 
     def advance(self, prefix: State, element: Element) -> State:
         """As a loop does: a product from the start is a result, and so needs no exponent."""

@@ -75,10 +75,12 @@ def _with_pivot(tile: Sequence[Element], part: int) -> list[Value]:
 
 @dataclass(frozen=True)
 class ScaledWelford(Accumulator):
-    """Count, exponent, mean as head plus tail, and the sum of squares about the mean.
+    """Welford's mean and variance, merged by Chan's formula.
 
-    The last three are in units of 2 ** exponent. The two-part mean keeps its digits where the
-    spread is tiny beside it. With `in_two_parts`, an element is a head and a tail too.
+    A state is the count, an exponent, the mean as head plus tail, and the sum of squares about the
+    mean. The last three are scaled by 2 ** -exponent, squared for the sum. The two-part mean keeps
+    its digits where the variance is tiny beside it. With `in_two_parts`, an element is a head and a
+    tail too.
     """
 
     dtype: DType
@@ -113,16 +115,16 @@ class ScaledWelford(Accumulator):
         head, tail = left[2] * a, left[3] * a
         head_gap, tail_gap = fma(right[2], b, -head), fma(right[3], b, -tail)
         moved = fma(head_gap, share, head)
-        lost = fma(head_gap, share, head - moved)
+        correction = fma(head_gap, share, head - moved)  # what rounding `moved` dropped
         gap = head_gap + tail_gap
         squares = fma(left[4] * a, a, fma(right[4] * b, b, gap * gap * (left[0] * share)))
-        return count, exponent, moved, fma(tail_gap, share, tail + lost), squares
+        return count, exponent, moved, fma(tail_gap, share, tail + correction), squares
 
 
 @dataclass(frozen=True)
 class _ScaledSum(Accumulator):
-    dtype: DType
-    total: DType
+    dtype: DType  # of the elements
+    total: DType  # of the sum
 
     @property
     def absorbs_small_terms(self) -> bool:
@@ -163,7 +165,7 @@ class WholePowers(_ScaledSum):
 
 
 @dataclass(frozen=True)
-class _BesideLargest(_ScaledSum):
+class _RelativeToMax(_ScaledSum):
     """The largest x, and the sum of each x's weight relative to it."""
 
     def weight(self, x: Value, largest: Value) -> Value:
@@ -190,7 +192,9 @@ class _BesideLargest(_ScaledSum):
 
 
 @dataclass(frozen=True)
-class OnlineLogSumExp(_BesideLargest):
+class OnlineLogSumExp(_RelativeToMax):
+    """The state of an online softmax: the largest x, and the sum of exp(x - largest)."""
+
     @property
     def identity(self) -> tuple[Any, ...]:
         return self.dtype.type(-math.inf), self.total.type(0)
@@ -200,8 +204,8 @@ class OnlineLogSumExp(_BesideLargest):
 
 
 @dataclass(frozen=True)
-class Powers(_BesideLargest):
-    """Of magnitudes, for any power above 1."""
+class Powers(_RelativeToMax):
+    """The largest magnitude, and the sum of (x / largest) ** power, for any power above 1."""
 
     power: float
 
@@ -210,6 +214,6 @@ class Powers(_BesideLargest):
         return self.dtype.type(0), self.total.type(0)
 
     def weight(self, x: Value, largest: Value) -> Value:
-        if self.power > 64:  # it would magnify the error of a device's shortcut
+        if self.power > 64:  # it would magnify the error of a device's approximate log
             return elementary.share_to_power(x, largest, self.power)
         return expand(elementary.share_to_power, x, largest, self.power)

@@ -29,8 +29,8 @@ class Affine(Accumulator):
     """
 
     dtype: DType
-    resets: bool
-    initial_at: bool
+    resets: bool  # elements have a reset flag
+    initial_at: bool  # elements end with the initial state and their position
     guarded: bool = True  # see `ScaledProduct`
 
     @property
@@ -58,7 +58,8 @@ class Affine(Accumulator):
     def offset(self, state: State) -> tuple[Scalar, ...]:
         return unflatten(state, [self.dtype])
 
-    def _members(self, state: State) -> tuple[Scalar, State, State]:
+    def _split(self, state: State) -> tuple[Scalar, State, State]:
+        """The offset, the slope's state and the reset flag."""
         start, stop = 1 + (self.dtype.kind == "c"), len(state) - self.resets
         return self.offset(state)[0], state[start:stop], state[stop:]
 
@@ -99,14 +100,14 @@ class Affine(Accumulator):
         return flatten([h, *slope, *(tree(operator.or_, column) for column in flags)])
 
     def advance(self, prefix: State, element: Element) -> State:
-        h, slope, flags = self._members(prefix)
+        h, slope, flags = self._split(prefix)
         return flatten([self._after(h, *self._step(element)), *slope, *flags])
 
     def _combined(self, left: State, right: State, multiply: Callable[..., State]) -> State:
-        (h, before, was_reset), (offset, slope, is_reset) = map(self._members, (left, right))
+        (h, before, was_reset), (offset, slope, is_reset) = map(self._split, (left, right))
         factor = slope[0]
         if self.dtype.kind in "fc":
-            factor, exponent = self.slopes.members(slope)
+            factor, exponent = self.slopes.split(slope)
             scaled = times_power_of_two(h, exponent)
             # The compiler sees that a few unguarded slopes have no exponent, and drops the scaling.
             h = scaled if self.guarded else choose(exponent == 0, h, scaled)
@@ -121,19 +122,21 @@ class Affine(Accumulator):
 
 
 def share_of_log(part: Scalar, whole: Scalar) -> Scalar:
+    """The slope of a logsumexp, `whole`, in one of its terms."""
     return select(part == -math.inf, 0, expand(elementary.decay, part - whole))
 
 
 def share_of_length(part: Scalar, whole: Scalar) -> Scalar:
+    """The slope of a Euclidean length, `whole`, in one of its terms."""
     return select(part == 0, 0, part / whole)
 
 
-_NO_SHARE = 2  # more than any real one
+_NO_SHARE = 2  # marks the identity, since a real share is at most 1
 
 
 @dataclass(frozen=True)
 class Pull(Accumulator):
-    """Walks back over a scan whose result j moves with x[i] by share(x[i], y[j]) / total[j].
+    """The gradient of a scan y, as a scan the other way: dy[j]/dx[i] = share(x[i], y[j]) / total[j].
 
     An element is x, the result's gradient, y, and the total unless it is 1. A state is the gradient
     that has reached the latest y, that y, and the share of its own x in it.

@@ -1,7 +1,8 @@
-"""Plans the combining of looked-up rows by segment.
+"""Plans an embedding bag: rows of a table are looked up by id, and each bag of them is reduced.
 
-One long bag must not hold up the rest. So earlier launches combine each aligned piece of 32, 1024
-and 32768 ids that lies inside one bag, and a bag takes the largest pieces that fit.
+One long bag must not hold up the rest. So earlier launches reduce each aligned piece of 32, 1024
+and 32768 ids that lies inside one bag, and store its state. Each size is a level, built from the one
+below. The last launch covers a bag with the largest pieces that fit, and single rows at its ends.
 """
 
 from __future__ import annotations
@@ -18,19 +19,20 @@ from rowfold.scalars.tracing import Bound, bound
 from rowfold.scalars.values import Value
 from rowfold.support.dtypes import BOOL
 
-BRANCHES, _MOST_LEVELS = 32, 3
-_WORTH_A_LEVEL = 4  # pieces
+BRANCHES = 32  # ids in a piece of the first level, and pieces in one of the next
+_MOST_LEVELS = 3
+_WORTH_A_LEVEL = 4  # a level costs a launch, so a bag must be able to hold this many of its pieces
 
 
 class Bags(NamedTuple):
     """Views in a plan and operands in a kernel. Bag n ends where bag n + 1 starts, or at `total`."""
 
-    offsets: Any
+    offsets: Any  # where each bag starts among the ids
     entries: Any  # of `offsets`
     number: Any  # of bags
-    total: Any
-    weights: Any
-    padding: Any
+    total: Any  # of ids
+    weights: Any  # a factor for each id's row, or None
+    padding: Any  # an id that counts for nothing, or None
     complete: bool  # ids outside every bag are bad ones
     levels: int = 0  # of pieces that are ready
     makes_pieces: bool = False  # this launch's bags are the pieces of the next level
@@ -53,7 +55,9 @@ def combine_bags(
     output: View,
 ) -> None:
     """`output` and `operands` are (bags, width). `finish` gets a state, a length, the operands."""
-    lookup = Lookup(ids, table.shape[0], tuple(view.strides[0] for view in table.views))
+    lookup = Lookup(
+        ids=ids, rows=table.shape[0], steps=tuple(view.strides[0] for view in table.views)
+    )
     pieces: list[list[View]] = []
 
     def launch(
@@ -67,10 +71,19 @@ def combine_bags(
         job.backend.combine_bags(
             job,
             BagReduction(
-                accumulator, finish, rows, table.decoding, lookup, bags, ready, operands, outputs
+                accumulator=accumulator,
+                finish=finish,
+                table=rows,
+                decoding=table.decoding,
+                lookup=lookup,
+                bags=bags,
+                pieces=ready,
+                operands=operands,
+                outputs=outputs,
             ),
         )
 
+    # Offsets in memory cannot be read while planning, so one bag may hold every id.
     longest = bags.total if bags.offsets.kind == "memory" else bags.offsets.strides[0]
     for size in (BRANCHES**level for level in range(1, _MOST_LEVELS + 1)):
         if longest >= _WORTH_A_LEVEL * size:

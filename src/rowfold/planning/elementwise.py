@@ -1,4 +1,9 @@
-"""Plans an element-wise pass, which may look rows up and decode them on the way."""
+"""Plans an elementwise pass, which may look rows up and decode them on the way.
+
+Axes are put in the output's memory order and merged where every array allows, so that one launch
+sees rows that are as long as possible. A lookup or a decoding keeps the order of the axes, and merges
+none across the edge of a table's row or of a block.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -36,7 +41,14 @@ def elementwise(
         lookup = lookup._replace(ids=views.pop())
     count = len(outputs)
     job.backend.elementwise(
-        job, Elementwise(formula, views[count:], views[:count], decoding, lookup)
+        job,
+        Elementwise(
+            formula=formula,
+            inputs=views[count:],
+            outputs=views[:count],
+            decoding=decoding,
+            lookup=lookup,
+        ),
     )
 
 
@@ -45,7 +57,7 @@ def unchanged(*values: Any) -> tuple[Any, ...]:
 
 
 def copy(job: Job, source: View, target: View) -> None:
-    elementwise(job, bound(unchanged), [source], [target])
+    elementwise(job, bound(unchanged), inputs=[source], outputs=[target])
 
 
 def clear(job: Job, target: View) -> None:

@@ -1,4 +1,15 @@
-"""Plans the gradients of a norm."""
+"""Plans the gradients of a norm.
+
+dx needs sums along each row, and the parameters' gradients need sums across rows. Where rows fit the
+fused kernel, it writes dx, and the parameters' sums come in one of three ways:
+
+- Where parameters are constant along a segment of a row (a channel of a group norm), the kernel
+  stores a sum for each segment, and a small reduction adds those up.
+- Where all rows share the parameters, the kernel keeps partial column sums, which are added up after.
+- Otherwise it stores each row's factors, and a reduction reads x and grad again.
+
+Other rows go in stages: reductions for all the sums, then an elementwise pass for dx.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,9 +24,9 @@ from rowfold.planning.normalize import (
     fuses,
     measure,
     per_row,
+    repeat_innermost,
     row_size,
     unstacked,
-    written_out,
 )
 from rowfold.planning.reduce import arrange, reduce, unfinished
 from rowfold.planning.views import Shape, View, number, outermost_first
@@ -24,7 +35,7 @@ from rowfold.scalars.tracing import Bound, bound
 from rowfold.scalars.values import Value
 from rowfold.support.dtypes import FLOAT64
 
-_WORTH_A_STAGE = 16  # elements that share a weight and a row
+_WORTH_A_STAGE = 16  # elements of a row that share a weight; fewer do not repay storing their sum
 
 
 def differentiate(
@@ -44,11 +55,22 @@ def differentiate(
     x, wanted = inputs[0], [view for view in parameters if view is not None]
     if job.skips(x):
         return
-    line = _line_axes(x, wanted, axes) if wanted else ()
-    sums_lines = line and (job.backend.sums_part_lines or row_size(x, line) == row_size(x, axes))
-    # Line sums that need a pass of their own can also stand in for the fused kernel's first one.
-    if not fuses(job, x, axes) or (known and line and not sums_lines):
-        _in_stages(job, formulas, eps, inputs, dx, parameters, axes, known)
+    segment = _segment_axes(x, wanted, axes) if wanted else ()
+    sums_segments = segment and (
+        job.backend.sums_part_lines or row_size(x, segment) == row_size(x, axes)
+    )
+    # Segment sums that need a pass of their own can also stand in for the fused kernel's first one.
+    if not fuses(job, x, axes) or (known and segment and not sums_segments):
+        _in_stages(
+            job,
+            formulas,
+            eps=eps,
+            inputs=inputs,
+            dx=dx,
+            parameters=parameters,
+            axes=axes,
+            known=known,
+        )
         return
     shared = all(set(range(len(x.shape))) <= {*axes, *_repeated(view)} for view in wanted)
     summing = replace(formulas, columns=tuple(view is not None for view in parameters))  # type: ignore[arg-type]
@@ -56,54 +78,72 @@ def differentiate(
     def fused(formulas: Backward, others: Sequence[View]) -> tuple[Normalization, list[View]]:
         views, kept = arrange([*inputs, dx, *(view.broadcast(x.shape) for view in others)], axes)
         target, *rest = views[len(inputs) :]
-        return Normalization(formulas, eps, views[: len(inputs)], [target], (), kept), rest
+        return Normalization(
+            formulas=formulas,
+            eps=eps,
+            inputs=views[: len(inputs)],
+            outputs=[target],
+            factors=(),
+            kept=kept,
+        ), rest
 
-    if sums_lines:
-        sums = [job.scratch(_once(x, line).shape, FLOAT64, x) for _ in wanted]
+    if sums_segments:
+        sums = [job.scratch(_once(x, segment).shape, FLOAT64, x) for _ in wanted]
         work, arranged = fused(summing, sums)
         job.backend.normalize(job, work._replace(line_sums=arranged))
-        _parameter_sums(job, formulas, bound(unchanged), sums, [_once(v, line) for v in wanted])
+        _parameter_sums(
+            job,
+            formulas,
+            terms=bound(unchanged),
+            sources=sums,
+            parameters=[_once(v, segment) for v in wanted],
+        )
     elif not wanted or (shared and row_size(x, axes) <= job.backend.longest_summed_row):
         work, targets = fused(summing, wanted)
         parts = job.backend.normalize(job, work)
         targets = [view.with_axes(0, work.kept, parts[0].shape[:1], (0,)) for view in targets]
-        _parameter_sums(job, formulas, bound(unchanged), parts, targets)
+        _parameter_sums(job, formulas, terms=bound(unchanged), sources=parts, parameters=targets)
     else:
-        factors = per_row(job, formulas, x, axes, len(Factors._fields))
+        factors = per_row(job, formulas, x, axes=axes, count=len(Factors._fields))
         work, arranged = fused(formulas, factors)
         job.backend.normalize(job, work._replace(factors=arranged))
         sources = [*inputs[:2], *(view.broadcast(x.shape) for view in factors)]
         terms = bound(_parameter_terms, formulas)
-        if line:  # along it the factors stay the same, and so are read once
-            terms, sources = bound(unchanged), _line_sums(job, formulas, sources, line)
-            parameters = [view and _once(view, line) for view in parameters]
-        _parameter_sums(job, formulas, terms, sources, parameters)
+        if segment:  # along it the factors stay the same, and so are read once
+            terms, sources = bound(unchanged), _segment_sums(job, formulas, sources, segment)
+            parameters = [view and _once(view, segment) for view in parameters]
+        _parameter_sums(job, formulas, terms=terms, sources=sources, parameters=parameters)
 
 
-def _line_sums(job: Job, formulas: Backward, sources: Sequence[View], line: Shape) -> list[View]:
-    """The terms of both parameters' gradients, summed over `line`."""
-    sums = per_row(job, formulas, sources[0], line, 2)
-    accumulator, finish = _adding(bound(_line_terms, formulas), formulas, 2), bound(_line, formulas)
+def _segment_sums(
+    job: Job, formulas: Backward, sources: Sequence[View], segment: Shape
+) -> list[View]:
+    """The terms of both parameters' gradients, summed over `segment`."""
+    sums = per_row(job, formulas, sources[0], axes=segment, count=2)
+    accumulator, finish = (
+        _adding(bound(_segment_terms, formulas), formulas, 2),
+        bound(_finish_segment, formulas),
+    )
     x, grad, scale, shift, mean, gain, _ = sources
-    late = [_once(view, line) for view in (mean, gain)]  # the mean waits, to spare registers
+    late = [_once(view, segment) for view in (mean, gain)]  # the mean waits, to spare registers
     reduce(
         job,
         accumulator,
-        [x, grad, scale, shift, gain],
-        line,
-        finish,
-        late,
-        sums,
+        inputs=[x, grad, scale, shift, gain],
+        axes=segment,
+        finish=finish,
+        operands=late,
+        outputs=sums,
         batch_invariant=True,
     )
     return sums
 
 
-def _line_axes(x: View, parameters: Sequence[View], axes: Shape) -> Shape:
+def _segment_axes(x: View, parameters: Sequence[View], axes: Shape) -> Shape:
     """The innermost of `axes`, if all parameters stay the same along enough of them."""
     inward = outermost_first(x, (axis for axis in axes if x.shape[axis] > 1))[::-1]
-    line = tuple(takewhile(lambda a: all(a in _repeated(view) for view in parameters), inward))
-    return line if row_size(x, line) >= _WORTH_A_STAGE else ()
+    segment = tuple(takewhile(lambda a: all(a in _repeated(view) for view in parameters), inward))
+    return segment if row_size(x, segment) >= _WORTH_A_STAGE else ()
 
 
 def _in_stages(
@@ -116,37 +156,41 @@ def _in_stages(
     axes: Shape,
     known: View | None,
 ) -> None:
+    """Without the fused kernel: factors, row sums, parameter sums, then dx."""
     x, weights = inputs[0], inputs[2 : formulas.measured]
-    factors = unstacked(known) if known else measure(job, formulas, eps, inputs, axes)
+    factors = (
+        unstacked(known) if known else measure(job, formulas, eps=eps, inputs=inputs, axes=axes)
+    )
     terms = bound(_parameter_terms, formulas)
-    spread = written_out(job, factors, x)
-    sources = [*inputs[:2], *(view.broadcast(x.shape) for view in spread)]
+    repeated = repeat_innermost(job, factors, x)
+    sources = [*inputs[:2], *(view.broadcast(x.shape) for view in repeated)]
     varying = [*weights, *(view for view in parameters if view is not None)]
     inner = tuple(axis for axis in axes if all(axis in _repeated(view) for view in varying))
     if row_size(x, inner) >= _WORTH_A_STAGE:
         # All further sums can be made from these few, without reading x and grad again.
-        terms, sources = bound(unchanged), _line_sums(job, formulas, sources, inner)
+        terms, sources = bound(unchanged), _segment_sums(job, formulas, sources, inner)
         weights = [_once(view, inner) for view in weights]
         parameters = [view and _once(view, inner) for view in parameters]
-    corrections = per_row(job, formulas, x, axes, formulas.extra_sums)
+    corrections = per_row(job, formulas, x, axes=axes, count=formulas.extra_sums)
     accumulator = _adding(bound(_weighted, formulas, terms, len(sources)), formulas, 2)
     extras = [number(row_size(x, axes)), eps, *factors]
     finish = bound(_corrections, formulas)
     reduce(
         job,
         accumulator,
-        [*sources, *weights],
-        axes,
-        finish,
-        extras,
-        corrections,
+        inputs=[*sources, *weights],
+        axes=axes,
+        finish=finish,
+        operands=extras,
+        outputs=corrections,
         batch_invariant=True,
     )
-    _parameter_sums(job, formulas, terms, sources, parameters)
-    apply(job, formulas, [*spread, *corrections], inputs, [dx])
+    _parameter_sums(job, formulas, terms=terms, sources=sources, parameters=parameters)
+    apply(job, formulas, coefficients=[*repeated, *corrections], inputs=inputs, outputs=[dx])
 
 
 def _repeated(view: View) -> Shape:
+    """The axes along which a view is broadcast."""
     return tuple(a for a, size in enumerate(view.shape) if size == 1 or view.strides[a] == 0)
 
 
@@ -175,7 +219,11 @@ def _parameter_sums(
             passes.setdefault(_repeated(view), {})[which] = view
     for targets in passes.values():
         _sum_into(
-            job, bound(_picked, terms, tuple(targets)), sources, list(targets.values()), formulas
+            job,
+            terms=bound(_picked, terms, tuple(targets)),
+            sources=sources,
+            targets=list(targets.values()),
+            formulas=formulas,
         )
 
 
@@ -186,11 +234,11 @@ def _sum_into(
     reduce(
         job,
         accumulator,
-        sources,
-        _repeated(targets[0]),
-        bound(unfinished),
-        (),
-        list(map(_once, targets)),
+        inputs=sources,
+        axes=_repeated(targets[0]),
+        finish=bound(unfinished),
+        operands=(),
+        outputs=list(map(_once, targets)),
     )
 
 
@@ -198,14 +246,14 @@ def _parameter_terms(formulas: Backward, x: Value, grad: Value, *factors: Value)
     return formulas.parameter_terms(Factors(*factors), x, grad)
 
 
-def _line_terms(
+def _segment_terms(
     formulas: Backward, x: Value, grad: Value, scale: Value, shift: Value, gain: Value
 ) -> tuple[Product, Value]:
     x, grad = x.astype(formulas.dtype), grad.astype(formulas.dtype)
     return Product(grad, formulas.norm.deviation(x, scale, shift) * gain), grad
 
 
-def _line(formulas: Backward, sums: State, mean: Value, gain: Value) -> State:
+def _finish_segment(formulas: Backward, sums: State, mean: Value, gain: Value) -> State:
     weighted, total = (value.astype(formulas.dtype) for value in sums)
     return formulas.norm.centered_sum(weighted, total, mean * gain), total
 

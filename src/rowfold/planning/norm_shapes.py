@@ -1,4 +1,8 @@
-"""Brings the shapes of group norms and of repeating weights to plain broadcasting over some axes."""
+"""Brings the shapes of group norms and of repeating weights to plain broadcasting over some axes.
+
+Both split an axis in two: channels into groups, or a row into repeats of its weight. That changes
+only views, unless two parameters repeat with different periods.
+"""
 
 import math
 import operator

@@ -1,4 +1,9 @@
-"""Plans a norm: one fused kernel where a row stays in cache, otherwise a reduction and a map."""
+"""Plans a norm: one fused kernel where a row stays in cache, otherwise a reduction and a map.
+
+A row is the elements that are normalized together. To measure it is to find its `Factors`: its mean
+and scale. The fused kernel measures a row and maps it with one read from memory. The other way reads
+x twice: a reduction stores every row's factors, and an elementwise pass applies them.
+"""
 
 import math
 from collections.abc import Sequence
@@ -13,14 +18,15 @@ from rowfold.planning.work import Normalization
 from rowfold.scalars.tracing import bound
 from rowfold.scalars.values import Value
 
-STACK_SIZE = 16
-_SPARSE = 16  # elements for each coefficient, at the least
+STACK_SIZE = 16  # separate arrays that one launch takes
+_SCATTERED_RUNS = 16  # a row in this many short runs is read better by a reduction
+_SPARSE = 16  # elements of x for each repeated coefficient, at the least, so that copies stay cheap
 
 
 def fuses(job: Job, x: View, axes: Shape) -> bool:
-    """Decided by the layout of a row and never by the number of rows, so that bits repeat."""
+    """Whether one kernel does it. Decided by a row's layout alone, so that bits repeat in any batch."""
     (lead,), kept = arrange([x], axes)
-    scattered = has_short_runs(lead, kept) and math.prod(lead.shape[kept:-1]) >= 16
+    scattered = has_short_runs(lead, kept) and math.prod(lead.shape[kept:-1]) >= _SCATTERED_RUNS
     if abs(lead.strides[-1]) > LONGEST_LANE_STEP:
         return row_size(x, axes) <= job.backend.longest_fused_column(x.dtype.itemsize)
     return not scattered and row_size(x, axes) <= job.backend.longest_fused_row
@@ -49,11 +55,24 @@ def normalize(
         )
         views, kept = arrange([*inputs, *outputs, *factors], axes)
         count, end = len(inputs), len(inputs) + len(outputs)
-        work = Normalization(formulas, eps, views[:count], views[count:end], views[end:], kept)
+        work = Normalization(
+            formulas=formulas,
+            eps=eps,
+            inputs=views[:count],
+            outputs=views[count:end],
+            factors=views[end:],
+            kept=kept,
+        )
         job.backend.normalize(job, work)
     else:
         apply(
-            job, formulas, measure(job, formulas, eps, inputs, axes, kept_factors), inputs, outputs
+            job,
+            formulas,
+            coefficients=measure(
+                job, formulas, eps=eps, inputs=inputs, axes=axes, into=kept_factors
+            ),
+            inputs=inputs,
+            outputs=outputs,
         )
 
 
@@ -62,7 +81,7 @@ def normalize_stack(job: Job, formulas: Pass, eps: View, xs: Sequence[View], out
     axes = (len(xs[0].shape) - 1,)
     if output.size == 0 or not fuses(job, xs[0], axes):
         for x, target in zip(xs, unstacked(output), strict=True):
-            normalize(job, formulas, eps, [x], [target], axes)
+            normalize(job, formulas, eps=eps, inputs=[x], outputs=[target], axes=axes)
         return
     (x, one), kept = arrange([xs[0], output.removed(0)], axes)
     for start in range(0, len(xs), STACK_SIZE):
@@ -72,7 +91,13 @@ def normalize_stack(job: Job, formulas: Pass, eps: View, xs: Sequence[View], out
         )
         stack = (*slots, *slots[:1] * (STACK_SIZE - len(slots)))
         work = Normalization(
-            formulas, eps, [x.inserted(0, len(slots))], [target], (), kept + 1, stack
+            formulas=formulas,
+            eps=eps,
+            inputs=[x.inserted(0, len(slots))],
+            outputs=[target],
+            factors=(),
+            kept=kept + 1,
+            stack=stack,
         )
         job.backend.normalize(job, work)
 
@@ -83,15 +108,15 @@ def per_row(job: Job, formulas: Pass, x: View, axes: Shape, count: int) -> list[
     return [job.scratch(shape, formulas.dtype, x) for _ in range(count)]
 
 
-def new_factors(job: Job, formulas: Pass, x: View, axes: Shape, in_lines: bool) -> View | None:
+def new_factors(job: Job, formulas: Pass, x: View, axes: Shape, in_segments: bool) -> View | None:
     """A result to keep the `Factors` in, where measuring again would cost a pass over memory.
 
-    `in_lines` says that the parameters stay the same along stretches of a row.
+    `in_segments` says that the parameters are constant along segments of a row, as in a group norm.
     """
     if job.skips(x):
         return None
     if fuses(job, x, axes) and not (
-        in_lines and row_size(x, axes) > job.backend.longest_summed_row
+        in_segments and row_size(x, axes) > job.backend.longest_summed_row
     ):
         return None
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
@@ -100,6 +125,7 @@ def new_factors(job: Job, formulas: Pass, x: View, axes: Shape, in_lines: bool) 
 
 
 def unstacked(view: View) -> list[View]:
+    """One view for each index of the first axis."""
     return [view.sliced(0, n, n + 1).removed(0) for n in range(view.shape[0])]
 
 
@@ -113,25 +139,30 @@ def measure(
 ) -> list[View]:
     """The `Factors` of every row."""
     factors = (
-        unstacked(into) if into else per_row(job, formulas, inputs[0], axes, len(Factors._fields))
+        unstacked(into)
+        if into
+        else per_row(job, formulas, inputs[0], axes=axes, count=len(Factors._fields))
     )
     accumulator = Prepared(formulas.norm.accumulator(formulas.dtype), bound(_subject, formulas))
     extras, finish = [number(row_size(inputs[0], axes)), eps], bound(_factors, formulas)
     reduce(
         job,
         accumulator,
-        inputs[: formulas.measured],
-        axes,
-        finish,
-        extras,
-        factors,
+        inputs=inputs[: formulas.measured],
+        axes=axes,
+        finish=finish,
+        operands=extras,
+        outputs=factors,
         batch_invariant=True,
     )
     return factors
 
 
-def written_out(job: Job, per_row: Sequence[View], x: View) -> list[View]:
-    """Repeated along a short innermost axis of x, so that it merges with the next into long runs."""
+def repeat_innermost(job: Job, per_row: Sequence[View], x: View) -> list[View]:
+    """Per-row values, copied out along a short innermost axis of x.
+
+    That axis then merges with the next into long runs, which a broadcast along it would prevent.
+    """
     *outer, inner = outermost_first(x, (a for a, size in enumerate(x.shape) if size > 1)) or [0]
     size = x.shape[inner]
     sources = [
@@ -142,7 +173,7 @@ def written_out(job: Job, per_row: Sequence[View], x: View) -> list[View]:
     ]
     copies = {v: job.scratch(v.sliced(inner, 0, size).shape, v.dtype, x) for v in sources}
     if copies:
-        elementwise(job, bound(unchanged), list(copies), list(copies.values()))
+        elementwise(job, bound(unchanged), inputs=list(copies), outputs=list(copies.values()))
     return [copies.get(view, view) for view in per_row]
 
 
@@ -153,8 +184,13 @@ def apply(
     inputs: Sequence[View],
     outputs: Sequence[View],
 ) -> None:
-    coefficients = written_out(job, coefficients, inputs[0])
-    elementwise(job, bound(_applied, formulas, len(inputs)), [*inputs, *coefficients], outputs)
+    coefficients = repeat_innermost(job, coefficients, inputs[0])
+    elementwise(
+        job,
+        bound(_applied, formulas, len(inputs)),
+        inputs=[*inputs, *coefficients],
+        outputs=outputs,
+    )
 
 
 def _factors(formulas: Pass, state: State, count: Value, eps: Value) -> Factors:

@@ -1,4 +1,13 @@
-"""Plans a reduction: which way the lanes run, and in how many stages states are merged."""
+"""Plans a reduction: which way the lanes run, and in how many stages states are merged.
+
+Axes are sorted into kept and reduced ones, and merged. Lanes (of a vector, or a GPU's threads) then
+run along rows, or "by columns" with a result each, whichever reads memory more nearly in order.
+
+Where one kernel would read badly or have too few tasks, a first stage stores partial states in
+scratch memory, and a second reduction merges them and finishes. The first stage may leave an axis
+unreduced, read many narrow rows as one wide row, or cut a long axis into chunks. Later stages are
+planned by the same rules. The lead is the first input, whose layout decides all this.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,10 +18,15 @@ from rowfold.planning.views import Shape, View, ceil_div, outermost_first, posit
 from rowfold.planning.work import ChunkTail, Reduction
 from rowfold.scalars.tracing import Bound, bound
 
-LONGEST_LANE_STEP = 4
+LONGEST_LANE_STEP = 4  # elements; a row with a longer stride is treated as a column
 SHORT_RUN = 128  # elements; a shorter stretch of memory wastes part of each vector or sector
 _SCRATCH_SHARE = 100  # partial states take at most one part in this many of the input
-_SMALL_BYTES = 1 << 22
+_SMALL_BYTES = 1 << 22  # up to this much input, partial states may exceed that share
+_LEAST_STAGE_COUNT = 16  # elements in each partial state, below which no stage pays
+_DEFERRED_SHARE = (
+    0.55  # of the usual least count: short runs read so badly that a stage pays sooner
+)
+_COLUMN_GRAIN, _ROW_GRAIN = 32, 256  # chunks are multiples of these, to hold whole tiles
 
 
 def reduce(
@@ -41,22 +55,30 @@ def reduce(
     first_output = len(inputs) + len(operands)
     if by_columns is None:
         lane_row = job.backend.longest_lane_row(accumulator.tuning_size, views[0])
-        by_columns = _by_columns(lane_row, views[0], kept, batch_invariant)
+        by_columns = _by_columns(
+            lane_row=lane_row, lead=views[0], kept=kept, batch_invariant=batch_invariant
+        )
     work = Reduction(
-        accumulator, finish, views[: len(inputs)], views[len(inputs) : first_output],
-        views[first_output:], kept, by_columns, batch_invariant,
-    )  # fmt: skip
+        accumulator=accumulator,
+        finish=finish,
+        inputs=views[: len(inputs)],
+        operands=views[len(inputs) : first_output],
+        outputs=views[first_output:],
+        kept=kept,
+        by_columns=by_columns,
+        batch_invariant=batch_invariant,
+    )
     if job.backend.is_long_run(work.count, work.by_columns or has_short_runs(views[0], kept)):
         work = work._replace(accumulator=accumulator.for_long_runs())
     if _defers_last_axis(work):
         _in_two_stages(job, work, work.inputs, tuple(range(kept, len(work.shape) - 1)))
-    elif _results_part_columns(work):
+    elif _outputs_split_columns(work):
         _in_two_stages(job, work, work.inputs, tuple(range(kept, len(work.shape))))
     elif len(work.shape) > kept + 1 and job.backend.realigns(work):
         _in_two_stages(job, work, work.inputs, (len(work.shape) - 1,))
     elif fold := _folded_rows(job, work):
         _with_rows_folded(job, work, fold)
-    elif work.count >= 2 * (chunk := max(job.backend.chunk_length(work), _least_run(work))):
+    elif work.count >= 2 * (chunk := max(job.backend.chunk_length(work), _least_per_state(work))):
         _in_chunks(job, work, chunk)
     else:
         job.backend.reduce(job, work)
@@ -88,6 +110,7 @@ def has_short_runs(lead: View, kept: int) -> bool:
 
 
 def _by_columns(lane_row: int, lead: View, kept: int, batch_invariant: bool) -> bool:
+    """Whether each lane takes a whole result. Rows up to `lane_row` long are too short to share."""
     across, along = abs(lead.strides[kept - 1]), abs(lead.strides[-1])
     count = math.prod(lead.shape[kept:])
     if batch_invariant:
@@ -98,20 +121,24 @@ def _by_columns(lane_row: int, lead: View, kept: int, batch_invariant: bool) -> 
     return across != 0 and (across < along or along == 0)
 
 
-def _least_run(work: Reduction) -> int:
+def _least_per_state(work: Reduction) -> int:
+    """The fewest elements for each partial state that keep scratch memory within its share."""
     state_bytes = sum(part.itemsize for part in work.accumulator.identity)
     return _SCRATCH_SHARE * state_bytes // work.inputs[0].dtype.itemsize
 
 
 def _defers_last_axis(work: Reduction) -> bool:
+    """Whether to keep a short last axis through a first stage, so that lanes read across its runs."""
     lead = work.inputs[0]
     if not (work.accumulator.commutative and has_short_runs(lead, work.kept)):
         return False
-    return work.count // work.shape[-1] >= max(16, 0.55 * _least_outer_count(work))
+    return work.count // work.shape[-1] >= max(
+        _LEAST_STAGE_COUNT, _DEFERRED_SHARE * _least_outer_count(work)
+    )
 
 
-def _results_part_columns(work: Reduction) -> bool:
-    """Whether a few columns would be many, if only the results lay in the order of the inputs."""
+def _outputs_split_columns(work: Reduction) -> bool:
+    """Whether a few columns would be many, if only the outputs lay in the order of the inputs."""
     if work.batch_invariant or not work.by_columns or work.shape[work.kept - 1] >= SHORT_RUN:
         return False
     merged, (kept,) = regroup(work.inputs, range(work.kept))
@@ -123,13 +150,14 @@ def _least_outer_count(work: Reduction) -> int:
     """How many elements a first stage must combine into each state."""
     lead = work.inputs[0]
     return (
-        16
+        _LEAST_STAGE_COUNT
         if work.batch_invariant or lead.size * lead.dtype.itemsize <= _SMALL_BYTES
-        else _least_run(work)
+        else _least_per_state(work)
     )
 
 
 def _folded_rows(job: Job, work: Reduction) -> int:
+    """How many contiguous narrow rows to read as one wide row; 0 for none."""
     if work.batch_invariant or not (work.by_columns and work.accumulator.commutative):
         return 0
     width, across = work.shape[work.kept - 1], work.kept - 1
@@ -140,12 +168,14 @@ def _folded_rows(job: Job, work: Reduction) -> int:
 
 
 def unfinished(state: State) -> State:
+    """The `finish` of a stage that stores its state as it is."""
     return state
 
 
 def _partial_states(
     job: Job, work: Reduction, like: View, axes: Sequence[int], ordered: bool = True
 ) -> list[View]:
+    """Scratch memory for states, with size 1 on `axes`; if `ordered`, laid out as `like`."""
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(like.shape))
     return [
         job.scratch(shape, part.dtype, like if ordered else None)
@@ -170,20 +200,28 @@ def _merge(
     reduce(
         job,
         accumulator,
-        states,
-        axes,
-        work.finish,
-        operands,
-        outputs,
-        work.batch_invariant,
-        by_columns,
+        inputs=states,
+        axes=axes,
+        finish=work.finish,
+        operands=operands,
+        outputs=outputs,
+        batch_invariant=work.batch_invariant,
+        by_columns=by_columns,
     )
 
 
 def _in_two_stages(job: Job, work: Reduction, inputs: Sequence[View], first: Shape) -> None:
+    """Reduce the axes in `first`, then the rest."""
     states = _partial_states(job, work, inputs[0], first)
     reduce(
-        job, work.accumulator, inputs, first, bound(unfinished), (), states, work.batch_invariant
+        job,
+        work.accumulator,
+        inputs=inputs,
+        axes=first,
+        finish=bound(unfinished),
+        operands=(),
+        outputs=states,
+        batch_invariant=work.batch_invariant,
     )
     _merge(job, work, states)
 
@@ -199,7 +237,15 @@ def _with_rows_folded(job: Job, work: Reduction, fold: int) -> None:
     states = _partial_states(job, work, body[0].sliced(last + 1, 0, parts[-1][2]), axes)
     for inputs, start, stop in parts:
         targets = [view.sliced(last + 1, start, stop) for view in states]
-        reduce(job, work.accumulator, inputs, axes, bound(unfinished), (), targets)
+        reduce(
+            job,
+            work.accumulator,
+            inputs=inputs,
+            axes=axes,
+            finish=bound(unfinished),
+            operands=(),
+            outputs=targets,
+        )
     _merge(job, work, states)
 
 
@@ -210,7 +256,7 @@ def _in_chunks(job: Job, work: Reduction, length: int) -> None:
         axis, inner = axis - 1, inner * work.shape[axis]
     pieces = max(1, work.shape[axis] * inner // length)
     # Equal chunks, of whole vectors where they run along memory.
-    grain = 1 if inner > 1 else 32 if work.by_columns else 256
+    grain = 1 if inner > 1 else _COLUMN_GRAIN if work.by_columns else _ROW_GRAIN
     chunk = ceil_div(work.shape[axis], pieces * grain) * grain
     start = positions(work.shape, (axis,)).split(axis, chunk)
     inputs = [view.split(axis, chunk) for view in work.inputs]
@@ -224,8 +270,12 @@ def _in_chunks(job: Job, work: Reduction, length: int) -> None:
     views, counts = regroup(views, *kept, reduced[:1], *([reduced[1:]] if inner > 1 else []))
     count = sum(counts[: len(kept)])
     stage = work._replace(
-        finish=bound(unfinished), inputs=views[: len(inputs)], operands=(),
-        outputs=views[len(inputs) : -1], kept=count, chunk_tail=ChunkTail(views[-1], work.shape[axis]),
-    )  # fmt: skip
+        finish=bound(unfinished),
+        inputs=views[: len(inputs)],
+        operands=(),
+        outputs=views[len(inputs) : -1],
+        kept=count,
+        chunk_tail=ChunkTail(start=views[-1], end=work.shape[axis]),
+    )
     job.backend.reduce(job, stage)
     _merge(job, work, states, work.by_columns if work.batch_invariant else None)

@@ -1,4 +1,8 @@
-"""Plans a scan: the scanned axis goes last and runs forward."""
+"""Plans a scan as one kernel, with the scanned axis last and the others merged where they can be.
+
+A backward scan is a forward one over flipped views. Lanes run along the scanned axis or across it,
+whichever has the smaller stride. Cutting a long axis is left to the back end.
+"""
 
 from collections.abc import Sequence
 
@@ -34,5 +38,13 @@ def scan(
     across, along = map(abs, views[count].strides[-2:])
     by_columns = across != 0 and (across < along or along == 0)
     job.backend.scan(
-        job, Scan(accumulator, finish, views[count:], views[:count], exclusive, by_columns)
+        job,
+        Scan(
+            accumulator=accumulator,
+            finish=finish,
+            inputs=views[count:],
+            outputs=views[:count],
+            exclusive=exclusive,
+            by_columns=by_columns,
+        ),
     )

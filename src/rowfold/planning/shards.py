@@ -1,4 +1,8 @@
-"""A reduction or scan whose axis is spread over ranks, planned as two jobs on each rank.
+"""A reduction or scan whose axis is sharded over ranks, planned as two jobs on each rank.
+
+The first job reduces this rank's shard to a state, and the caller gathers the states of all ranks.
+In the second, a reduction merges them and finishes. A scan merges those of the earlier ranks into a
+carry, and scans its own shard on from there.
 
 The function's own planner runs on views of the whole size, so counts and indices come out right.
 Only here, just before any kernel, are they cut down to the part that this rank holds.
@@ -23,11 +27,11 @@ from rowfold.scalars.values import Value
 class Stage:
     """The first has no `gathered` states, and fills `states`. The second has those of all ranks."""
 
-    axis: int
-    start: int
+    axis: int  # the sharded one
+    start: int  # this rank holds start:stop of it
     stop: int
     rank: int
-    gathered: Sequence[View]
+    gathered: Sequence[View]  # each part of the state, with a first axis for the ranks
     states: list[View] = field(default_factory=list)
 
     def _own(self, views: Sequence[View]) -> list[View]:
@@ -38,22 +42,51 @@ class Stage:
     ) -> None:
         shape = tuple(1 if axis in axes else size for axis, size in enumerate(inputs[0].shape))
         self.states = [job.new(shape, part.dtype) for part in accumulator.identity]
-        reduce(job, accumulator, inputs, axes, bound(unfinished), (), self.states)
+        reduce(
+            job,
+            accumulator,
+            inputs=inputs,
+            axes=axes,
+            finish=bound(unfinished),
+            operands=(),
+            outputs=self.states,
+        )
 
     def reduce(
-        self, job: Job, accumulator: Accumulator, inputs: Sequence[View], axes: Shape, finish: Bound,
-        operands: Sequence[View], outputs: Sequence[View],
-    ) -> None:  # fmt: skip
+        self,
+        job: Job,
+        accumulator: Accumulator,
+        inputs: Sequence[View],
+        axes: Shape,
+        finish: Bound,
+        operands: Sequence[View],
+        outputs: Sequence[View],
+    ) -> None:
         accumulator = accumulator.for_long_runs()
         if self.gathered:
-            reduce(job, Merged(accumulator), self.gathered, (0,), finish, operands, outputs)
+            reduce(
+                job,
+                Merged(accumulator),
+                inputs=self.gathered,
+                axes=(0,),
+                finish=finish,
+                operands=operands,
+                outputs=outputs,
+            )
         else:
             self._total(job, accumulator, self._own(inputs), axes)
 
     def scan(
-        self, job: Job, accumulator: Accumulator, finish: Bound, inputs: Sequence[View],
-        outputs: Sequence[View], axis: int, backward: bool, exclusive: bool = False,
-    ) -> None:  # fmt: skip
+        self,
+        job: Job,
+        accumulator: Accumulator,
+        finish: Bound,
+        inputs: Sequence[View],
+        outputs: Sequence[View],
+        axis: int,
+        backward: bool,
+        exclusive: bool = False,
+    ) -> None:
         inputs = self._own(inputs)
         shape = inputs[0].shape
         outputs = [
@@ -70,20 +103,31 @@ class Stage:
         before = ranks - 1 - self.rank if backward else self.rank
         earlier = [(v.flipped(0) if backward else v).sliced(0, 0, before) for v in self.gathered]
         carry = [job.scratch(view.shape[1:], view.dtype) for view in self.gathered]
-        reduce(job, Merged(accumulator), earlier, (0,), bound(unfinished), (), carry)
+        reduce(
+            job,
+            Merged(accumulator),
+            inputs=earlier,
+            axes=(0,),
+            finish=bound(unfinished),
+            operands=(),
+            outputs=carry,
+        )
         extras = [*(view.broadcast(shape) for view in carry), positions(shape, [axis])]
         scan(
             job,
             Resumed(accumulator),
-            finish,
-            [*inputs, *extras],
-            outputs,
-            axis,
+            finish=finish,
+            inputs=[*inputs, *extras],
+            outputs=outputs,
+            axis=axis,
             exclusive=exclusive,
         )
         if exclusive and shape[axis]:
             elementwise(
-                job, bound(_finished, finish), carry, [view.sliced(axis, 0, 1) for view in outputs]
+                job,
+                bound(_finished, finish),
+                inputs=carry,
+                outputs=[view.sliced(axis, 0, 1) for view in outputs],
             )
 
 

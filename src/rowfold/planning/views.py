@@ -1,4 +1,9 @@
-"""Arrays as the planner sees them, and the merging of their axes."""
+"""Arrays as the planner sees them, and the merging of their axes.
+
+A view has a layout and no data, so one plan serves every call with the same layouts. Slicing,
+flipping and broadcasting only change strides and the offset. `regroup` brings views to the fewest
+axes that describe them all, which is the form that kernels get.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +33,7 @@ class View(NamedTuple):
     offset: int = 0
     alignment: int = 16  # of the slot's address, in bytes
     kind: Kind = "memory"
-    weak: bool = False
+    weak: bool = False  # a Python number, which takes the type of what it meets
 
     @property
     def size(self) -> int:
@@ -42,6 +47,7 @@ class View(NamedTuple):
         return (self.offset + low, self.offset + high + 1) if self.size else (0, 0)
 
     def with_axes(self, start: int, stop: int, shape: Shape, strides: Shape) -> View:
+        """With the axes from `start` to `stop` replaced by the ones given."""
         return self._replace(
             shape=(*self.shape[:start], *shape, *self.shape[stop:]),
             strides=(*self.strides[:start], *strides, *self.strides[stop:]),
@@ -60,8 +66,8 @@ class View(NamedTuple):
 
     def flipped(self, axis: int) -> View:
         size, stride = self.shape[axis], self.strides[axis]
-        turned = self.with_axes(axis, axis + 1, (size,), (-stride,))
-        return turned._replace(offset=self.offset + max(size - 1, 0) * stride)
+        backward = self.with_axes(axis, axis + 1, (size,), (-stride,))
+        return backward._replace(offset=self.offset + max(size - 1, 0) * stride)
 
     def split(self, axis: int, inner: int) -> View:
         """One axis as two. Where `inner` does not divide it, the last piece reaches past its end."""
@@ -80,16 +86,16 @@ class View(NamedTuple):
         own = (0 if size == 1 else s for size, s in zip(self.shape, self.strides, strict=True))
         return self._replace(shape=shape, strides=(*(0,) * extra, *own))
 
-    def as_words(self, size: int) -> View:
-        """The same bytes as unsigned integers of `size` bytes, in a new last axis if narrower."""
-        pieces = self.dtype.itemsize // size
-        words = self._replace(dtype=unsigned(size))
+    def as_words(self, itemsize: int) -> View:
+        """The same bytes as unsigned integers of `itemsize`, in a new last axis if narrower."""
+        pieces = self.dtype.itemsize // itemsize
+        words = self._replace(dtype=unsigned(itemsize))
         if pieces:
             strides = (*(stride * pieces for stride in self.strides), 1)
             return words._replace(
                 shape=(*self.shape, pieces), strides=strides, offset=self.offset * pieces
             )
-        joined = size // self.dtype.itemsize
+        joined = itemsize // self.dtype.itemsize
         return words._replace(
             shape=(*self.shape[:-1], self.shape[-1] // joined),
             strides=(*(stride // joined for stride in self.strides[:-1]), 1),
@@ -118,10 +124,12 @@ def ceil_div(a: Any, b: Any) -> Any:
 
 
 def power_of_two_above(number: int) -> int:
+    """The least power of two that is at least `number`."""
     return 1 << max(number - 1, 0).bit_length()
 
 
 def power_of_two_below(number: int) -> int:
+    """The greatest power of two that is at most `number`."""
     return 1 << max(number, 1).bit_length() - 1
 
 
@@ -183,6 +191,7 @@ def reduced_axes(axis: Any, rank: int) -> Shape:
 
 
 def outermost_first(lead: View, axes: Iterable[int]) -> list[int]:
+    """`axes` by falling stride in `lead`; broadcast ones count as outermost."""
     return sorted(axes, key=lambda axis: -(abs(lead.strides[axis]) or math.inf))
 
 

@@ -17,21 +17,21 @@ from rowfold.scalars.tracing import Bound, Function
 
 
 class ChunkTail(NamedTuple):
-    """The first reduced axis is a chunk of a longer one: it starts at `start` and stops at `end`."""
+    """The first reduced axis is a chunk of a longer one, whose last chunk may be short."""
 
-    start: Any
-    end: Any
+    start: Any  # each chunk's first position in the longer axis
+    end: Any  # the length of that axis
 
 
 class Reduction(NamedTuple):
-    """outputs = finish(state, *operands). The first `kept` axes are kept."""
+    """outputs = finish(state, *operands), where the state sums up the inputs along the last axes."""
 
     accumulator: Accumulator
     finish: Bound
-    inputs: Sequence[View]
-    operands: Sequence[View]
-    outputs: Sequence[View]
-    kept: int
+    inputs: Sequence[View]  # the first one leads: its layout decided the order of the axes
+    operands: Sequence[View]  # one value for each result
+    outputs: Sequence[View]  # with stride 0 along the reduced axes
+    kept: int  # how many of the first axes are kept; the rest are reduced
     by_columns: bool  # lanes run along the last kept axis, not the last reduced one
     batch_invariant: bool  # the order of combining must not depend on the kept axes
     chunk_tail: ChunkTail | None = None
@@ -42,6 +42,7 @@ class Reduction(NamedTuple):
 
     @property
     def count(self) -> int:  # type: ignore[override]
+        """The elements that go into each result."""
         return math.prod(self.shape[self.kept :])
 
     @property
@@ -52,16 +53,17 @@ class Reduction(NamedTuple):
 
 
 class Normalization(NamedTuple):
-    """Each row is measured and then mapped."""
+    """Each row is measured (reduced to a few sums) and then mapped, in one kernel."""
 
     formulas: Pass
     eps: View
-    inputs: Sequence[View]
+    inputs: Sequence[View]  # x first, then what `formulas` lists
     outputs: Sequence[View]
-    factors: Sequence[View]  # where to keep each row's, if anywhere
-    kept: int
+    factors: Sequence[View]  # where to store each row's `Factors`; empty for nowhere
+    kept: int  # how many of the first axes count rows; the rest lie within a row
     stack: Shape = ()  # slots that the first input takes in turn, along the first axis
-    # In place of column sums: their terms, summed along the last axis.
+    # In place of column sums: their terms, summed over each segment of a row along which the
+    # parameters are constant, such as one channel of a group norm.
     line_sums: Sequence[View] = ()
 
 
@@ -72,8 +74,8 @@ class Scan(NamedTuple):
     finish: Bound
     inputs: Sequence[View]
     outputs: Sequence[View]
-    exclusive: bool
-    by_columns: bool
+    exclusive: bool  # an element is left out of its own result
+    by_columns: bool  # lanes run along the last kept axis, not the scanned one
 
 
 class Decoding(NamedTuple):
@@ -89,11 +91,11 @@ class Decoding(NamedTuple):
 
 
 class Lookup(NamedTuple):
-    """An id moves each of the first inputs by its step."""
+    """The first inputs are a table, and an id chooses their row."""
 
-    ids: Any
-    rows: Any
-    steps: tuple[Any, ...]
+    ids: Any  # a view in a plan, an operand in a kernel
+    rows: Any  # in the table; ids must be less
+    steps: tuple[Any, ...]  # elements from one row to the next
     raw_floats: bool = False  # floats are being copied as integers
 
 
@@ -103,8 +105,8 @@ class Elementwise(NamedTuple):
     formula: Function
     inputs: Sequence[View]
     outputs: Sequence[View]
-    decoding: Decoding | None = None
-    lookup: Lookup | None = None
+    decoding: Decoding | None = None  # set if the first inputs are quantized
+    lookup: Lookup | None = None  # set if ids choose their rows
 
 
 class BagReduction(NamedTuple):
@@ -112,10 +114,10 @@ class BagReduction(NamedTuple):
 
     accumulator: Accumulator
     finish: Bound
-    table: Sequence[View]
+    table: Sequence[View]  # one array, or the byte planes of a quantized one
     decoding: Decoding | None
     lookup: Lookup
-    bags: Any
-    pieces: Sequence[Sequence[View]]
-    operands: Sequence[View]
+    bags: Any  # a `Bags`: where each bag's ids start and end
+    pieces: Sequence[Sequence[View]]  # the states from earlier launches, smallest pieces first
+    operands: Sequence[View]  # one value for each result
     outputs: Sequence[View]

@@ -73,8 +73,8 @@ class Complex(Proxy):
         if promoted_type(other).kind != "c":
             return Complex(self.real / other, self.imag / other)
         a, b = self._with(other)
-        size = abs(b)
-        return a * (b.conjugate() / size) / size
+        magnitude = abs(b)
+        return a * (b.conjugate() / magnitude) / magnitude
 
     def __rtruediv__(self, other: Scalar) -> Complex:
         a, b = self._with(other)
@@ -124,8 +124,8 @@ def hypot(a: Value, b: Value) -> Value:
     a, b = abs(a), abs(b)
     large, small = primitive("maximum", a, b), primitive("minimum", a, b)
     ratio = select(large == 0, 0, small / large)
-    size = large * primitive("sqrt", ratio * ratio + 1)
-    return select((a == np.inf) | (b == np.inf), np.inf, size)
+    magnitude = large * primitive("sqrt", ratio * ratio + 1)
+    return select((a == np.inf) | (b == np.inf), np.inf, magnitude)
 
 
 def to_type(scope: Scope, arg: Scalar, dtype: DType) -> Scalar:

@@ -16,8 +16,8 @@ from rowfold.support.dtypes import DType, real_part
 class Node(NamedTuple):
     op: str  # a primitive, or one of: input, constant, call, and what a format reads
     dtype: DType
-    args: tuple[int, ...] = ()
-    detail: Any = None
+    args: tuple[int, ...] = ()  # the numbers of earlier nodes
+    detail: Any = None  # an input's position, a constant's bytes, or what is called or read
 
 
 class Argument(NamedTuple):
@@ -45,6 +45,8 @@ def bound(function: Callable[..., Any], *args: Any) -> Bound:
 
 @dataclass(frozen=True)
 class Formula:
+    """A traced function: its nodes in order, those that it returns, and the types of its results."""
+
     nodes: tuple[Node, ...]
     outputs: tuple[int, ...]
     dtypes: tuple[DType, ...]

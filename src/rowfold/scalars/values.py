@@ -1,6 +1,6 @@
 """The proxy that formulas compute on, and the scope that gives its operations a meaning.
 
-An operator on a `Value` settles types by NumPy's rules and hands one primitive to the value's
+An operator on a `Value` promotes types by NumPy's rules and hands one primitive to the value's
 `Scope`, which emits LLVM, emits Triton, records a graph or calls NumPy. The primitives are
 add sub mul div quot rem neg abs sqrt fma minimum maximum and or xor shl shr lt le eq ne where
 cast bitcast; `quot` and `rem` truncate, and `minimum` and `maximum` propagate NaN.
@@ -203,15 +203,15 @@ def _integer_range(arg: Scalar) -> tuple[int, int]:
 def nearest_integer(x: Value) -> Value:
     """Round half to even, by pushing the fraction out of the significand."""
     shift = 2.0 ** np.finfo(x.dtype).nmant
-    size = abs(x)
-    return copysign(select(size < shift, (size + shift) - shift, size), x)
+    magnitude = abs(x)
+    return copysign(select(magnitude < shift, (magnitude + shift) - shift, magnitude), x)
 
 
-def copysign(size: Value, sign: Value) -> Value:
-    """For a `size` that is not negative."""
-    bits = unsigned(size.dtype.itemsize)
+def copysign(magnitude: Value, sign: Value) -> Value:
+    """For a `magnitude` that is not negative."""
+    bits = unsigned(magnitude.dtype.itemsize)
     top = 1 << (8 * bits.itemsize - 1)
-    return (size.view(bits) | (sign.view(bits) & top)).view(size.dtype)
+    return (magnitude.view(bits) | (sign.view(bits) & top)).view(magnitude.dtype)
 
 
 def _divmod(a: Scalar, b: Scalar) -> tuple[Value, Value]:

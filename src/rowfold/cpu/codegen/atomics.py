@@ -40,7 +40,7 @@ def pause(k: Cpu) -> None:
         k.intrinsic("llvm.x86.sse2.pause", ir.VoidType())
 
 
-def give_way(k: Cpu) -> None:
+def yield_thread(k: Cpu) -> None:
     k.intrinsic("SwitchToThread" if sys.platform == "win32" else "sched_yield", I32)
 
 

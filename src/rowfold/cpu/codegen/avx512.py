@@ -35,18 +35,19 @@ def _ldexp(x: Value, whole: Value) -> Value:
 
 
 def _decay(x: Value) -> Value:
+    """exp(x) for x <= 0, as 2 ** fraction scaled by a whole power of two."""
     power = x * math.log2(math.e)
     fraction = _instruction("reduce", power, immediate=_ROUND_DOWN)
     return _ldexp(elementary.exp2_of_fraction(fraction), power)
 
 
-def _exponent_of(size: Value) -> Value:
-    exponent = _instruction("getexp", size)
+def _exponent_of(magnitude: Value) -> Value:
+    exponent = _instruction("getexp", magnitude)
     return select(abs(exponent) < math.inf, exponent, 0)
 
 
-def _mantissa_of(x: Value, size: Value) -> Value:
-    return _ldexp(x, -_exponent_of(size))
+def _mantissa_of(x: Value, magnitude: Value) -> Value:
+    return _ldexp(x, -_exponent_of(magnitude))
 
 
 SHORTCUTS: dict[tuple[Any, Any], Callable[..., Value]] = {(elementary.decay, FLOAT32): _decay}

@@ -34,6 +34,7 @@ class BlockDecoder:
         return self._value(self._formula.outputs[0], range(start, start + LANES))
 
     def _value(self, number: int, places: range) -> Value:
+        """Node `number` of the formula, for the values of the block at `places`."""
         if (number, places) not in self._values:
             self._values[number, places] = self._evaluate(number, places)
         return self._values[number, places]
@@ -63,6 +64,7 @@ class BlockDecoder:
         return self._loads[key]
 
     def _bits(self, read: Bits, positions: np.ndarray) -> Value:
+        """Each lane's bit field: from one word that all share, or from a byte shuffled to the lane."""
         k = self._k
         plane, start = self._decoding.locate(read.field)
         first = int(positions.min()) // 8
@@ -82,6 +84,7 @@ class BlockDecoder:
         return (k.apply("shr", UINT32, word, shift) & (0xFFFFFFFF >> spare)).view(INT32)
 
     def _lookup(self, codebook: Codebook, index: int, places: range) -> Value:
+        """A flat codebook is permuted in a register; one with rows is loaded a row at a time."""
         k, entries = self._k, codebook.entries
         if entries.ndim == 1:
             return k.permute(k.constant(entries, FLOAT32), self._value(index, places))

@@ -1,4 +1,12 @@
-"""The elementwise skeleton by segment: a bag's rows stream through states that stay in cache."""
+"""The embedding-bag kernel on the CPU: look rows of a table up by id, and reduce each bag of them.
+
+A task takes one bag, or a few, and one panel: as many columns as have room for their states on the
+stack. The bag's rows stream through those states a few at a time, while the rows of later ids are
+prefetched. For a long bag, earlier launches have reduced aligned pieces of its ids, and their stored
+states are merged in place of those rows.
+
+The check of the offsets is here too, and the counting sort that turns a lookup's gradient into bags.
+"""
 
 from __future__ import annotations
 
@@ -7,14 +15,14 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from rowfold.codegen.arguments import Operand, numbers, operand
+from rowfold.codegen.arguments import Number, Operand, numbers, operand
 from rowfold.codegen.bags import KernelBags
 from rowfold.codegen.emitter import Cursor
 from rowfold.cpu.codegen.emitter import LANES, lesser
 from rowfold.cpu.codegen.memory import Cpu, Stack
 from rowfold.cpu.kernels.elementwise import each_vector, read_id
-from rowfold.cpu.kernels.reduce import panel_vectors
 from rowfold.cpu.kernels.tasks import Tiling, along, each_piece, operands, submit
+from rowfold.cpu.tuning import panel_vectors
 from rowfold.numerics.accumulators import Accumulator, State
 from rowfold.planning.bags import Bags
 from rowfold.planning.job import Job
@@ -24,24 +32,27 @@ from rowfold.scalars.tracing import Bound
 from rowfold.scalars.values import Scalar, Value
 from rowfold.support.dtypes import BOOL, INT64
 
-_TILE = 4  # rows that are added up before they meet the states
-_AHEAD = 24
+_TILE_ROWS = 4  # rows that are added up before they meet the states
+_PREFETCH_IDS = 24  # how far ahead to prefetch: enough to hide a cache miss
+_OFFSETS_PER_PIECE = 4096
 
 
 class BagParams(NamedTuple):
     accumulator: Accumulator
-    finish: Bound
-    table: tuple[Operand, ...]
+    finish: Bound  # from a state, the bag's length and the operands to the outputs
+    table: tuple[Operand, ...]  # one array, or the byte planes of a quantized one
     decoding: Decoding | None
     ids: Operand
-    steps: tuple[Any, ...]
-    bags: KernelBags
-    pieces: tuple[tuple[Operand, ...], ...]
-    operands: tuple[Operand, ...]
+    steps: tuple[Any, ...]  # from one row to the next, for each of `table`
+    bags: KernelBags  # where each bag's ids start and end
+    pieces: tuple[
+        tuple[Operand, ...], ...
+    ]  # the states from earlier launches, smallest pieces first
+    operands: tuple[Operand, ...]  # read once for each result
     outputs: tuple[Operand, ...]
 
 
-def _panel(accumulator: Accumulator) -> int:
+def _panel_vectors(accumulator: Accumulator) -> int:
     return ceil_div(panel_vectors(accumulator), LANES) * LANES  # whole blocks of any format
 
 
@@ -52,20 +63,23 @@ def _kernel_bags(bags: Bags) -> KernelBags:
 def plan(job: Job, work: BagReduction) -> None:
     count, columns, *block = work.outputs[0].shape
     values = block[0] if block else 1
-    arguments = BagParams(
-        work.accumulator, work.finish, operands(work.table, -1), work.decoding,
-        operands([work.lookup.ids], 0)[0], numbers(work.lookup.steps), _kernel_bags(work.bags),
-        tuple(operands(views, -1) for views in work.pieces),
-        operands(work.operands, -1), operands(work.outputs, -1),
-    )  # fmt: skip
+    params = BagParams(
+        accumulator=work.accumulator,
+        finish=work.finish,
+        table=operands(work.table, -1),
+        decoding=work.decoding,
+        ids=operands([work.lookup.ids], 0)[0],
+        steps=numbers(work.lookup.steps),
+        bags=_kernel_bags(work.bags),
+        pieces=tuple(operands(views, -1) for views in work.pieces),
+        operands=operands(work.operands, -1),
+        outputs=operands(work.outputs, -1),
+    )
+    # A cell is one column or block of a bag: a float32 for each of its rows, and for the result.
     cell_bytes = 4 * values * (1 + work.bags.total / count)
+    panel = _panel_vectors(work.accumulator) * LANES // values
     submit(
-        job,
-        combine_bags,
-        (count, columns),
-        _panel(work.accumulator) * LANES // values,
-        cell_bytes,
-        arguments,
+        job, combine_bags, shape=(count, columns), piece=panel, cell_bytes=cell_bytes, params=params
     )
 
 
@@ -73,19 +87,23 @@ def _id_at(k: Cpu, ids: Operand, position: Value) -> Value:
     return read_id(k, Cursor.start([ids]).moved(0, position))
 
 
-def combine_bags(k: Cpu, task: Value, tiling: Tiling, work: BagParams) -> None:
-    accumulator, nothing = work.accumulator, k.identity(work.accumulator)
-    states = Stack(k, [part.dtype for part in nothing], _panel(accumulator))
-    values = work.decoding.format.values if work.decoding else 1
+def combine_bags(k: Cpu, task: Value, tiling: Tiling, params: BagParams) -> None:
+    accumulator, identity = params.accumulator, k.identity(params.accumulator)
+    states = Stack(k, [part.dtype for part in identity], _panel_vectors(accumulator))
+    values = params.decoding.format.values if params.decoding else 1
 
-    id_at = partial(_id_at, k, work.ids)
+    id_at = partial(_id_at, k, params.ids)
 
     def absorb_rows(table: Cursor, positions: list[Value], count: Value) -> None:
         ids = list(map(id_at, positions))
-        later = [id_at(lesser(position + _AHEAD, work.bags.total - 1)) for position in positions]
-        elements = [work.bags.element(k, *pair, None) for pair in zip(positions, ids, strict=True)]
+        later = [
+            id_at(lesser(position + _PREFETCH_IDS, params.bags.total - 1)) for position in positions
+        ]
+        elements = [
+            params.bags.element(k, *pair, None) for pair in zip(positions, ids, strict=True)
+        ]
         rows, upcoming = (
-            Cursor.joined([table.shifted(work.steps, n) for n in numbers])
+            Cursor.joined([table.shifted(params.steps, n) for n in numbers])
             for numbers in (ids, later)
         )
 
@@ -93,14 +111,18 @@ def combine_bags(k: Cpu, task: Value, tiling: Tiling, work: BagParams) -> None:
             summary = accumulator.reduce_tile(list(map(operator.call, elements, found)))
             states[start // LANES] = accumulator.combine(states[start // LANES], summary)
 
-        each_vector(k, work.decoding, rows, count, absorb, upcoming)
+        each_vector(
+            k, decoding=params.decoding, table=rows, count=count, body=absorb, upcoming=upcoming
+        )
 
     with each_piece(k, task, tiling) as ((bag, column), count):
-        span = work.bags.span(k, bag)
+        span = params.bags.span(k, bag)
 
         def each_place(
             body: Callable[[Callable[[Cursor], Cursor], Value, Value | None], None],
         ) -> None:
+            """Call `body(move, vector, mask)` across the panel; `move` takes a cursor there."""
+
             def vector(starts: list[Value], mask: Value | None) -> None:
                 place = [column + starts[0] // values, starts[0] % values][: 1 + (values > 1)]
                 body(lambda cursor: cursor.at(place, 1), starts[0] // LANES, mask)
@@ -109,26 +131,29 @@ def combine_bags(k: Cpu, task: Value, tiling: Tiling, work: BagParams) -> None:
 
         def finish(state_of: Callable[[Value], State]) -> None:
             def write(move: Callable[[Cursor], Cursor], vector: Value, mask: Value | None) -> None:
-                (extra,) = move(Cursor.start(work.operands).moved(0, bag)).read(k, -1, mask)
-                results = work.finish(state_of(vector), span.length, *extra)
-                move(Cursor.start(work.outputs).moved(0, bag)).write(k, -1, [results], mask)
+                (extra,) = move(Cursor.start(params.operands).moved(0, bag)).read(k, -1, mask)
+                results = params.finish(state_of(vector), span.length, *extra)
+                move(Cursor.start(params.outputs).moved(0, bag)).write(k, -1, [results], mask)
 
             each_place(write)
 
-        if not work.bags.makes_pieces:
+        if not params.bags.makes_pieces:
             with k.when(span.length == 0):
-                finish(lambda vector: nothing)
+                finish(lambda vector: identity)
         with k.when(span.length > 0):
             with k.loop(0, count * values, LANES) as start:
-                states[start // LANES] = nothing
-            singles, table = span.levels[0], Cursor.start(work.table).moved(1, column)
+                states[start // LANES] = identity
+            # First the ids that no piece covers, then the pieces.
+            singles, table = span.levels[0], Cursor.start(params.table).moved(1, column)
             done: Scalar = 0
-            for rows in (1,) if work.decoding else (_TILE, 1):  # a decoder is too large to repeat
+            for rows in (
+                (1,) if params.decoding else (_TILE_ROWS, 1)
+            ):  # a decoder is too large to repeat
                 stop = singles.length - singles.length % rows
                 with k.loop(done, stop, rows) as single:
                     absorb_rows(table, [singles.at(single + n) for n in range(rows)], count)
                 done = stop
-            for pieces, items in zip(work.pieces, span.levels[1:], strict=True):
+            for pieces, items in zip(params.pieces, span.levels[1:], strict=True):
                 with k.loop(0, items.length) as number:
                     piece = Cursor.start(pieces).moved(0, items.at(number))
 
@@ -143,7 +168,14 @@ def combine_bags(k: Cpu, task: Value, tiling: Tiling, work: BagParams) -> None:
 
 
 def plan_offset_check(job: Job, bags: Bags, count: int) -> None:
-    submit(job, find_bad_offsets, (count,), 4096, 16, _kernel_bags(bags))
+    submit(
+        job,
+        find_bad_offsets,
+        shape=(count,),
+        piece=_OFFSETS_PER_PIECE,
+        cell_bytes=2 * INT64.itemsize,
+        params=_kernel_bags(bags),
+    )
 
 
 def find_bad_offsets(k: Cpu, task: Value, tiling: Tiling, bags: KernelBags) -> Scalar:
@@ -153,30 +185,30 @@ def find_bad_offsets(k: Cpu, task: Value, tiling: Tiling, bags: KernelBags) -> S
     return found.get()[0]
 
 
+class SortParams(NamedTuple):
+    ids: Operand
+    order: Operand  # gets the positions of the ids, in a stable order by id
+    offsets: Operand  # gets where each id starts in `order`; it has room for rows + 2
+    length: Any  # of `ids`
+    rows: Any  # every id is less
+
+
 def plan_grouping(job: Job, ids: View, rows: int) -> tuple[View, View]:
     order, offsets = job.scratch(ids.shape, INT64), job.scratch((rows + 2,), INT64)
-    submit(
-        job,
-        counting_sort,
-        (1,),
-        1,
-        1,
-        *operands([ids, order, offsets], 0),
-        *numbers((ids.size, rows)),
+    params = SortParams(
+        ids=operands([ids], 0)[0],
+        order=operands([order], 0)[0],
+        offsets=operands([offsets], 0)[0],
+        length=Number(ids.size),
+        rows=Number(rows),
     )
+    submit(job, counting_sort, shape=(1,), piece=1, cell_bytes=1, params=params)
     return order, offsets.sliced(0, 0, rows + 1)
 
 
-def counting_sort(
-    k: Cpu,
-    task: Value,
-    tiling: Tiling,
-    ids: Operand,
-    order: Operand,
-    offsets: Operand,
-    count: Value,
-    rows: Value,
-) -> None:
+def counting_sort(k: Cpu, task: Value, tiling: Tiling, params: SortParams) -> None:
+    """One task counts each id, takes the prefix sums of the counts, then places each position."""
+    ids, order, offsets, count, rows = params
     id_at = partial(_id_at, k, ids)
 
     def add(index: Value, amount: Scalar) -> Value:
@@ -184,19 +216,20 @@ def counting_sort(
         k.put(offsets.base, offsets.offset + index, before + amount)
         return before
 
-    def expect(position: Value) -> None:
-        later = id_at(lesser(position + _AHEAD, count - 1))
+    def prefetch_counter(position: Value) -> None:
+        later = id_at(lesser(position + _PREFETCH_IDS, count - 1))
         k.prefetch(offsets.base, (offsets.offset + later + 1) * INT64.itemsize)
 
     with k.loop(0, rows + 2) as index:
         k.put(offsets.base, offsets.offset + index, k.index(0))
-    # Counted two places on, an id's start ends up one place on, and filling turns it into its end.
+    # Id n is counted at n + 2, so the prefix sums put its start at n + 1. Placing its positions
+    # then advances that to its end, which is the start of id n + 1.
     with k.loop(0, count) as position:
-        expect(position)
+        prefetch_counter(position)
         add(id_at(position) + 2, 1)
     total = k.variable(k.index(0))
     with k.loop(2, rows + 2) as index:
         total.set([total.get()[0] + add(index, total.get()[0])])
     with k.loop(0, count) as position:
-        expect(position)
+        prefetch_counter(position)
         k.put(order.base, order.offset + add(id_at(position) + 1, 1), position)

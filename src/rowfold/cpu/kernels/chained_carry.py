@@ -1,4 +1,10 @@
-"""How the chunks of one scan hand their state on: in order, each task waiting for the one before."""
+"""How the chunks of a long scan pass their carry on, from task to task.
+
+Each sequence (a row, or a panel of columns) has a counter and a running total in scratch memory. The
+task for chunk n spins until the counter reads n, takes the total as its carry, adds its own chunk's
+total, and stores n + 1. Tasks start in order, chunk by chunk, so the one it waits for is already
+running. Totals always combine in the same order, whichever threads take the tasks.
+"""
 
 from __future__ import annotations
 
@@ -18,42 +24,43 @@ from rowfold.support.dtypes import INT64
 
 
 class ChainedCarry(NamedTuple):
-    """For each row or panel: how many chunks are totalled, and their state."""
-
-    done: Operand
-    states: tuple[Operand, ...]
-    lines: Any
+    done: Operand  # for each sequence, how many chunks its total includes
+    states: tuple[Operand, ...]  # for each sequence, that total
+    sequences: Any  # how many; task = chunk * sequences + sequence
 
     def exchange(
         self,
         k: Cpu,
+        *,
         task: Value,
         chunk: Value,
         accumulator: Accumulator,
         totals: Stack,
-        count: Scalar,
+        vectors: Scalar,
     ) -> None:
-        """Replace the chunk's own `totals` by the state before it."""
-        line = primitive("rem", task, self.lines)
-        (offset,) = Cursor.start([self.done]).moved(0, line).offsets
-        address = self.done.base + k.index(offset) * 8
+        """Publish the chunk's own `totals`, and replace them by its carry."""
+        sequence = primitive("rem", task, self.sequences)
+        (offset,) = Cursor.start([self.done]).moved(0, sequence).offsets
+        address = self.done.base + k.index(offset) * INT64.itemsize
         with k.as_long_as(lambda: atomics.load(k, address) != chunk):
-            atomics.give_way(k)
-        with k.loop(0, count) as vector:
-            place = Cursor.start(self.states).at([line, vector * LANES])
+            atomics.yield_thread(k)
+        with k.loop(0, vectors) as vector:
+            place = Cursor.start(self.states).at([sequence, vector * LANES])
             pairs = zip(k.identity(accumulator), place.read(k, -1)[0], strict=True)
-            before = tuple(select(chunk == 0, nothing, stored) for nothing, stored in pairs)
-            place.write(k, -1, [accumulator.combine(before, totals[vector])])
-            totals[vector] = before
+            carry = tuple(select(chunk == 0, identity, stored) for identity, stored in pairs)
+            place.write(k, -1, [accumulator.combine(carry, totals[vector])])
+            totals[vector] = carry
         atomics.store(k, address, chunk + 1)
 
 
 def plan_chained_carry(
-    job: Job, accumulator: Accumulator, lines: int, columns: int
+    job: Job, accumulator: Accumulator, sequences: int, columns: int
 ) -> ChainedCarry:
-    done = job.scratch((lines, 8), INT64).sliced(1, 0, 1)  # a cache line each
+    done = job.scratch((sequences, 8), INT64).sliced(1, 0, 1)  # a cache line each
     clear(job, done)
     states = [
-        job.scratch((lines, max(columns, LANES)), part.dtype) for part in accumulator.identity
+        job.scratch((sequences, max(columns, LANES)), part.dtype) for part in accumulator.identity
     ]
-    return ChainedCarry(operands([done], -1)[0], operands(states, -1), Number(lines))
+    return ChainedCarry(
+        done=operands([done], -1)[0], states=operands(states, -1), sequences=Number(sequences)
+    )

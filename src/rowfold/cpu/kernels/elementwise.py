@@ -1,4 +1,13 @@
-"""The elementwise skeleton: an element-wise pass whose first inputs may be looked up and decoded."""
+"""The elementwise kernel on the CPU, which also looks rows up by id and decodes quantized blocks.
+
+Lanes run along the last axis: load a vector of each input, apply the formula, store. Short rows are
+taken in groups and long ones are cut, so that tasks are of about one size. Rows of only a few
+elements swap places with the axis outside them, to fill the lanes.
+
+In a lookup the first inputs are a table, and each row's id moves the cursor within it. The hardware
+cannot predict that, so the row of a later id is prefetched while this one is read. A quantized table
+is decoded in registers, a vector at a time.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +21,6 @@ from rowfold.cpu.codegen.decode import BlockDecoder
 from rowfold.cpu.codegen.emitter import LANES, lesser
 from rowfold.cpu.codegen.memory import FIXED_STEPS, Cpu
 from rowfold.cpu.kernels.tasks import (
-    TASK_BYTES,
     Tiling,
     along,
     bytes_per_element,
@@ -20,6 +28,7 @@ from rowfold.cpu.kernels.tasks import (
     operands,
     submit,
 )
+from rowfold.cpu.tuning import TASK_BYTES
 from rowfold.planning.elementwise import unchanged
 from rowfold.planning.job import Job
 from rowfold.planning.views import View, ceil_div, power_of_two_above, regroup
@@ -28,68 +37,76 @@ from rowfold.scalars.tracing import Function, bound
 from rowfold.scalars.values import Scalar, Value
 from rowfold.support.dtypes import BOOL, INT64, UINT64
 
-_LINE = 64
-_PREFETCH_BYTES = 2048
-_GROUP_BYTES = 1 << 13
+_CACHE_LINE_BYTES = 64
+_PREFETCH_BYTES = 2048  # of table rows that are on their way at a time
+_GROUP_BYTES = 1 << 13  # short rows are grouped up to this, to share the cost of starting a piece
 
 
 class ElementwiseParams(NamedTuple):
-    formula: Function
-    inputs: tuple[Operand, ...]
+    formula: Function  # from the inputs to the outputs
+    inputs: tuple[Operand, ...]  # a table's come first
     outputs: tuple[Operand, ...]
-    decoding: Decoding | None
-    lookup: Lookup | None
-    ahead: Any  # how many ids on to prefetch
+    decoding: Decoding | None  # set if the table is quantized
+    lookup: Lookup | None  # set if ids choose its rows
+    ahead: Any  # how many ids ahead to prefetch
     rows: Any  # the size of the axis outside a row
     group: Any  # how many rows make one piece
 
 
-def _changed(work: Elementwise, change: Callable[[View], View]) -> Elementwise:
+def _map_views(work: Elementwise, change: Callable[[View], View]) -> Elementwise:
     return work._replace(inputs=[*map(change, work.inputs)], outputs=[*map(change, work.outputs)])
 
 
 def _in_narrow_words(work: Elementwise) -> Elementwise:
-    """Lanes that are masked off still touch memory, so a short row is copied in smaller pieces."""
+    """Lanes that are masked off still touch memory, so a short row is copied in narrower words."""
     (table, *_), (target, *_), lookup = work.inputs, work.outputs, work.lookup
     copies = work.formula == bound(unchanged) and table.dtype == target.dtype
-    size = power_of_two_above(ceil_div(target.shape[-1] * target.dtype.itemsize, LANES))
-    pieces, last = target.dtype.itemsize // size, len(target.shape) - 1
+    itemsize = power_of_two_above(ceil_div(target.shape[-1] * target.dtype.itemsize, LANES))
+    pieces, last = target.dtype.itemsize // itemsize, len(target.shape) - 1
     if not (lookup and copies and pieces > 1 and table.strides[-1] == target.strides[-1] == 1):
         return work
     row = (target.shape[-1] * pieces,)
-    work = _changed(work, lambda view: view.as_words(size).with_axes(last, last + 2, row, (1,)))
+    work = _map_views(
+        work, lambda view: view.as_words(itemsize).with_axes(last, last + 2, row, (1,))
+    )
     return work._replace(lookup=lookup._replace(steps=(lookup.steps[0] * pieces,)))
 
 
-def _turned(view: View) -> View:
+def _transposed(view: View) -> View:
     rank = len(view.shape)
     return view.with_axes(rank - 2, rank, view.shape[:-3:-1], view.strides[:-3:-1])
 
 
 def plan(job: Job, work: Elementwise) -> None:
     if len(work.outputs[0].shape) == 1 + (work.decoding is not None):
-        work = _changed(work, lambda view: view.inserted(0))
+        work = _map_views(work, lambda view: view.inserted(0))
     *_, rows, width = work.outputs[0].shape
-    turns = not (work.lookup or work.decoding) and width <= max(FIXED_STEPS) < rows
-    work = _changed(work, _turned) if turns else _in_narrow_words(work)
+    transposes = not (work.lookup or work.decoding) and width <= max(FIXED_STEPS) < rows
+    work = _map_views(work, _transposed) if transposes else _in_narrow_words(work)
     shape, lookup = work.outputs[0].shape, work.lookup
     cell_bytes = bytes_per_element([*work.inputs, *work.outputs])
     read_bytes = work.inputs[0].dtype.itemsize if work.inputs else 1
-    if work.decoding is not None:
+    if work.decoding is not None:  # a cell is then a block, whose values count double
         shape, cell_bytes = shape[:-1], 2 * cell_bytes * shape[-1]
         read_bytes = work.decoding.format.block_bytes
     if lookup is not None:
         (ids,) = operands([lookup.ids], -1)
-        lookup = Lookup(ids, None, numbers(lookup.steps))
+        lookup = Lookup(ids=ids, rows=None, steps=numbers(lookup.steps))
     *outer, rows, width = shape
-    group = rows if turns else min(ceil_div(_GROUP_BYTES, width * cell_bytes), rows)
-    arguments = ElementwiseParams(
-        work.formula, operands(work.inputs, -1), operands(work.outputs, -1), work.decoding, lookup,
-        *numbers((ceil_div(_PREFETCH_BYTES, width * read_bytes), rows, group)),
-    )  # fmt: skip
+    group = rows if transposes else min(ceil_div(_GROUP_BYTES, width * cell_bytes), rows)
+    params = ElementwiseParams(
+        formula=work.formula,
+        inputs=operands(work.inputs, -1),
+        outputs=operands(work.outputs, -1),
+        decoding=work.decoding,
+        lookup=lookup,
+        ahead=Number(ceil_div(_PREFETCH_BYTES, width * read_bytes)),
+        rows=Number(rows),
+        group=Number(group),
+    )
     piece = ceil_div(width, ceil_div(width * cell_bytes * group, TASK_BYTES) * LANES) * LANES
     grid = (*outer, ceil_div(rows, group), width)
-    submit(job, elementwise, grid, piece, cell_bytes * group, arguments)
+    submit(job, elementwise, shape=grid, piece=piece, cell_bytes=cell_bytes * group, params=params)
 
 
 def read_id(k: Cpu, ids: Cursor) -> Value:
@@ -98,6 +115,7 @@ def read_id(k: Cpu, ids: Cursor) -> Value:
 
 def each_vector(
     k: Cpu,
+    *,
     decoding: Decoding | None,
     table: Cursor,
     count: Value,
@@ -145,29 +163,32 @@ def _moved(indices: list[Scalar], cursor: Cursor) -> Cursor:
 
 
 def _prefetch(k: Cpu, cursor: Cursor, widths: Sequence[int]) -> None:
+    """Prefetch `widths[n]` bytes of operand n."""
     for operand, offset, width in zip(cursor.operands, cursor.offsets, widths, strict=True):
-        for line in range(0, width, _LINE):
-            k.prefetch(operand.base, offset * operand.dtype.itemsize + line)
+        for byte in range(0, width, _CACHE_LINE_BYTES):
+            k.prefetch(operand.base, offset * operand.dtype.itemsize + byte)
 
 
-def elementwise(k: Cpu, task: Value, tiling: Tiling, work: ElementwiseParams) -> None:
-    decoding, lookup = work.decoding, work.lookup
-    sources = len(decoding.planes) if decoding else 1 if lookup else len(work.inputs)
-    sizes = (*tiling.sizes[:-2], work.rows)
+def elementwise(k: Cpu, task: Value, tiling: Tiling, params: ElementwiseParams) -> None:
+    """The grid is (*outer axes, groups of rows, columns), and a piece is part of one group's width."""
+    decoding, lookup = params.decoding, params.lookup
+    sources = len(decoding.planes) if decoding else 1 if lookup else len(params.inputs)
+    sizes = (*tiling.sizes[:-2], params.rows)
     with (
         each_piece(k, task, tiling) as ((*outer, group, column), count),
-        k.loop(group * work.group, lesser((group + 1) * work.group, work.rows)) as row,
+        k.loop(group * params.group, lesser((group + 1) * params.group, params.rows)) as row,
     ):
         indices = [*outer, row, column]
-        table = Cursor.start(work.inputs[:sources]).at(indices)
-        others = Cursor.start(work.inputs[sources:]).at(indices)
-        outputs = Cursor.start(work.outputs).at(indices)
+        table = Cursor.start(params.inputs[:sources]).at(indices)
+        others = Cursor.start(params.inputs[sources:]).at(indices)
+        outputs = Cursor.start(params.outputs).at(indices)
         upcoming = None
         if lookup is not None:
             ids = Cursor.start([lookup.ids]).at(indices)
+            # The innermost axis along which the ids change; -1 if there is only one id.
             axis = max(a for a, s in enumerate((1, *lookup.ids.strides)) if not is_fixed(s, 0)) - 1
             if axis >= 0:
-                ahead = lesser(work.ahead, sizes[axis] - 1 - indices[axis])
+                ahead = lesser(params.ahead, sizes[axis] - 1 - indices[axis])
                 upcoming = table.shifted(lookup.steps, read_id(k, ids.moved(axis, ahead)))
             table = table.shifted(lookup.steps, read_id(k, ids))
 
@@ -178,17 +199,33 @@ def elementwise(k: Cpu, task: Value, tiling: Tiling, work: ElementwiseParams) ->
             mask: Value | None,
         ) -> None:
             (extra,) = move(others).read(k, -1, mask)
-            move(outputs).write(k, -1, [work.formula(*values, *extra)], mask)
+            move(outputs).write(k, -1, [params.formula(*values, *extra)], mask)
 
-        each_vector(k, decoding, table, count, finish, upcoming)
+        each_vector(k, decoding=decoding, table=table, count=count, body=finish, upcoming=upcoming)
+
+
+class IdCheckParams(NamedTuple):
+    ids: tuple[Operand, ...]
+    rows: Any  # in the table
 
 
 def plan_id_check(job: Job, ids: View, rows: int) -> None:
     (ids,), _ = regroup([ids], range(len(ids.shape)))
-    submit(job, find_bad_ids, ids.shape, TASK_BYTES // 8, 8, operands([ids], -1), Number(rows))
+    params = IdCheckParams(ids=operands([ids], -1), rows=Number(rows))
+    id_bytes = INT64.itemsize
+    submit(
+        job,
+        find_bad_ids,
+        shape=ids.shape,
+        piece=TASK_BYTES // id_bytes,
+        cell_bytes=id_bytes,
+        params=params,
+    )
 
 
-def find_bad_ids(k: Cpu, task: Value, tiling: Tiling, ids: tuple[Operand], rows: Value) -> Scalar:
+def find_bad_ids(k: Cpu, task: Value, tiling: Tiling, params: IdCheckParams) -> Scalar:
+    """Whether any id is outside the table. As unsigned numbers, negative ones are too large."""
+    ids, rows = params.ids, params.rows
     found = k.variable(k.splat(k.constant(False, BOOL)))
     with each_piece(k, task, tiling) as (indices, count):
 

@@ -1,4 +1,16 @@
-"""The reduce skeleton: lanes run along each row, or across a panel of columns."""
+"""The reduce kernel on the CPU. It reads its input once, in one of two ways.
+
+`reduce_rows` runs the lanes of a vector along a row. Each lane keeps a state, which takes in a tile
+of vectors at a time. The lanes of up to `LANES` rows are then merged together by shuffles, so that
+their results are finished and stored as one vector.
+
+`reduce_columns` gives each lane a column. A task walks down a panel of neighbouring columns, a tile
+of rows at a time, with the panel's states on the stack. Short contiguous rows go this way too, one
+to a lane, and are transposed in registers as they are loaded.
+
+Tasks share nothing. The planner has already cut a long axis into chunks, whose states it merges with
+another launch.
+"""
 
 from __future__ import annotations
 
@@ -9,10 +21,10 @@ import numpy as np
 
 from rowfold.codegen.arguments import Number, Operand, numbers
 from rowfold.codegen.emitter import Cursor, is_fixed
+from rowfold.cpu import tuning
 from rowfold.cpu.codegen.emitter import LANES, lesser
 from rowfold.cpu.codegen.memory import Cpu, Stack
 from rowfold.cpu.kernels.tasks import (
-    TASK_BYTES,
     Tiling,
     along,
     bytes_per_element,
@@ -22,85 +34,51 @@ from rowfold.cpu.kernels.tasks import (
     prefetch,
     submit,
 )
+from rowfold.cpu.tuning import TILE, TRANSPOSED_VECTORS, can_transpose
 from rowfold.numerics.accumulators import Accumulator, Element, Merged, State, tree
 from rowfold.planning.job import Job
-from rowfold.planning.views import View, ceil_div
+from rowfold.planning.views import View
 from rowfold.planning.work import ChunkTail, Reduction
 from rowfold.scalars.tracing import Bound
 from rowfold.scalars.values import Scalar, Value, primitive, select
 
-TILE = 8  # vectors that are reduced together
-_PANEL_STATE_BYTES = 1 << 14  # leaves most of the first-level cache to the input
-_AHEAD = 4096  # bytes; hardware prefetchers stop at the end of a page
-_TURNED_VECTORS = 2  # their rows stay in the first-level cache
-_CHUNK = 1 << 15
-_STRIP_BYTES = 1 << 14
-_FOLDED_WIDTH = 4 * LANES  # narrower rows are read several at a time
+is_long_run = tuning.is_long_run
 
-
-def is_long_run(count: int, by_columns: bool) -> bool:
-    return count > 8 * TILE * (1 if by_columns else LANES)
-
-
-def _turns(view: View) -> bool:
-    """Whether lanes that each take a row can load a stretch of it at once."""
-    return view.kind == "memory" and view.dtype.itemsize <= 8 and view.strides[-1] == 1
-
-
-def longest_lane_row(state_size: int, lead: View) -> int:
-    """Elementwise elements is slow, but merging large states across lanes is slower."""
-    if _turns(lead):
-        return 2 * LANES - 1 if state_size == 1 else TILE * LANES - 1
-    return 4 if state_size == 1 else 12 if state_size == 2 else 40
-
-
-def chunk_length(work: Reduction) -> int:
-    if not work.by_columns:
-        return _CHUNK
-    return (
-        256 if work.batch_invariant else max(256, _CHUNK // max(work.shape[work.kept - 1], LANES))
-    )
-
-
-def folded_rows(work: Reduction) -> int:
-    width = work.shape[work.kept - 1]
-    return LANES * max(1, LANES // width) if width < _FOLDED_WIDTH and width % LANES else 0
+_PREFETCH_BYTES = 4096  # hardware prefetchers stop at the end of a page
+# In a row of several stretches of memory, prefetch straight ahead if they are this long or this few.
+_LONG_STRETCH_BYTES = 8 * _PREFETCH_BYTES
+_FEW_STRETCHES = 48
 
 
 class ReduceParams(NamedTuple):
     accumulator: Accumulator
-    finish: Bound
-    inputs: tuple[Operand, ...]
-    operands: tuple[Operand, ...]
+    finish: Bound  # from a state and the operands to the outputs
+    inputs: tuple[Operand, ...]  # kept axes first, then reduced ones
+    operands: tuple[Operand, ...]  # read once for each result
     outputs: tuple[Operand, ...]
-    lengths: tuple[Any, ...]
-    chunk_tail: Any
+    lengths: tuple[Any, ...]  # of the reduced axes; a plain int is compiled in
+    chunk_tail: Any  # a ChunkTail, if the first reduced axis is a chunk that may be cut short
 
     def lengths_at(self, indices: Sequence[Value]) -> list[Scalar]:
+        """The reduced lengths for the result at `indices`; the last chunk is shorter."""
         if self.chunk_tail is None:
             return list(self.lengths)
         (start,) = Cursor.start([self.chunk_tail.start]).at(indices).offsets
         return [lesser(self.lengths[0], self.chunk_tail.end - start), *self.lengths[1:]]
 
     def store(self, k: Cpu, indices: Sequence[Value], state: State, mask: Value | None) -> None:
+        """Finish and write a vector of results."""
         axis = len(indices) - 1
         (extra,) = Cursor.start(self.operands).at(indices).read(k, axis, mask)
         Cursor.start(self.outputs).at(indices).write(k, axis, [self.finish(state, *extra)], mask)
 
 
-def _has_idle_lanes(work: Reduction, axis: int) -> bool:
-    """Along the last kept axis, where `axis` would fill them."""
-    narrow = work.shape[work.kept - 1] <= LANES // 2 < work.shape[axis]
-    return narrow and work.by_columns and work.count <= 4 * LANES
-
-
 def plan(job: Job, work: Reduction) -> None:
     axis = work.result_axis
-    if axis is None or not _has_idle_lanes(work, axis):
-        return _plan_as_it_lies(job, work)
-    # Lanes take a strip of that axis at a time, so that what they share is still in cache.
-    size, step = work.shape[axis], abs(work.inputs[0].strides[axis]) * work.inputs[0].dtype.itemsize
-    strip = min(max(_STRIP_BYTES // (LANES * max(step, 1)), 1) * LANES, size)
+    if axis is None or not tuning.has_idle_lanes(work, axis):
+        return _submit(job, work)
+    # Lanes move to that axis, a strip of it at a time, so that the cache lines they share stay hot.
+    size, strip = work.shape[axis], tuning.strip_length(work.inputs[0], axis)
     whole = size - size % strip
 
     def part(view: View, start: int, stop: int) -> View:
@@ -114,54 +92,47 @@ def plan(job: Job, work: Reduction) -> None:
             for views in (work.inputs, work.operands, work.outputs)
         )
         strips = work._replace(inputs=inputs, operands=extras, outputs=outputs, kept=work.kept + 1)
-        _plan_as_it_lies(job, strips)
+        _submit(job, strips)
 
 
-def _unrolls(work: Reduction) -> bool:
-    """Whether a few rows are worth a kernel for their number."""
-    lead, width = work.inputs[0], work.shape[work.kept - 1]
-    if work.batch_invariant or (width > 1 and lead.strides[work.kept - 1] != 1):
-        return True
-    # A loop combines states once for each row, which shows only for many large ones.
-    cheap = work.accumulator.tuning_size == 1 or width < _FOLDED_WIDTH or work.count == 1
-    return not ((cheap and lead.size < _CHUNK) or isinstance(work.accumulator, Merged))
-
-
-def _plan_as_it_lies(job: Job, work: Reduction) -> None:
+def _submit(job: Job, work: Reduction) -> None:
+    """Launch one kernel, with the axes in the order given."""
     kept, across = work.shape[: work.kept], work.kept - 1
     lengths: tuple[Any, ...] = numbers(work.shape[work.kept :])
     inputs = operands(work.inputs, across if work.by_columns else -1)
     if work.by_columns and work.shape[-1] < TILE and work.chunk_tail is None:
-        if _unrolls(work):
+        if tuning.unrolls_rows(work):
             lengths = (*lengths[:-1], work.shape[-1])
         elif work.shape[-1] == 1:  # a stride of 0 would be compiled in
             inputs = tuple(own._replace(strides=(*own.strides[:-1], Number())) for own in inputs)
-    tiles = work.by_columns and work.shape[-1] >= TILE and work.chunk_tail is None
-    # The states of a lone column lie together, but must merge as they would beside others.
-    if turned := tiles and _turns(work.inputs[0]) and not isinstance(work.accumulator, Merged):
+    has_tiles = work.by_columns and work.shape[-1] >= TILE and work.chunk_tail is None
+    # The stored states of a lone column are contiguous, but must merge as they would beside others.
+    transposed = (
+        has_tiles and can_transpose(work.inputs[0]) and not isinstance(work.accumulator, Merged)
+    )
+    if transposed:  # the kernel tells by a reduced stride of 1 that is compiled in
         inputs = tuple(
-            own._replace(strides=(*own.strides[:-1], 1)) if _turns(view) else own
+            own._replace(strides=(*own.strides[:-1], 1)) if can_transpose(view) else own
             for own, view in zip(inputs, work.inputs, strict=True)
         )
-    arguments = ReduceParams(
-        work.accumulator, work.finish, inputs,
-        operands(work.operands, across), operands(work.outputs, across), lengths,
-        work.chunk_tail and ChunkTail(operands([work.chunk_tail.start], across)[0], Number(work.chunk_tail.end)),
-    )  # fmt: skip
-    row_bytes = work.count * bytes_per_element(work.inputs) + 4
-    if not work.by_columns:
-        rows = min(max(1, TASK_BYTES // row_bytes), LANES)
-        submit(job, reduce_rows, kept, rows, row_bytes, arguments)
-        return
-    widest = _TURNED_VECTORS if turned else panel_vectors(work.accumulator)
-    vectors = ceil_div(kept[-1], LANES)
-    panels = max(ceil_div(vectors, widest), min(2, vectors // 8))
-    submit(job, reduce_columns, kept, ceil_div(vectors, panels) * LANES, row_bytes, arguments)
-
-
-def panel_vectors(accumulator: Accumulator) -> int:
-    state_bytes = LANES * sum(part.itemsize for part in accumulator.identity)
-    return max(_TURNED_VECTORS, _PANEL_STATE_BYTES // state_bytes)
+    if tail := work.chunk_tail:
+        tail = ChunkTail(start=operands([tail.start], across)[0], end=Number(tail.end))
+    params = ReduceParams(
+        accumulator=work.accumulator,
+        finish=work.finish,
+        inputs=inputs,
+        operands=operands(work.operands, across),
+        outputs=operands(work.outputs, across),
+        lengths=lengths,
+        chunk_tail=tail,
+    )
+    cell_bytes = work.count * bytes_per_element(work.inputs) + 4  # read and written for one result
+    if work.by_columns:
+        width = tuning.reduce_panel_width(work.accumulator, kept[-1], transposed)
+        submit(job, reduce_columns, shape=kept, piece=width, cell_bytes=cell_bytes, params=params)
+    else:
+        rows = min(max(1, tuning.TASK_BYTES // cell_bytes), LANES)
+        submit(job, reduce_rows, shape=kept, piece=rows, cell_bytes=cell_bytes, params=params)
 
 
 def fold(k: Cpu, accumulator: Accumulator, first: State, second: State) -> State:
@@ -173,14 +144,17 @@ def fold(k: Cpu, accumulator: Accumulator, first: State, second: State) -> State
     return accumulator.combine(left, right)
 
 
-def _ahead_in_row(lead: Operand, lengths: Sequence[Scalar]) -> Scalar:
-    """In bytes. What follows a short stretch belongs to later rows, which may be far off in time."""
+def _prefetch_distance(lead: Operand, lengths: Sequence[Scalar]) -> Scalar:
+    """In bytes. A row may be several stretches of memory, with other rows' stretches in between.
+
+    Those are not read for a long time, so there the prefetch aims at a later stretch of this row.
+    """
     if len(lengths) == 1:
-        return _AHEAD
-    size = lead.dtype.itemsize
-    stretches = primitive("quot", _AHEAD // size, lengths[-1] + 1) + 1
-    soon = (lengths[-1] * size > 8 * _AHEAD) | (lengths[-2] <= 48)
-    return select(soon, _AHEAD, stretches * lead.strides[-2] * size)
+        return _PREFETCH_BYTES
+    itemsize = lead.dtype.itemsize
+    stretches = primitive("quot", _PREFETCH_BYTES // itemsize, lengths[-1] + 1) + 1
+    straight = (lengths[-1] * itemsize > _LONG_STRETCH_BYTES) | (lengths[-2] <= _FEW_STRETCHES)
+    return select(straight, _PREFETCH_BYTES, stretches * lead.strides[-2] * itemsize)
 
 
 def sweep_row(
@@ -190,23 +164,24 @@ def sweep_row(
     lengths: Sequence[Scalar],
     extra: tuple[Any, ...] = (),
 ) -> State:
-    """A row's state, still spread over lanes. `extra` is appended to each element."""
+    """Read one row into a state for each lane, not yet merged. `extra` is appended to each element."""
     axis = len(cursor.operands[0].strides) - 1
-    state, size = k.variable(*k.identity(accumulator)), cursor.operands[0].dtype.itemsize
-    ahead = _ahead_in_row(cursor.operands[0], lengths)
-    with each_position(k, cursor, axis + 1 - len(lengths), lengths[:-1]) as line:
+    state, itemsize = k.variable(*k.identity(accumulator)), cursor.operands[0].dtype.itemsize
+    ahead = _prefetch_distance(cursor.operands[0], lengths)
+    with each_position(k, cursor, axis + 1 - len(lengths), lengths[:-1]) as stretch:
 
         def absorb(starts: list[Value], mask: Value | None) -> None:
-            for start in starts[:: max(4 // size, 1)]:
-                prefetch(k, line.moved(axis, start), axis, ahead)
-            reads = (line.moved(axis, start).read(k, axis, mask)[0] for start in starts)
+            for start in starts[:: max(4 // itemsize, 1)]:  # once for each cache line
+                prefetch(k, stretch.moved(axis, start), axis, ahead)
+            reads = (stretch.moved(axis, start).read(k, axis, mask)[0] for start in starts)
             tile = [Element((*values, *extra), mask) for values in reads]
             if accumulator.commutative:
                 state.set(accumulator.combine(state.get(), accumulator.reduce_tile(tile)))
                 return
+            # Order matters here, so only neighbouring lanes may be combined.
             states = [accumulator.reduce_tile([element]) for element in tile]
-            summary = tree(lambda a, b: fold(k, accumulator, a, b), states)
-            state.set(fold(k, accumulator, state.get(), summary))
+            tile_state = tree(lambda a, b: fold(k, accumulator, a, b), states)
+            state.set(fold(k, accumulator, state.get(), tile_state))
 
         along(k, lengths[-1], TILE, absorb)
     return state.get()
@@ -216,7 +191,7 @@ class RowStates:
     """Collects the states of up to `LANES` rows, then merges all their lanes at once."""
 
     def __init__(self, k: Cpu, accumulator: Accumulator) -> None:
-        self._k, self._statistic = k, accumulator
+        self._k, self._accumulator = k, accumulator
         self.rows = Stack(k, [part.dtype for part in accumulator.identity], LANES)
         with k.loop(0, LANES) as row:
             self.rows[row] = k.identity(accumulator)
@@ -224,68 +199,83 @@ class RowStates:
     def merged(self) -> State:
         """Lane n holds the state of row n."""
         k, rows = self._k, self.rows
-        if self._statistic.tuning_size == 1:
+        if self._accumulator.tuning_size == 1:
             return tree(
-                lambda a, b: fold(k, self._statistic, a, b), [rows[n] for n in range(LANES)]
+                lambda a, b: fold(k, self._accumulator, a, b), [rows[n] for n in range(LANES)]
             )
         # One loop body in place of fifteen keeps compile time down for large states.
-        queue = Stack(k, [part.dtype for part in self._statistic.identity], 2 * LANES)
+        queue = Stack(k, [part.dtype for part in self._accumulator.identity], 2 * LANES)
         for row in range(LANES):
             queue[row] = rows[row]
         with k.loop(0, LANES - 1) as n:
-            queue[LANES + n] = fold(k, self._statistic, queue[2 * n], queue[2 * n + 1])
+            queue[LANES + n] = fold(k, self._accumulator, queue[2 * n], queue[2 * n + 1])
         return queue[2 * LANES - 2]
 
 
-def reduce_rows(k: Cpu, task: Value, tiling: Tiling, work: ReduceParams) -> None:
-    states = RowStates(k, work.accumulator)
+def reduce_rows(k: Cpu, task: Value, tiling: Tiling, params: ReduceParams) -> None:
+    """A piece is up to `LANES` rows."""
+    states = RowStates(k, params.accumulator)
     with each_piece(k, task, tiling) as (indices, count):
         with k.loop(0, count) as row:
             place = [*indices[:-1], indices[-1] + row]
-            cursor = Cursor.start(work.inputs).at(place)
-            states.rows[row] = sweep_row(k, work.accumulator, cursor, work.lengths_at(place))
-        work.store(k, indices, states.merged(), k.first_lanes(count))
+            cursor = Cursor.start(params.inputs).at(place)
+            states.rows[row] = sweep_row(k, params.accumulator, cursor, params.lengths_at(place))
+        params.store(k, indices, states.merged(), k.first_lanes(count))
 
 
-def _read_down(
-    k: Cpu, source: Operand, offset: Scalar, across: int, rows: int, mask: Value | None, rich: bool
+def _load_tile(
+    k: Cpu,
+    source: Operand,
+    offset: Scalar,
+    *,
+    across: int,
+    rows: int,
+    mask: Value | None,
+    large_state: bool,
 ) -> list[Any]:
-    """One vector from each of `rows` rows. Plain sums, unlike `rich` ones, lose by prefetching."""
-    step, gap = source.strides[across], source.strides[-1]
-    if rows == TILE and is_fixed(gap, 1) and not is_fixed(step, 0):
-        for lane in range(_TURNED_VECTORS * LANES, (_TURNED_VECTORS + 1) * LANES):
-            k.prefetch(source.base, (offset + lane * step) * source.dtype.itemsize)
-        return k.read_turned(source, offset, step, rows, mask)
-    if rows == TILE and rich:
+    """One vector from each of `rows` rows. Prefetching helps a large state, but slows a plain sum."""
+    lane_step, row_step = source.strides[across], source.strides[-1]
+    if rows == TILE and is_fixed(row_step, 1) and not is_fixed(lane_step, 0):
+        for lane in range(TRANSPOSED_VECTORS * LANES, (TRANSPOSED_VECTORS + 1) * LANES):
+            k.prefetch(source.base, (offset + lane * lane_step) * source.dtype.itemsize)
+        return k.read_turned(source, offset, lane_step, rows, mask)
+    if rows == TILE and large_state:
         for row in range(TILE, 2 * TILE):
-            prefetch(k, Cursor((source,), (offset + row * gap,)), across)
+            prefetch(k, Cursor((source,), (offset + row * row_step,)), across)
     if mask is not None:  # narrow columns would wait for memory at every row
         for row in {0, rows // 2}:
-            prefetch(k, Cursor((source,), (offset + row * gap,)), across, _AHEAD)
-    return [k.read(source, offset + row * gap, step, mask)[0] for row in range(rows)]
+            prefetch(k, Cursor((source,), (offset + row * row_step,)), across, _PREFETCH_BYTES)
+    return [k.read(source, offset + row * row_step, lane_step, mask)[0] for row in range(rows)]
 
 
-def reduce_columns(k: Cpu, task: Value, tiling: Tiling, work: ReduceParams) -> None:
-    accumulator, across = work.accumulator, len(tiling.sizes) - 1
-    down, rich = across + len(work.lengths), accumulator.tuning_size > 1
-    states = Stack(k, [part.dtype for part in accumulator.identity], panel_vectors(accumulator))
+def reduce_columns(k: Cpu, task: Value, tiling: Tiling, params: ReduceParams) -> None:
+    """A piece is a panel. `across` is the axis of its columns, and `down` the last reduced one."""
+    accumulator, across = params.accumulator, len(tiling.sizes) - 1
+    down, large_state = across + len(params.lengths), accumulator.tuning_size > 1
+    states = Stack(
+        k, [part.dtype for part in accumulator.identity], tuning.panel_vectors(accumulator)
+    )
 
-    def summary(cursor: Cursor, rows: int, mask: Value | None, seen: Value | None = None) -> State:
-        """The first `seen` rows count for nothing."""
+    def tile_state(
+        cursor: Cursor, rows: int, mask: Value | None, seen: Value | None = None
+    ) -> State:
+        """The state of `rows` rows. The first `seen` were in the tile before, and are masked."""
         columns = (
-            _read_down(k, *pair, across, rows, mask, rich) for pair in zip(*cursor, strict=True)
+            _load_tile(k, *pair, across=across, rows=rows, mask=mask, large_state=large_state)
+            for pair in zip(*cursor, strict=True)
         )
         # Lanes past the last column are never stored, so they need not be ruled out.
         valid = [None if seen is None else k.splat(seen <= row) for row in range(rows)]
         return accumulator.reduce_tile(list(map(Element, zip(*columns, strict=True), valid)))
 
     with each_piece(k, task, tiling) as (indices, count):
-        panel, lengths = Cursor.start(work.inputs).at(indices), work.lengths_at(indices)
-        whole = lengths[0] if len(lengths) == 1 and isinstance(lengths[0], int) else 0
+        panel, lengths = Cursor.start(params.inputs).at(indices), params.lengths_at(indices)
+        # Columns of a few rows, known at compile time, go from loads to results with no stack.
+        unrolled_rows = lengths[0] if len(lengths) == 1 and isinstance(lengths[0], int) else 0
 
         def absorb(cursor: Cursor, rows: int, seen: Value | None = None) -> None:
             def vector(starts: list[Value], mask: Value | None) -> None:
-                tile = summary(cursor.moved(across, starts[0]), rows, mask, seen)
+                tile = tile_state(cursor.moved(across, starts[0]), rows, mask, seen)
                 states[starts[0] // LANES] = accumulator.combine(states[starts[0] // LANES], tile)
 
             along(k, count, 1, vector)
@@ -293,13 +283,13 @@ def reduce_columns(k: Cpu, task: Value, tiling: Tiling, work: ReduceParams) -> N
         def finish(starts: list[Value], mask: Value | None) -> None:
             (start,) = starts
             state = (
-                summary(panel.moved(across, start), whole, mask)
-                if whole
+                tile_state(panel.moved(across, start), unrolled_rows, mask)
+                if unrolled_rows
                 else states[start // LANES]
             )
-            work.store(k, [*indices[:-1], indices[-1] + start], state, mask)
+            params.store(k, [*indices[:-1], indices[-1] + start], state, mask)
 
-        if not whole:
+        if not unrolled_rows:
             with k.loop(0, count, LANES) as start:
                 states[start // LANES] = k.identity(accumulator)
             with each_position(k, panel, across + 1, lengths[:-1]) as top:
@@ -310,7 +300,7 @@ def reduce_columns(k: Cpu, task: Value, tiling: Tiling, work: ReduceParams) -> N
                     tiled = lengths[-1] - lengths[-1] % TILE
                     with k.loop(0, tiled, TILE) as row:
                         absorb(top.moved(down, row), TILE)
-                    if is_fixed(work.inputs[0].strides[down], 1):
+                    if is_fixed(params.inputs[0].strides[down], 1):
                         with k.when(tiled < lengths[-1]):  # a last tile that overlaps
                             last = lengths[-1] - TILE
                             absorb(top.moved(down, last), TILE, tiled - last)

@@ -1,4 +1,8 @@
-"""How work is cut into tasks, and the loops that all CPU skeletons share."""
+"""How work is cut into tasks, and the loops that all CPU skeletons share.
+
+A kernel covers a grid of cells, such as rows or columns. The grid's last axis is cut into pieces, and
+a task is one call of the kernel on a few consecutive pieces. Threads claim tasks by number.
+"""
 
 from __future__ import annotations
 
@@ -11,23 +15,24 @@ from rowfold.codegen.arguments import Launch, Number, Operand, launch, numbers, 
 from rowfold.codegen.emitter import Cursor, is_fixed
 from rowfold.cpu.codegen.emitter import LANES, lesser
 from rowfold.cpu.codegen.memory import FIXED_STEPS, Cpu
+from rowfold.cpu.tuning import THREAD_BYTES, task_bytes
 from rowfold.planning.job import Job
 from rowfold.planning.views import Shape, View, ceil_div
 from rowfold.scalars.values import Scalar, Value, primitive, select
 from rowfold.support.dtypes import INT64, UINT64
 
-TASK_BYTES = 1 << 16
-_THREAD_BYTES = 1 << 17  # the least work that repays handing it to another thread
-
 
 class Step(NamedTuple):
+    """One kernel of a job, as the scheduler runs it."""
+
     launch: Launch
     tasks: int
-    threads: int
-    in_order: bool = False
+    threads: int  # the most that are worth using
+    in_order: bool = False  # tasks must start in order, since one may wait for an earlier one
 
 
 def operands(views: Iterable[View], lane_axis: int) -> tuple[Operand, ...]:
+    """The views as kernel arguments, with common strides along `lane_axis` compiled in."""
     return tuple(operand(view, lane_axis, FIXED_STEPS) for view in views)
 
 
@@ -44,11 +49,11 @@ def _long_strides(view: View) -> list[int]:
 class Tiling(NamedTuple):
     """A grid whose last axis is cut into pieces; a task takes several pieces in a row."""
 
-    sizes: tuple[Any, ...]
-    piece: Any
+    sizes: tuple[Any, ...]  # of the grid, in cells
+    piece: Any  # cells in a piece
     pieces: Any  # along the last axis
-    per_task: Any
-    total: Any
+    per_task: Any  # pieces
+    total: Any  # pieces in the grid
 
 
 def submit(
@@ -57,22 +62,34 @@ def submit(
     shape: Shape,
     piece: int,
     cell_bytes: float,
-    *arguments: Any,
+    params: Any,
+    *,
     in_order: bool = False,
     tasks: int | None = None,
 ) -> None:
-    """Run `skeleton(k, task, tiling, *arguments)` over a grid; a cell costs `cell_bytes`."""
+    """Run `skeleton(k, task, tiling, params)` over a grid of `shape`, `piece` cells at a time.
+
+    A cell costs `cell_bytes`. That sets the number of tasks, unless `tasks` does.
+    """
     pieces = ceil_div(shape[-1], piece)
     total = math.prod(shape[:-1]) * pieces
-    work = math.prod(shape) * cell_bytes
-    # Longer jobs take longer tasks, since claiming one stalls the pipeline.
-    task_bytes = min(max(TASK_BYTES, work / 256), 16 * TASK_BYTES)
-    per_task = 1 if in_order else max(1, int(task_bytes * total / max(work, 1)))
+    job_bytes = math.prod(shape) * cell_bytes
+    per_task = 1 if in_order else max(1, int(task_bytes(job_bytes) * total / max(job_bytes, 1)))
     per_task = per_task if tasks is None else ceil_div(total, tasks)
     tasks = ceil_div(total, per_task)
-    tiling = Tiling(numbers(shape), *map(Number, (piece, pieces, per_task, total)))
-    threads = max(1, min(tasks, int(work // _THREAD_BYTES)))
-    job.steps.append(Step(launch(skeleton, tiling, *arguments), tasks, threads, in_order))
+    tiling = Tiling(
+        sizes=numbers(shape),
+        piece=Number(piece),
+        pieces=Number(pieces),
+        per_task=Number(per_task),
+        total=Number(total),
+    )
+    threads = max(1, min(tasks, int(job_bytes // THREAD_BYTES)))
+    job.steps.append(
+        Step(
+            launch=launch(skeleton, tiling, params), tasks=tasks, threads=threads, in_order=in_order
+        )
+    )
 
 
 def unravel(index: Value, sizes: Sequence[Scalar]) -> list[Value]:
@@ -85,11 +102,12 @@ def unravel(index: Value, sizes: Sequence[Scalar]) -> list[Value]:
 
 class Piece(NamedTuple):
     indices: list[Value]  # of its first cell
-    count: Value  # type: ignore[assignment]
+    count: Value  # type: ignore[assignment]  # of its cells
 
 
 @contextmanager
 def each_piece(k: Cpu, task: Value, tiling: Tiling) -> Iterator[Piece]:
+    """Emit a loop over the pieces of one task."""
     first = task * tiling.per_task
     sizes = [*tiling.sizes[:-1], tiling.pieces]
     odometer = k.variable(*unravel(first, sizes))  # cheaper than dividing for every piece
@@ -109,6 +127,7 @@ def each_piece(k: Cpu, task: Value, tiling: Tiling) -> Iterator[Piece]:
 def each_position(
     k: Cpu, cursor: Cursor, first_axis: int, sizes: Sequence[Scalar]
 ) -> Iterator[Cursor]:
+    """Emit nested loops over `sizes`, moving `cursor` along the axes from `first_axis` on."""
     with ExitStack() as loops:
         yield cursor.at([loops.enter_context(k.loop(0, size)) for size in sizes], first_axis)
 
@@ -120,23 +139,24 @@ def along(
     body: Callable[[list[Value], Value | None], None],
     used: Scalar = LANES,
 ) -> None:
-    """Cover `count` elements by `body(starts, mask)`: `unroll` vectors, single ones, a last part.
+    """Cover `count` elements by `body(starts, mask)`, which gets the first index of each vector.
 
-    Each vector takes `used` elements.
+    It gets `unroll` vectors at a time, then single ones, then a masked tail. A vector takes `used`
+    elements.
     """
     done: Scalar = 0
-    whole = None if is_fixed(used, LANES) else k.first_lanes(used)
+    full_mask = None if is_fixed(used, LANES) else k.first_lanes(used)
     for vectors in dict.fromkeys((unroll, 1)):
         stop = count - primitive("rem", count, vectors * used, dtype=UINT64).view(INT64)
         with k.loop(done, stop, vectors * used) as start:
-            body([start + n * used for n in range(vectors)], whole)
+            body([start + n * used for n in range(vectors)], full_mask)
         done = stop
     with k.when(done < count):
         body([done], k.first_lanes(count - done))
 
 
 def prefetch(k: Cpu, cursor: Cursor, axis: int, bytes_on: Scalar = 0) -> None:
-    """For the operands that lie along memory on `axis`."""
+    """Prefetch `bytes_on` past the cursor, for the operands that are contiguous on `axis`."""
     for source, offset in zip(cursor.operands, cursor.offsets, strict=True):
         if source.kind == "memory" and is_fixed(source.strides[axis], 1):
             k.prefetch(source.base, offset * source.dtype.itemsize + bytes_on)

@@ -24,10 +24,10 @@ from rowfold.cpu.runtime.scheduler import (
     LOCK,
     MOST_THREADS,
     PARALLEL,
-    SEAT,
-    SEATS,
     THREAD_NUMBER,
     THREADS,
+    WORKER_BYTES,
+    WORKERS,
 )
 from rowfold.scalars.values import Value
 from rowfold.support import forks, settings
@@ -62,11 +62,14 @@ def _builtin(body: Callable[..., Value | None], count: int) -> Callable[..., int
 
 class Pool:
     def __init__(self) -> None:
+        # The scheduler's control block, aligned to 128 bytes.
         # Never freed: workers outlive the interpreter's clean-up.
-        self._words = np.zeros((SEATS + SEAT * settings.MOST_THREADS + 128) // 8, np.int64)
+        self._words = np.zeros(
+            (WORKERS + WORKER_BYTES * settings.MOST_THREADS + 128) // 8, np.int64
+        )
         pythonapi.Py_IncRef(py_object(self._words))
         self._words = self._words[-self._words.ctypes.data % 128 // 8 :]
-        self.board: int = self._words.ctypes.data
+        self.control: int = self._words.ctypes.data
         self.run = _builtin(scheduler.run, 4)
         self._forget_workers()
         if hasattr(os, "register_at_fork"):
@@ -74,7 +77,7 @@ class Pool:
 
     def _forget_workers(self) -> None:
         self._words[:] = 0
-        self._seated = 1
+        self._started = 1  # threads, counting the caller
         self.threads = 0
 
     def borrow(self, openmp: Sequence[int]) -> None:
@@ -90,12 +93,12 @@ class Pool:
         """Follow `set_num_threads`. Surplus workers stay asleep."""
         with forks.lock:
             wanted = settings.get_num_threads()
-            serve = _builtin(scheduler.serve, 2) if wanted > self._seated else None
-            while self._seated < wanted:
+            serve = _builtin(scheduler.serve, 2) if wanted > self._started else None
+            while self._started < wanted:
                 lock = _new_lock()
                 _take_lock(lock, 1)
-                self._words[(SEATS + self._seated * SEAT + LOCK) // 8] = lock
-                arguments = (self.board, self._seated)
+                self._words[(WORKERS + self._started * WORKER_BYTES + LOCK) // 8] = lock
+                arguments = (self.control, self._started)
                 threading.Thread(target=serve, args=arguments, name="rowfold", daemon=True).start()
-                self._seated += 1
+                self._started += 1
             self._words[THREADS // 8] = self.threads = wanted

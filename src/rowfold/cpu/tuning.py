@@ -1,0 +1,143 @@
+"""The sizes of the CPU's tasks, tiles, panels and chunks, and what each one trades.
+
+A vector has `LANES` elements. A tile is a few vectors that are reduced together in registers. A panel
+is a group of neighbouring columns whose states stay in cache. A chunk is the part of a long axis that
+one task takes. No rule reads the number of threads, so results do not depend on it.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from rowfold.cpu.codegen.emitter import LANES
+from rowfold.numerics.accumulators import Accumulator, Merged
+from rowfold.planning.views import View, ceil_div
+from rowfold.planning.work import Reduction
+
+TASK_BYTES = 1 << 16  # smaller tasks balance threads better, but each must be claimed
+_LONGEST_TASK_BYTES = 16 * TASK_BYTES
+_TASKS_PER_JOB = 256  # beyond this many, tasks grow instead
+THREAD_BYTES = 1 << 17  # the least work that repays handing it to another thread
+
+LONGEST_CACHED_ROW = 1 << 18  # elements; a norm expects to find such a row in cache a second time
+
+TILE = 8  # vectors that are reduced together
+_SHORT_RUN_TILES = 8  # so few, added to one state, need no wider type
+_PANEL_STATE_BYTES = 1 << 14  # leaves most of the first-level cache to the input
+TRANSPOSED_VECTORS = 2  # in a panel that is read transposed; their rows stay in first-level cache
+_LEAST_SPLIT_VECTORS = 8  # in each half of a panel that is cut in two, for a second thread
+_CHUNK_ELEMENTS = 1 << 15  # shorter chunks give more tasks, and more states to merge
+_LEAST_CHUNK_STEPS = 256  # along the reduced or scanned axis, to repay a chunk's stored state
+_STRIP_BYTES = 1 << 14  # of input, which must stay in cache while a strip is read
+_FOLDED_WIDTH = 4 * LANES  # narrower rows are read several at a time
+
+_ENOUGH_SEQUENCES = 32  # so many keep the threads busy without cutting them into chunks
+_SCAN_CHUNKS = 16  # for each sequence, within the bounds below
+_SCAN_CHUNK_BYTES = (
+    1 << 17,
+    1 << 21,
+)  # the larger is a huge page, which one thread should fault in
+
+
+def task_bytes(job_bytes: float) -> float:
+    """Longer jobs take longer tasks, since claiming one stalls the pipeline."""
+    return min(max(TASK_BYTES, job_bytes / _TASKS_PER_JOB), _LONGEST_TASK_BYTES)
+
+
+def is_long_run(count: int, by_columns: bool) -> bool:
+    """Whether one lane adds up so many of `count` elements that rounding errors pile up."""
+    return count > _SHORT_RUN_TILES * TILE * (1 if by_columns else LANES)
+
+
+def can_transpose(view: View) -> bool:
+    """Whether lanes that each take a row can load a stretch of it at once."""
+    return view.kind == "memory" and view.dtype.itemsize <= 8 and view.strides[-1] == 1
+
+
+def longest_lane_row(state_size: int, lead: View) -> int:
+    """Rows up to this long get one lane each.
+
+    Gathering elements into lanes is slow, but merging large states across lanes is slower. So the
+    limit rises with the words of state, and where transposed loads replace the gather.
+    """
+    if can_transpose(lead):
+        return 2 * LANES - 1 if state_size == 1 else TILE * LANES - 1
+    return 4 if state_size == 1 else 12 if state_size == 2 else 40
+
+
+def chunk_length(work: Reduction) -> int:
+    """How many of the reduced elements one task should take."""
+    if not work.by_columns:
+        return _CHUNK_ELEMENTS
+    if work.batch_invariant:  # the number of columns must not move the cuts
+        return _LEAST_CHUNK_STEPS
+    return max(_LEAST_CHUNK_STEPS, _CHUNK_ELEMENTS // max(work.shape[work.kept - 1], LANES))
+
+
+def folded_rows(work: Reduction) -> int:
+    """How many narrow rows to read as one wide row of whole vectors; 0 for none."""
+    width = work.shape[work.kept - 1]
+    return LANES * max(1, LANES // width) if width < _FOLDED_WIDTH and width % LANES else 0
+
+
+def has_idle_lanes(work: Reduction, axis: int) -> bool:
+    """Whether a few short columns leave half of the lanes idle, where `axis` would fill more."""
+    narrow = work.shape[work.kept - 1] <= LANES // 2 < work.shape[axis]
+    return narrow and work.by_columns and work.count <= 4 * LANES
+
+
+def strip_length(lead: View, axis: int) -> int:
+    """How much of an outer `axis` the lanes take at a time, in whole vectors."""
+    step_bytes = abs(lead.strides[axis]) * lead.dtype.itemsize
+    return min(max(_STRIP_BYTES // (LANES * max(step_bytes, 1)), 1) * LANES, lead.shape[axis])
+
+
+def unrolls_rows(work: Reduction) -> bool:
+    """Whether columns shorter than a tile are worth compiling a kernel for their length."""
+    lead, width = work.inputs[0], work.shape[work.kept - 1]
+    if work.batch_invariant or (width > 1 and lead.strides[work.kept - 1] != 1):
+        return True
+    # A loop combines states once for each row, which shows only for many large ones.
+    cheap = work.accumulator.tuning_size == 1 or width < _FOLDED_WIDTH or work.count == 1
+    return not ((cheap and lead.size < _CHUNK_ELEMENTS) or isinstance(work.accumulator, Merged))
+
+
+def panel_vectors(accumulator: Accumulator) -> int:
+    """The most vectors of states that a panel holds."""
+    state_bytes = LANES * sum(part.itemsize for part in accumulator.identity)
+    return max(TRANSPOSED_VECTORS, _PANEL_STATE_BYTES // state_bytes)
+
+
+def reduce_panel_width(accumulator: Accumulator, columns: int, transposed: bool) -> int:
+    """The columns in each of the equal panels of a reduction."""
+    widest = TRANSPOSED_VECTORS if transposed else panel_vectors(accumulator)
+    vectors = ceil_div(columns, LANES)
+    panels = max(ceil_div(vectors, widest), min(2, vectors // _LEAST_SPLIT_VECTORS))
+    return ceil_div(vectors, panels) * LANES
+
+
+def scan_panel_vectors(accumulator: Accumulator) -> int:
+    """Half as many as in a reduction, since a scan keeps up to two states for each column."""
+    return panel_vectors(accumulator) // 2
+
+
+def scan_panel_width(accumulator: Accumulator, columns: int) -> int:
+    """The columns in each of the equal panels of a scan."""
+    panels = ceil_div(columns, scan_panel_vectors(accumulator) * LANES)
+    return ceil_div(columns, panels * LANES) * LANES
+
+
+def scan_chunk_length(
+    *, length: int, step_bytes: int, grain: int, sequences: int, needs_carry: bool
+) -> int:
+    """The steps in a chunk: a multiple of `grain`, or `length` to leave the axis whole.
+
+    Passing a carry on costs a second read of each chunk, which pays only if threads would idle.
+    """
+    chunk_bytes = TASK_BYTES
+    if needs_carry:
+        chunk_bytes = int(np.clip(length * step_bytes // _SCAN_CHUNKS, *_SCAN_CHUNK_BYTES))
+    chunk = ceil_div(max(chunk_bytes // step_bytes, _LEAST_CHUNK_STEPS), grain) * grain
+    if needs_carry and (sequences >= _ENOUGH_SEQUENCES or length <= 2 * chunk):
+        return length
+    return min(chunk, length)
