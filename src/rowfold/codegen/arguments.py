@@ -35,33 +35,45 @@ class Operand(NamedTuple):
 
     kind: Kind
     dtype: DType
-    weak: bool
-    base: Any
-    offset: Any
+    weak: bool  # a Python scalar, which takes the type of what it meets
+    base: Any  # the address, or a scalar's bits
+    offset: Any  # in elements, as the strides are
     strides: tuple[Any, ...]
-    alignment: int  # in bytes, of the first element of each run along the lane axis
+    alignment: int  # in bytes, of the first element of each vector
 
 
 def operand(
-    view: View, lane_axis: int, fixed_steps: Container[int], aligned_to: int = 1
+    view: View, vector_axis: int, fixed_steps: Container[int], aligned_to: int = 1
 ) -> Operand:
-    """Zero strides are compiled in, and so are those of `fixed_steps` along the lane axis."""
-    lane_axis %= max(len(view.shape), 1)
+    """Zero strides are compiled in, and so are those of `fixed_steps` along `vector_axis`."""
+    vector_axis %= max(len(view.shape), 1)
     strides = [
-        stride if stride == 0 or (axis == lane_axis and stride in fixed_steps) else Number(stride)
+        stride if stride == 0 or (axis == vector_axis and stride in fixed_steps) else Number(stride)
         for axis, stride in enumerate(view.strides)
     ]
-    backward = view.strides[lane_axis : lane_axis + 1] == (
-        -1,
-    )  # such a run ends where it is aligned
-    starts = (view.offset + backward, *view.strides[:lane_axis], *view.strides[lane_axis + 1 :])
+    # A vector that is read backward ends where it is aligned.
+    backward = view.strides[vector_axis : vector_axis + 1] == (-1,)
+    starts = (view.offset + backward, *view.strides[:vector_axis], *view.strides[vector_axis + 1 :])
     alignment = math.gcd(aligned_to, view.alignment, *(s * view.dtype.itemsize for s in starts))
     if view.kind == "position":
         offset = Number(view.offset, wide=view.offset >= 2**31)
-        return Operand(view.kind, view.dtype, False, None, offset, tuple(strides), 1)
-    start = Number(view.offset) if view.offset else 0
+        return Operand(
+            kind=view.kind,
+            dtype=view.dtype,
+            weak=False,
+            base=None,
+            offset=offset,
+            strides=tuple(strides),
+            alignment=1,
+        )
     return Operand(
-        view.kind, view.dtype, view.weak, Slot(view.slot), start, tuple(strides), alignment
+        kind=view.kind,
+        dtype=view.dtype,
+        weak=view.weak,
+        base=Slot(view.slot),
+        offset=Number(view.offset) if view.offset else 0,
+        strides=tuple(strides),
+        alignment=alignment,
     )
 
 

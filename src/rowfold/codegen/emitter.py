@@ -1,6 +1,6 @@
 """What skeletons are written against. Running a skeleton emits its kernel.
 
-Python's own `if` and `for` act while the kernel is built; `when` and `loop` act when it runs.
+Python's own `if` and `for` act while the kernel is built; `when` and `loop` act when it vectors.
 """
 
 from __future__ import annotations
@@ -22,18 +22,26 @@ class Variable(Protocol):
     def set(self, values: Sequence[Value]) -> None: ...
 
 
-class Run(NamedTuple):
-    """Neighbouring elements in memory, `step` apart, that are read or written together."""
+class Vector(NamedTuple):
+    """Elements in memory, `step` apart, that are read or written together.
 
-    base: Value
+    On the CPU they are one value of SIMD lanes. On the GPU they are `width` values in each thread.
+    """
+
+    base: Value  # an address
     dtype: DType
-    offset: Scalar
+    offset: Scalar  # of the first element from `base`, in elements
     step: Scalar
-    alignment: int = 1
+    alignment: int = 1  # in bytes
+    width: int = 1  # GPU only
+    eviction: str = ""  # GPU only: Triton's cache hint for a load
 
 
 class Emitter(Scope):
-    """A run is one vector on the CPU, and a list of scalars for each thread on the GPU."""
+    """Reads return a vector as a list: one SIMD value on the CPU, `vector_width` values on the GPU.
+
+    Writes take such a list, whose length is the width.
+    """
 
     def loop(self, start: Scalar, stop: Scalar, step: Scalar = 1) -> AbstractContextManager[Value]:
         raise NotImplementedError
@@ -47,18 +55,25 @@ class Emitter(Scope):
     def variable(self, *initial: Value) -> Variable:
         raise NotImplementedError
 
+    def index(self, number: Scalar) -> Value:
+        """In the integer type that the kernel counts in."""
+        raise NotImplementedError
+
     def splat(self, value: Value) -> Value:
         """The value in every lane or thread."""
         raise NotImplementedError
 
-    def lanes(self, offset: Scalar, step: Scalar, dtype: DType) -> list[Value]:
+    def lanes(
+        self, offset: Scalar, step: Scalar, dtype: DType, vector_width: int = 1
+    ) -> list[Value]:
+        """The vector `offset`, `offset + step`, and so on."""
         raise NotImplementedError
 
-    def load(self, run: Run, mask: Value | None) -> list[Value]:
+    def load(self, vector: Vector, mask: Value | None) -> list[Value]:
         """In the type stored. Nothing is read where `mask` is false."""
         raise NotImplementedError
 
-    def store(self, run: Run, values: Sequence[Value], mask: Value | None) -> None:
+    def store(self, vector: Vector, values: Sequence[Value], mask: Value | None) -> None:
         raise NotImplementedError
 
     def identity(self, accumulator: Accumulator) -> State:
@@ -73,12 +88,23 @@ class Emitter(Scope):
         value.weak = operand.weak
         return value
 
-    def read(self, operand: Operand, offset: Scalar, step: Scalar, mask: Value | None) -> list[Any]:
+    def read(
+        self,
+        operand: Operand,
+        offset: Scalar,
+        step: Scalar,
+        mask: Value | None,
+        *,
+        vector_width: int = 1,
+        eviction: str = "",
+    ) -> list[Any]:
+        """A vector of any kind of operand, in the type that is computed with."""
         if operand.kind == "position":
-            return self.lanes(offset, step, operand.dtype)
+            return self.lanes(offset, step, operand.dtype, vector_width)
         if operand.kind == "scalar":
-            return [self.scalar(operand) for _ in self.lanes(0, 0, INT64)]
-        parts = [self.load(run, mask) for run in runs_of(operand, offset, step)]
+            return [self.scalar(operand) for _ in self.lanes(0, 0, INT64, vector_width)]
+        vectors = vectors_of(operand, offset, step, vector_width, eviction)
+        parts = [self.load(vector, mask) for vector in vectors]
         if len(parts) == 2:
             return [Complex(*pair) for pair in zip(*parts, strict=True)]
         return [value.astype(computed(operand.dtype)) for value in parts[0]]
@@ -95,17 +121,32 @@ class Emitter(Scope):
         mask: Value | None,
     ) -> None:
         parts = zip(*(flatten([stored(value, operand.dtype)]) for value in values), strict=True)
-        for run, part in zip(runs_of(operand, offset, step), parts, strict=True):
-            self.store(run, [value.astype(run.dtype) for value in part], mask)
+        for vector, part in zip(vectors_of(operand, offset, step, len(values)), parts, strict=True):
+            self.store(vector, [value.astype(vector.dtype) for value in part], mask)
 
 
-def runs_of(operand: Operand, offset: Scalar, step: Scalar) -> list[Run]:
+def vectors_of(
+    operand: Operand, offset: Scalar, step: Scalar, width: int = 1, eviction: str = ""
+) -> list[Vector]:
+    """One vector; or for complex numbers two, of the real and the imaginary parts."""
     if operand.dtype.kind == "c":
+        real = real_part(operand.dtype)
         return [
-            Run(operand.base, real_part(operand.dtype), 2 * offset + n, 2 * step) for n in (0, 1)
+            Vector(operand.base, real, 2 * offset + n, 2 * step, width=width, eviction=eviction)
+            for n in (0, 1)
         ]
     dtype = UINT8 if operand.dtype == BOOL else operand.dtype
-    return [Run(operand.base, dtype, offset, step, operand.alignment)]
+    return [
+        Vector(
+            operand.base,
+            dtype,
+            offset,
+            step,
+            alignment=operand.alignment,
+            width=width,
+            eviction=eviction,
+        )
+    ]
 
 
 def is_fixed(number: Scalar, *choices: int) -> bool:
@@ -154,16 +195,31 @@ class Cursor(NamedTuple):
     def part(self, start: int, stop: int | None = None) -> Cursor:
         return Cursor(self.operands[start:stop], self.offsets[start:stop])
 
-    def read(self, k: Emitter, axis: int, mask: Any = None) -> list[tuple[Any, ...]]:
-        """For each place in a run along `axis`, the values of all operands."""
-        runs = [
-            k.read(operand, offset, operand.strides[axis], mask)
+    def read(
+        self, k: Emitter, axis: int, mask: Any = None, *, vector_width: int = 1, eviction: str = ""
+    ) -> list[tuple[Any, ...]]:
+        """For each place in a vector along `axis`, the values of all operands."""
+        if not self.operands:
+            return [() for _ in k.lanes(0, 0, INT64, vector_width)]
+        vectors = [
+            k.read(
+                operand,
+                offset,
+                operand.strides[axis],
+                mask,
+                vector_width=vector_width,
+                eviction=eviction,
+            )
             for operand, offset in zip(self.operands, self.offsets, strict=True)
         ]
-        return list(zip(*runs, strict=True)) if runs else [() for _ in k.lanes(0, 0, INT64)]
+        return list(zip(*vectors, strict=True))
 
-    def elements(self, k: Emitter, axis: int, mask: Any = None) -> list[Element]:
-        return [Element(values, mask) for values in self.read(k, axis, mask)]
+    def elements(
+        self, k: Emitter, axis: int, mask: Any = None, *, vector_width: int = 1
+    ) -> list[Element]:
+        return [
+            Element(values, mask) for values in self.read(k, axis, mask, vector_width=vector_width)
+        ]
 
     def write(
         self, k: Emitter, axis: int, results: Sequence[Sequence[Any]], mask: Any = None

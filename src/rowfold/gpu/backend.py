@@ -8,28 +8,28 @@ from typing import Any
 
 from rowfold.codegen.arguments import Number, Slot
 from rowfold.gpu import tuning
-from rowfold.gpu.kernels import bags, elementwise, grouping, normalize, reduce, scan
-from rowfold.gpu.kernels.blocks import Step
+from rowfold.gpu.kernels import bags, elementwise, normalize, reduce, scan, sort_ids
+from rowfold.gpu.kernels.launch import Step
 from rowfold.gpu.runtime import compiler
 from rowfold.gpu.runtime.driver import Driver, Launcher
-from rowfold.gpu.tuning import normalize as holds
-from rowfold.gpu.tuning import reduce as walks
+from rowfold.gpu.tuning import normalize as normalize_tuning
+from rowfold.gpu.tuning import reduce as reduce_tuning
 from rowfold.planning.job import Job, Runtime
 from rowfold.planning.views import View
 
 
 class GpuBackend:
-    longest_fused_row = 1 << 17
-    longest_summed_row = 10240
+    longest_fused_row = 1 << 17  # longer rows are measured and mapped by separate kernels
+    longest_summed_row = 10240  # longer rows leave no registers for a gradient's column sums
     sums_part_lines = watches_range = False
 
-    longest_fused_column = staticmethod(holds.longest_column)
-    is_long_run = staticmethod(walks.is_long_run)
+    longest_fused_column = staticmethod(normalize_tuning.longest_column)
+    is_long_run = staticmethod(reduce_tuning.is_long_run)
     chunk_length = staticmethod(reduce.chunk_length)
     realigns = staticmethod(reduce.realigns)
-    folded_rows = staticmethod(walks.folded_rows)
+    folded_rows = staticmethod(reduce_tuning.folded_rows)
     groups_ids = staticmethod(tuning.groups_ids)
-    group_ids = staticmethod(grouping.plan)
+    group_ids = staticmethod(sort_ids.plan)
     combine_bags = staticmethod(bags.plan)
     scan = staticmethod(scan.plan)
     reduce = staticmethod(reduce.plan)

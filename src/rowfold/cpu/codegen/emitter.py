@@ -39,6 +39,7 @@ _INSTRUCTIONS = {
     "and": ("", "and_", "and_"), "or": ("", "or_", "or_"), "xor": ("", "xor", "xor"),
     "shl": ("", "shl", "shl"), "shr": ("", "ashr", "lshr"), "neg": ("fneg", "neg", "neg"),
 }  # fmt: skip
+_SUBNORMAL_CLASS = 0x20  # its bit in vfpclassps
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 
 
@@ -61,6 +62,8 @@ def type_name(kind: ir.Type) -> str:
 
 
 class _Cells:
+    """A `Variable` in stack cells, which LLVM promotes to registers."""
+
     def __init__(self, k: Instructions, initial: Sequence[Value]) -> None:
         self._k, self._initial = k, initial
         self._cells = [cgutils.alloca_once(k.builder, value.ref.type) for value in initial]
@@ -76,6 +79,8 @@ class _Cells:
 
 
 class Instructions(Emitter):
+    """Arithmetic, shuffles and control flow. `features` are the target's, such as "+f16c"."""
+
     def __init__(self, builder: ir.IRBuilder, features: frozenset[str]) -> None:
         self.builder, self.features = builder, features
 
@@ -123,7 +128,10 @@ class Instructions(Emitter):
         word = self.builder.bitcast(self.splat(flags).ref, ir.IntType(LANES))
         return Value(self, UINT16, word) != 0
 
-    def lanes(self, offset: Scalar, step: Scalar, dtype: DType) -> list[Value]:
+    def lanes(
+        self, offset: Scalar, step: Scalar, dtype: DType, vector_width: int = 1
+    ) -> list[Value]:
+        assert vector_width == 1  # one value holds all the lanes
         first = convert(self, offset, dtype)
         if isinstance(step, int) and step == 0:
             return [first]
@@ -187,6 +195,7 @@ class Instructions(Emitter):
 
     def _to_bfloat16(self, value: Value) -> Any:
         def by_hand() -> Value:
+            """Rounds to nearest, ties to even. A NaN gets its quiet bit, so that it stays one."""
             bits = value.view(UINT32)
             nearest = select(value != value, bits | 0x400000, bits + 0x7FFF + (bits >> 16 & 1))
             return (nearest >> 16).astype(UINT16)
@@ -202,7 +211,9 @@ class Instructions(Emitter):
                 self.intrinsic("llvm.x86.avx512bf16.cvtneps2bf16.512", words, value.ref),
             )
         )
-        subnormal = self.intrinsic("llvm.x86.avx512.fpclass.ps.512", bits, value.ref, I32(0x20))
+        subnormal = self.intrinsic(
+            "llvm.x86.avx512.fpclass.ps.512", bits, value.ref, I32(_SUBNORMAL_CLASS)
+        )
         with self.builder.if_then(self.any(Value(self, BOOL, subnormal)).ref, likely=False):
             result.set([by_hand()])
         return result.get()[0].ref

@@ -10,7 +10,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from rowfold.codegen.arguments import Operand
-from rowfold.codegen.emitter import Run, is_fixed, runs_of
+from rowfold.codegen.emitter import Vector, is_fixed, vectors_of
 from rowfold.cpu.codegen.emitter import I32, LANES, Instructions, element_type, is_vector, type_name
 from rowfold.numerics.accumulators import State
 from rowfold.scalars.casts import stored
@@ -35,6 +35,8 @@ _ORDER = np.arange(LANES)
 
 
 class Cpu(Instructions):
+    """All that a CPU kernel is written against: `Instructions`, and access to memory."""
+
     def pointer(self, base: Value, dtype: DType, offset: Scalar, kind: ir.Type) -> Any:
         first = self.builder.inttoptr(base.ref, element_type(dtype).as_pointer())
         return self.builder.bitcast(
@@ -55,6 +57,7 @@ class Cpu(Instructions):
 
     def prefetch(self, base: Value, byte: Scalar) -> None:
         address = self.pointer(base, UINT8, byte, ir.IntType(8))
+        # For reading, into every level of cache, as data.
         self.intrinsic("llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
 
     def table(self, name: str, entries: np.ndarray) -> Value:
@@ -66,80 +69,82 @@ class Cpu(Instructions):
         data.align = 64
         return Value(self, INT64, self.builder.ptrtoint(data, ir.IntType(64)))
 
-    def _masked(self, run: Run, offset: Scalar | None, mask: Value, value: Value | None) -> Any:
+    def _masked(
+        self, vector: Vector, offset: Scalar | None, mask: Value, value: Value | None
+    ) -> Any:
         """A masked load or store from `offset` on; without one, a gather or scatter."""
-        kind = ir.VectorType(element_type(run.dtype), LANES)
+        kind = ir.VectorType(element_type(vector.dtype), LANES)
         if offset is None:
-            (places,) = self.lanes(run.offset, run.step, INT64)
-            addresses = self.splat(run.base + places * run.dtype.itemsize).ref
+            (places,) = self.lanes(vector.offset, vector.step, INT64)
+            addresses = self.splat(vector.base + places * vector.dtype.itemsize).ref
             pointer = self.builder.inttoptr(
                 addresses, ir.VectorType(kind.element.as_pointer(), LANES)
             )
         else:
-            pointer = self.pointer(run.base, run.dtype, offset, kind)
+            pointer = self.pointer(vector.base, vector.dtype, offset, kind)
         verb = (("load", "gather"), ("store", "scatter"))[value is not None][offset is None]
         name = f"llvm.masked.{verb}.{type_name(kind)}.{type_name(pointer.type)}"
         flags = self.splat(mask).ref
         if value is None:
             return Value(
-                self, run.dtype, self.intrinsic(name, kind, pointer, I32(1), flags, kind(None))
+                self, vector.dtype, self.intrinsic(name, kind, pointer, I32(1), flags, kind(None))
             )
         return self.intrinsic(name, ir.VoidType(), value.ref, pointer, I32(1), flags)
 
     def _reversed(self, value: Value) -> Value:
         return self.shuffle(self.splat(value), self.splat(value), _ORDER[::-1])
 
-    def load(self, run: Run, mask: Value | None) -> list[Value]:
-        if is_fixed(run.step, 0):
-            return [self.fetch(run.base, run.dtype, run.offset)]
-        if is_fixed(run.step, -1):
-            forward = run._replace(offset=run.offset - (LANES - 1), step=1)
+    def load(self, vector: Vector, mask: Value | None) -> list[Value]:
+        if is_fixed(vector.step, 0):
+            return [self.fetch(vector.base, vector.dtype, vector.offset)]
+        if is_fixed(vector.step, -1):
+            forward = vector._replace(offset=vector.offset - (LANES - 1), step=1)
             (value,) = self.load(forward, None if mask is None else self._reversed(mask))
             return [self._reversed(value)]
-        if is_fixed(run.step, 1) and mask is None:
-            return [self.fetch(run.base, run.dtype, run.offset, LANES)]
-        if is_fixed(run.step, 1) and mask is not None:
-            return [self._masked(run, run.offset, mask, None)]
-        if mask is not None and not is_fixed(run.step, *FIXED_STEPS):
-            return [self._masked(run, None, mask, None)]
-        if not is_fixed(run.step, *FIXED_STEPS):  # gather instructions are slower than this
-            vector = ir.VectorType(element_type(run.dtype), LANES)(ir.Undefined)
+        if is_fixed(vector.step, 1) and mask is None:
+            return [self.fetch(vector.base, vector.dtype, vector.offset, LANES)]
+        if is_fixed(vector.step, 1) and mask is not None:
+            return [self._masked(vector, vector.offset, mask, None)]
+        if mask is not None and not is_fixed(vector.step, *FIXED_STEPS):
+            return [self._masked(vector, None, mask, None)]
+        if not is_fixed(vector.step, *FIXED_STEPS):  # gather instructions are slower than this
+            gathered = ir.VectorType(element_type(vector.dtype), LANES)(ir.Undefined)
             for lane in range(LANES):
-                element = self.fetch(run.base, run.dtype, run.offset + lane * run.step)
-                vector = self.builder.insert_element(vector, element.ref, I32(lane))
-            return [Value(self, run.dtype, vector)]
-        result = None
-        for start, within, wanted in _windows(run.step):
+                element = self.fetch(vector.base, vector.dtype, vector.offset + lane * vector.step)
+                gathered = self.builder.insert_element(gathered, element.ref, I32(lane))
+            return [Value(self, vector.dtype, gathered)]
+        result = None  # a small step: load whole windows, and shuffle the wanted elements out
+        for start, within, wanted in _windows(vector.step):
             flags = None if mask is None else self._window_mask(mask, within, wanted)
-            (window,) = self.load(run._replace(offset=run.offset + start, step=1), flags)
+            (window,) = self.load(vector._replace(offset=vector.offset + start, step=1), flags)
             picks = np.where(wanted, LANES + within, _ORDER)
             result = self.shuffle(window if result is None else result, window, picks)
         assert result is not None
         return [result]
 
-    def store(self, run: Run, values: Sequence[Value], mask: Value | None) -> None:
+    def store(self, vector: Vector, values: Sequence[Value], mask: Value | None) -> None:
         value = self.splat(values[0])
-        if is_fixed(run.step, 0):  # an axis of size 1
-            self.put(run.base, run.offset, self.lane(value, 0))
-        elif is_fixed(run.step, -1):
-            forward = run._replace(offset=run.offset - (LANES - 1), step=1)
+        if is_fixed(vector.step, 0):  # an axis of size 1
+            self.put(vector.base, vector.offset, self.lane(value, 0))
+        elif is_fixed(vector.step, -1):
+            forward = vector._replace(offset=vector.offset - (LANES - 1), step=1)
             self.store(
                 forward, [self._reversed(value)], None if mask is None else self._reversed(mask)
             )
-        elif is_fixed(run.step, 1) and mask is None:
-            self.put(run.base, run.offset, value)
-        elif is_fixed(run.step, 1) and mask is not None:
-            self._masked(run, run.offset, mask, value)
-        elif is_fixed(run.step, *FIXED_STEPS):
-            for start, within, wanted in _windows(run.step):
+        elif is_fixed(vector.step, 1) and mask is None:
+            self.put(vector.base, vector.offset, value)
+        elif is_fixed(vector.step, 1) and mask is not None:
+            self._masked(vector, vector.offset, mask, value)
+        elif is_fixed(vector.step, *FIXED_STEPS):
+            for start, within, wanted in _windows(vector.step):
                 window = self.shuffle(value, value, _lanes_at(within, wanted) % LANES)
                 flags = self._window_mask(mask, within, wanted)
-                self._masked(run, run.offset + start, flags, window)
+                self._masked(vector, vector.offset + start, flags, window)
         elif mask is not None:
-            self._masked(run, None, mask, value)
+            self._masked(vector, None, mask, value)
         else:
             for lane in range(LANES):
-                self.put(run.base, run.offset + lane * run.step, self.lane(value, lane))
+                self.put(vector.base, vector.offset + lane * vector.step, self.lane(value, lane))
 
     def _window_mask(self, mask: Value | None, within: np.ndarray, wanted: np.ndarray) -> Value:
         lanes = _lanes_at(within, wanted)
@@ -150,14 +155,16 @@ class Cpu(Instructions):
     def read_turned(
         self, operand: Operand, offset: Scalar, step: Scalar, count: int, mask: Value | None
     ) -> list[Any]:
-        """`count` neighbouring runs, a power of two, from one short load for each lane.
+        """`count` neighbouring vectors, a power of two, by transposing one short load for each lane.
 
         Masked lanes repeat the first.
         """
         words = _as_words(operand)
-        (run,) = runs_of(words, offset, step)
+        (first,) = vectors_of(words, offset, step)
         lanes = (n if mask is None else select(self.lane(mask, n), n, 0) for n in range(LANES))
-        vectors = [self.fetch(run.base, run.dtype, offset + lane * step, count) for lane in lanes]
+        vectors = [
+            self.fetch(first.base, first.dtype, offset + lane * step, count) for lane in lanes
+        ]
         while (size := vectors[0].ref.type.count) < LANES:
             pairs = zip(vectors[::2], vectors[1::2], strict=True)
             vectors = [self.shuffle(*pair, np.arange(2 * size)) for pair in pairs]
@@ -168,18 +175,30 @@ class Cpu(Instructions):
             return list(map(_from_word, vectors))
         return [vector.astype(computed(operand.dtype)) for vector in vectors]
 
-    def _pairs(self, operand: Operand, offset: Scalar, mask: Value | None) -> list[tuple[Run, Any]]:
+    def _pairs(
+        self, operand: Operand, offset: Scalar, mask: Value | None
+    ) -> list[tuple[Vector, Any]]:
         """Neighbouring complex numbers as two plain vectors, and the mask of each."""
         flags = mask if mask is None else self.splat(mask)
         return [
             (
-                Run(operand.base, real_part(operand.dtype), 2 * offset + first, 1),
+                Vector(operand.base, real_part(operand.dtype), 2 * offset + first, 1),
                 None if flags is None else self.shuffle(flags, flags, (first + _ORDER) // 2),
             )
             for first in (0, LANES)
         ]
 
-    def read(self, operand: Operand, offset: Scalar, step: Scalar, mask: Value | None) -> list[Any]:
+    def read(
+        self,
+        operand: Operand,
+        offset: Scalar,
+        step: Scalar,
+        mask: Value | None,
+        *,
+        vector_width: int = 1,
+        eviction: str = "",
+    ) -> list[Any]:
+        assert vector_width == 1  # one value holds all the lanes
         if not is_fixed(step, 0, 1) and (words := _as_words(operand)) is not operand:
             return list(map(_from_word, super().read(words, offset, step, mask)))
         if operand.dtype.kind != "c" or not is_fixed(step, 1):
@@ -193,9 +212,9 @@ class Cpu(Instructions):
         if operand.dtype.kind != "c" or not is_fixed(step, 1):
             return super().write(operand, offset, step, values, mask)
         real, imaginary = map(self.splat, flatten([stored(values[0], operand.dtype)]))
-        for half, (run, flags) in enumerate(self._pairs(operand, offset, mask)):
+        for half, (vector, flags) in enumerate(self._pairs(operand, offset, mask)):
             picks = (half * LANES + _ORDER) // 2 + _ORDER % 2 * LANES
-            self.store(run, [self.shuffle(real, imaginary, picks)], flags)
+            self.store(vector, [self.shuffle(real, imaginary, picks)], flags)
 
 
 def _as_words(operand: Operand) -> Operand:
@@ -215,7 +234,7 @@ def _lanes_at(within: np.ndarray, wanted: np.ndarray) -> np.ndarray:
 
 
 def _windows(step: int) -> list[tuple[int, np.ndarray, np.ndarray]]:
-    """Whole vectors that cover a run: the start of each, and where and whether it holds a lane."""
+    """Windows over a strided vector: the start of each, and where and whether it holds a lane."""
     places = _ORDER * step
     starts = [min(n * LANES, int(places[-1]) + 1 - LANES) for n in range(step)]
     return [(start, places - start, places // LANES == n) for n, start in enumerate(starts)]

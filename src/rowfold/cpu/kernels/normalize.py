@@ -1,4 +1,12 @@
-"""The normalize skeleton: measure a few rows, then map them while they are still in cache."""
+"""The norm kernel: measure a few rows, then map them while they are still in cache.
+
+A task takes rows in groups of up to `LANES`. It sums each row of a group with vectors along the row,
+then gives each row one lane, so that the division and the root are done once for the group. A second
+pass over each row applies those coefficients and prefetches the next group.
+
+A gradient also needs sums down the columns, for its weight and bias. Each task adds its rows into a
+float64 row of its own, and `plan` returns these parts for a later stage to add up.
+"""
 
 from __future__ import annotations
 
@@ -8,6 +16,7 @@ from typing import Any, NamedTuple
 
 from rowfold.codegen.arguments import Number, Operand, Slot, numbers
 from rowfold.codegen.emitter import Cursor, is_fixed, stacked
+from rowfold.codegen.retries import measure_with_retries
 from rowfold.cpu.codegen.emitter import LANES
 from rowfold.cpu.codegen.memory import Cpu, Stack
 from rowfold.cpu.kernels.reduce import RowStates, fold, is_long_run, sweep_row
@@ -22,7 +31,7 @@ from rowfold.cpu.kernels.tasks import (
     submit,
 )
 from rowfold.numerics.accumulators import Element, State, Sums
-from rowfold.numerics.norms import MOST_TRIES, Finalized, Pass, Rescale
+from rowfold.numerics.norms import Finalized, Pass, Rescale
 from rowfold.planning.elementwise import unchanged
 from rowfold.planning.job import Job
 from rowfold.planning.views import View, ceil_div, dense_strides
@@ -31,22 +40,26 @@ from rowfold.scalars.tracing import bound
 from rowfold.scalars.values import Value
 from rowfold.support.dtypes import FLOAT64
 
-_GROUP_ELEMENTS = 2048
-_APART = 520  # a page between tasks' sums, or prefetchers take lines from the other thread
+_GROUP_ELEMENTS = 2048  # larger groups share more of the work after the sums, but take more cache
+_MOST_SUMMING_TASKS = 32  # each leaves a row of partial sums for a later stage to add
+_SUMMING_TASK_BYTES = 1 << 18  # the least that is worth such a row
+_APART = 520  # a page between tasks' sums, or prefetchers take cache lines from the other thread
 
 
 class NormalizeParams(NamedTuple):
     formulas: Pass
-    long: bool
+    long: bool  # rows are long enough to need the more careful sums
     eps: Operand
-    inputs: tuple[Operand, ...]
+    inputs: tuple[Operand, ...]  # the first `formulas.measured` are summed; the rest are parameters
     outputs: tuple[Operand, ...]
-    factors: tuple[Operand, ...]
+    factors: tuple[Operand, ...]  # where to keep each row's coefficients, if anywhere
     parts: tuple[Operand, ...]  # of the column sums, one row for each task
-    line_sums: tuple[Operand, ...]
-    stack: tuple[Any, ...]
-    lengths: tuple[Any, ...]
-    width: Any
+    line_sums: tuple[
+        Operand, ...
+    ]  # in place of column sums: their terms, summed along the last axis
+    stack: tuple[Any, ...]  # addresses that the first input takes in turn, along the first axis
+    lengths: tuple[Any, ...]  # of a row's axes
+    width: Any  # elements in a row
 
 
 def plan(job: Job, work: Normalization) -> list[View]:
@@ -57,20 +70,41 @@ def plan(job: Job, work: Normalization) -> list[View]:
     tasks, column_sums = None, work.formulas.column_sums - len(work.line_sums)
     if column_sums:
         groups = math.prod(kept[:-1]) * ceil_div(kept[-1], group)
+        rows, fewest_rows = math.prod(kept), 16 if width <= 8192 else 64  # for each task
         wanted = min(
-            math.prod(kept) // (16 if width <= 8192 else 64), math.prod(kept) * row_bytes >> 18, 32
+            rows // fewest_rows, rows * row_bytes // _SUMMING_TASK_BYTES, _MOST_SUMMING_TASKS
         )
         tasks = ceil_div(groups, ceil_div(groups, max(wanted, 1)))
     padded = (job.scratch((tasks or 0, width + _APART), FLOAT64) for _ in range(column_sums))
     parts = [view.with_axes(1, 2, row, dense_strides(row)) for view in padded]
     arguments = NormalizeParams(
-        work.formulas, is_long_run(width // 4, False), operands([work.eps], 0)[0],
-        operands(work.inputs, -1), operands(work.outputs, -1), operands(work.factors, work.kept - 1),
-        operands([view.with_axes(1, 1, kept, (0,) * len(kept)) for view in parts], -1),
-        operands(work.line_sums, -1), tuple(map(Slot, work.stack)), numbers(row), Number(width),
-    )  # fmt: skip
+        formulas=work.formulas,
+        long=is_long_run(width // 4, False),
+        eps=operands([work.eps], 0)[0],
+        inputs=operands(work.inputs, -1),
+        outputs=operands(work.outputs, -1),
+        factors=operands(work.factors, work.kept - 1),
+        parts=operands([view.with_axes(1, 1, kept, (0,) * len(kept)) for view in parts], -1),
+        line_sums=operands(work.line_sums, -1),
+        stack=tuple(map(Slot, work.stack)),
+        lengths=numbers(row),
+        width=Number(width),
+    )
     submit(job, normalize_rows, kept, group, row_bytes, arguments, tasks=tasks)
     return parts
+
+
+class _Latest(NamedTuple):
+    """The outcome of measuring a group, on the stack, with a lane for each row."""
+
+    coefficients: Stack
+    rescales: Stack
+
+    def rescale(self) -> Rescale:
+        return Rescale(*self.rescales[0])
+
+    def update(self, outcome: Finalized) -> None:
+        self.coefficients[0], self.rescales[0] = outcome.coefficients, outcome.rescale
 
 
 def normalize_rows(k: Cpu, task: Value, tiling: Tiling, work: NormalizeParams) -> None:
@@ -101,16 +135,12 @@ def normalize_rows(k: Cpu, task: Value, tiling: Tiling, work: NormalizeParams) -
             finalized = formulas.finalize(rescale, states.merged(), work.width, k.scalar(work.eps))
             return finalized._replace(again=k.any(finalized.again & k.first_lanes(count)))
 
-        finalized = measure(Rescale())
-        coefficients = Stack(k, [value.dtype for value in finalized.coefficients], 1)
-        coefficients[0], rescales[0] = finalized.coefficients, finalized.rescale
-        again, tries = k.variable(finalized.again), k.variable(k.index(1))
-        with k.repeat_while(again):
-            finalized = measure(Rescale(*rescales[0]))
-            coefficients[0], rescales[0] = finalized.coefficients, finalized.rescale
-            tries.set([tries.get()[0] + 1])
-            again.set([finalized.again & (tries.get()[0] < MOST_TRIES)])
+        def keep(first: Finalized) -> _Latest:
+            latest = _Latest(Stack(k, [value.dtype for value in first.coefficients], 1), rescales)
+            latest.update(first)
+            return latest
 
+        coefficients = measure_with_retries(k, measure, keep).coefficients
         Cursor.start(work.factors).at(indices).write(
             k, across, [coefficients[0]], k.first_lanes(count)
         )
@@ -126,7 +156,7 @@ def _map_row(
     formulas, inputs, outputs = work.formulas, len(work.inputs), len(work.outputs)
     axis = across + len(work.lengths)
     adding = Sums(bound(unchanged), (FLOAT64,) * formulas.column_sums)
-    # The axes of a line need not be one stretch of memory.
+    # A line sum may cover several axes, the last ones along which its stride is 0.
     strides = work.line_sums[0].strides[across + 1 : axis] if work.line_sums else ()
     outer = len(work.lengths) - 1 - len([*takewhile(lambda s: is_fixed(s, 0), strides[::-1])])
 

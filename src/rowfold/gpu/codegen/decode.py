@@ -1,7 +1,7 @@
-"""Evaluates a format's formula on one thread's run of neighbouring values.
+"""Evaluates a format's formula on one thread's vector of neighbouring values.
 
 What the formula computes from `i` alone is tabulated first. The tables show which words the values
-of a run share, so each is loaded once, as wide as the table's alignment allows.
+of a vector share, so each is loaded once, as wide as the table's alignment allows.
 """
 
 from __future__ import annotations
@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from rowfold.codegen.emitter import Cursor, Run
-from rowfold.gpu.codegen.thread_groups import Gpu
+from rowfold.codegen.emitter import Cursor, Vector
+from rowfold.gpu.codegen.thread_groups import GpuEmitter
 from rowfold.numerics.blocks import Bits, Codebook, index_tables
 from rowfold.planning.work import Decoding
 from rowfold.scalars.tracing import replay
@@ -30,26 +30,37 @@ def codebook_entries(codebook: Codebook) -> np.ndarray:
     return codebook.entries.astype(FLOAT32 if codebook.entries.ndim == 1 else bfloat16())
 
 
-def _same_in_every_run(table: np.ndarray) -> bool:
+def _same_in_every_vector(table: np.ndarray) -> bool:
     return bool((table == table[0]).all())
 
 
-class RunDecoder:
+class VectorDecoder:
     def __init__(
         self,
-        k: Gpu,
+        k: GpuEmitter,
         decoding: Decoding,
         planes: Cursor,
         first: Value,
+        *,
+        vector_width: int,
         gaps: Sequence[int],
         books: Mapping[Codebook, Value],
     ) -> None:
-        """`planes` point at the block, and `first` is the index in it of the run's first value."""
+        """`planes` point at the block, and `first` is the index in it of the vector's first value.
+
+        One vector is decoded at each of `gaps` from there. `books` are the codebooks' addresses.
+        """
         self._k, self._decoding, self._planes, self._books = k, decoding, planes, books
-        self._first, self._run, self._formula = first.astype(INT32), k.run, decoding.format.formula
-        self._offsets = np.add.outer(gaps, np.arange(k.run)).ravel()
+        self._first, self._vector_width, self._formula = (
+            first.astype(INT32),
+            vector_width,
+            decoding.format.formula,
+        )
+        self._offsets = np.add.outer(gaps, np.arange(vector_width)).ravel()
         indices = np.arange(decoding.format.values)
-        firsts = [i for i in indices[:: k.run] if len(gaps) == 1 or i // gaps[1] % len(gaps) == 0]
+        firsts = [
+            i for i in indices[::vector_width] if len(gaps) == 1 or i // gaps[1] % len(gaps) == 0
+        ]
         places = np.add.outer(firsts, self._offsets)
         self._tables = {
             number: table[places] for number, table in index_tables(decoding.format).items()
@@ -58,34 +69,36 @@ class RunDecoder:
         self._loads: dict[tuple[str, ...], list[Value]] = {}
 
     def values(self) -> list[Value]:
-        return [self._value(self._formula.outputs[0], lane) for lane in range(len(self._offsets))]
+        return [
+            self._value(self._formula.outputs[0], element) for element in range(len(self._offsets))
+        ]
 
-    def _value(self, number: int, lane: int) -> Value:
-        if (number, lane) not in self._values:
-            self._values[number, lane] = self._evaluate(number, lane)
-        return self._values[number, lane]
+    def _value(self, number: int, element: int) -> Value:
+        if (number, element) not in self._values:
+            self._values[number, element] = self._evaluate(number, element)
+        return self._values[number, element]
 
-    def _evaluate(self, number: int, lane: int) -> Value:
+    def _evaluate(self, number: int, element: int) -> Value:
         node, table = self._formula.nodes[number], self._tables.get(number)
-        if table is not None and _same_in_every_run(table[:, lane]):
-            return self._k.constant(table[0, lane], node.dtype)
-        if table is not None and lane and (table[:, lane] == table[:, lane - 1]).all():
-            return self._value(number, lane - 1)
+        if table is not None and _same_in_every_vector(table[:, element]):
+            return self._k.constant(table[0, element], node.dtype)
+        if table is not None and element and (table[:, element] == table[:, element - 1]).all():
+            return self._value(number, element - 1)
         if node.op == "input":
-            return self._first + int(self._offsets[lane])
+            return self._first + int(self._offsets[element])
         if (
             node.op == "cast"
             and node.dtype == FLOAT32
             and self._formula.nodes[node.args[0]].dtype == INT32
         ):
-            return self._as_float(node.args[0], lane)
-        if packed := self._packed(number, lane // 4):
-            return (packed[0] >> 8 * (lane % 4) & 255).view(INT32)
+            return self._as_float(node.args[0], element)
+        if packed := self._packed(number, element // 4):
+            return (packed[0] >> 8 * (element % 4) & 255).view(INT32)
         if node.op == "bits":
-            return self._bits(node.detail, node.args[0], lane)
-        args = [self._value(arg, lane) for arg in node.args]
+            return self._bits(node.detail, node.args[0], element)
+        args = [self._value(arg, element) for arg in node.args]
         if node.op == "lookup":
-            return self._lookup(node.detail, args[0], lane)
+            return self._lookup(node.detail, args[0], element)
         return replay(self._k, node, args)
 
     def _constant(self, number: int) -> int | None:
@@ -96,7 +109,7 @@ class RunDecoder:
         )
 
     def _packed(self, number: int, quad: int) -> tuple[Value, int] | None:
-        """Four lanes as the bytes of one word, and the bits that each may have set."""
+        """Four elements as the bytes of one word, and the bits that each may have set."""
         node = self._formula.nodes[number]
         if node.op == "bits":
             places, read = self._tables[node.args[0]][:, 4 * quad : 4 * quad + 4], node.detail
@@ -119,44 +132,48 @@ class RunDecoder:
             return left[0] << shift, left[1] << shift
         return None
 
-    def _as_float(self, number: int, lane: int) -> Value:
+    def _as_float(self, number: int, element: int) -> Value:
         """By placing the integer in a significand: the conversion instruction is far slower."""
         node, offset = self._formula.nodes[number], 0
         if node.op == "sub" and (constant := self._constant(node.args[1])) is not None:
             number, offset = node.args[0], constant
-        packed = self._packed(number, lane // 4)
+        packed = self._packed(number, element // 4)
         if packed is None:
-            return (self._value(number, lane) + _bits_of(1.5 * 2**23)).view(FLOAT32) - (
+            return (self._value(number, element) + _bits_of(1.5 * 2**23)).view(FLOAT32) - (
                 1.5 * 2**23 + offset
             )
         # The second byte of a half needs no shift: it gets an exponent under which it counts ones.
-        shift, half = 8 * (lane % 2), packed[0] >> 16 * (lane % 4 // 2)
+        shift, half = 8 * (element % 2), packed[0] >> 16 * (element % 4 // 2)
         base = 2.0 ** (23 - shift)
         return (half & packed[1] << shift | _bits_of(base)).view(FLOAT32) - (base + offset)
 
-    def _load(self, run: Run, count: int) -> list[Value]:
-        key = (run.base.ref, run.dtype.name, getattr(run.offset, "ref", str(run.offset)))
+    def _load(self, vector: Vector) -> list[Value]:
+        """Once, however many elements ask for it."""
+        offset = getattr(vector.offset, "ref", str(vector.offset))
+        key = (vector.base.ref, vector.dtype.name, offset)
         if key not in self._loads:
-            self._k.run = count
-            self._loads[key] = self._k.load(run, None)
-            self._k.run = self._run
+            self._loads[key] = self._k.load(vector, None)
         return self._loads[key]
 
-    def _bits(self, read: Bits, position: int, lane: int) -> Value:
+    def _bits(self, read: Bits, position: int, element: int) -> Value:
         k, (plane, start) = self._k, self._decoding.locate(read.field)
         operand, block = self._planes.operands[plane], self._planes.offsets[plane]
         table = self._tables[position]
-        lead = 0 if _same_in_every_run(table[:, lane] - table[:, 0]) else lane - lane % self._run
-        places = table[:, [lead, lane]] + 8 * start
+        lead = (
+            0
+            if _same_in_every_vector(table[:, element] - table[:, 0])
+            else element - element % self._vector_width
+        )
+        places = table[:, [lead, element]] + 8 * start
         size, words, shifts = _words(places, read.width, min(operand.alignment, 4))
         anchor: Scalar = self._value(position, lead) + 8 * start
-        if _same_in_every_run(places[:, 0]):
+        if _same_in_every_vector(places[:, 0]):
             anchor = int(places[0, 0])
         address = operand.base + k.index(block).astype(operand.base.dtype)
 
         def word(n: int) -> Value:
-            run = Run(address, unsigned(size), anchor // (8 * size) + n, 1)
-            return self._load(run, 1)[0].astype(UINT32)
+            vector = Vector(address, unsigned(size), anchor // (8 * size) + n, 1)
+            return self._load(vector)[0].astype(UINT32)
 
         shift, count = (
             int(shifts[:, 1].min()),
@@ -165,7 +182,7 @@ class RunDecoder:
         value = word(int(words[1]))
         for n in range(1, count):
             value |= word(int(words[1]) + n) << int(8 * size * n)
-        if not _same_in_every_run(shifts[:, 0]):
+        if not _same_in_every_vector(shifts[:, 0]):
             varying = anchor % (8 * size) - int(shifts[:, 0].min())
             value = k.apply("shr", UINT32, value, varying.view(UINT32))
         spare = 32 - read.width
@@ -173,27 +190,34 @@ class RunDecoder:
             return (value << spare - shift).view(INT32) >> spare
         return (value >> shift & 0xFFFFFFFF >> spare).view(INT32)
 
-    def _lookup(self, codebook: Codebook, index: Value, lane: int) -> Value:
+    def _lookup(self, codebook: Codebook, index: Value, element: int) -> Value:
         entries = codebook_entries(codebook)
         if entries.ndim == 1:
-            return self._load(Run(self._books[codebook], entries.dtype, index, 1), 1)[0]
+            return self._load(Vector(self._books[codebook], entries.dtype, index, 1))[0]
         columns = entries.shape[1]
-        count = min(columns, self._run)
+        count = min(columns, self._vector_width)
         offset = index * columns + (self._first % columns if count < columns else 0)
-        run = Run(self._books[codebook], entries.dtype, offset, 1, count * entries.itemsize)
-        return self._load(run, count)[lane % count].astype(FLOAT32)
+        vector = Vector(
+            self._books[codebook],
+            entries.dtype,
+            offset,
+            1,
+            alignment=count * entries.itemsize,
+            width=count,
+        )
+        return self._load(vector)[element % count].astype(FLOAT32)
 
 
 def _words(places: np.ndarray, width: int, size: int) -> tuple[int, np.ndarray, np.ndarray]:
-    """The widest word, up to `size` bytes, that every run uses in the same way.
+    """The widest word, up to `size` bytes, that every vector uses in the same way.
 
-    `places` are those of each run's first value and of the one wanted. Also returns their words,
+    `places` are those of each vector's first value and of the one wanted. Also returns their words,
     counted from the first's, and their shifts within them.
     """
     first, last = places // (8 * size), (places + width - 1) // (8 * size)
     shifts = places % (8 * size)
     alike = (first - first[:, :1], last - first, shifts - shifts[:, :1])
-    if all(map(_same_in_every_run, alike)) and (shifts[:, 1] + width <= 32).all():
+    if all(map(_same_in_every_vector, alike)) and (shifts[:, 1] + width <= 32).all():
         return size, alike[0][0], shifts
-    assert size > 1, "the values of a run must lie at the same distances in every run"
+    assert size > 1, "the values of a vector must lie at the same distances in every vector"
     return _words(places, width, size // 2)

@@ -39,7 +39,9 @@ def type_name(dtype: DType) -> str:
 
 
 class _Names:
-    def __init__(self, k: Statements, initial: Sequence[Value]) -> None:
+    """A `Variable`, as names that the kernel assigns again."""
+
+    def __init__(self, k: TritonEmitter, initial: Sequence[Value]) -> None:
         self._k = k
         self._values = [k.let(value.dtype, value.ref) for value in initial]
 
@@ -55,7 +57,9 @@ class _Names:
             self._k.line(f"{own.ref} = tl.broadcast_to({value.ref}, {own.ref}.shape)")
 
 
-class Statements(Emitter):
+class TritonEmitter(Emitter):
+    """Writes arithmetic and control flow. `MemoryEmitter` and `GpuEmitter` build on it."""
+
     def __init__(self, threads: int, index_type: DType, is_nvidia: bool) -> None:
         self.threads, self.index_type, self.is_nvidia = threads, index_type, is_nvidia
         self.offsets = Offsets()

@@ -1,4 +1,9 @@
-"""The elementwise skeleton: an element-wise pass whose first inputs may be looked up and decoded."""
+"""The elementwise kernel, whose first inputs may be looked up by id and decoded.
+
+Each thread takes a few vectors of neighbouring elements, as `thread_map` assigns them. It issues all
+its loads first, so that they are in flight together, and then computes and stores. Threads exchange
+nothing. A bad id reads row 0, writes NaN or 0, and sets a flag that the host reads later.
+"""
 
 from __future__ import annotations
 
@@ -10,13 +15,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rowfold.codegen.arguments import Number, Operand, numbers
-from rowfold.codegen.emitter import Cursor, Run
+from rowfold.codegen.emitter import Cursor, Vector
 from rowfold.gpu import tuning
-from rowfold.gpu.codegen.decode import RunDecoder
+from rowfold.gpu.codegen.decode import VectorDecoder
 from rowfold.gpu.codegen.memory import WIDEST_ACCESS
-from rowfold.gpu.codegen.thread_groups import Gpu
-from rowfold.gpu.kernels.blocks import operands, run_length, submit
-from rowfold.gpu.kernels.sweeps import MapConfig, sweep, within_blocks
+from rowfold.gpu.codegen.thread_groups import GpuEmitter
+from rowfold.gpu.kernels.launch import operands, submit, vector_width_of
+from rowfold.gpu.kernels.thread_map import MapConfig, map_config, within_blocks
 from rowfold.numerics.accumulators import tree
 from rowfold.planning.job import Job
 from rowfold.planning.views import View
@@ -26,17 +31,19 @@ from rowfold.scalars.tracing import Function
 from rowfold.scalars.values import Scalar, Value, select
 from rowfold.support.dtypes import BOOL, INT32, INT64, UINT64, computed
 
+_LARGE_BLOCK = 128  # values in a quantized block, from which a thread stays within one
+
 
 class Table(NamedTuple):
     """The inputs that an id moves and a format decodes."""
 
-    planes: tuple[Operand, ...]
+    planes: tuple[Operand, ...]  # one array, or the byte planes of a quantized one
     decoding: Decoding | None
     books: tuple[Any, ...]  # the address of each codebook
     lookup: Lookup | None
     alarm: Any  # the address of the flag that a bad id raises
 
-    def row(self, k: Gpu, cursor: Cursor, ids: Cursor) -> tuple[Cursor, Value, Value]:
+    def row(self, k: GpuEmitter, cursor: Cursor, ids: Cursor) -> tuple[Cursor, Value, Value]:
         """`cursor` moved by its id, or left on row 0; the id; and whether it is good."""
         assert self.lookup is not None
         number = k.read_one(*ids.operands, *ids.offsets).astype(INT64)
@@ -44,42 +51,59 @@ class Table(NamedTuple):
         return cursor.shifted(self.lookup.steps, select(good, k.index(number), 0)), number, good
 
     def read(
-        self, k: Gpu, cursor: Cursor, first: Value, gaps: Sequence[int] = (0,)
+        self,
+        k: GpuEmitter,
+        cursor: Cursor,
+        first: Value,
+        vector_width: int,
+        gaps: Sequence[int] = (0,),
     ) -> list[tuple[Any, ...]]:
-        """The run at `first`; of a block, also those `gaps` further on."""
+        """The vector at `first`; of a block, also those `gaps` further on."""
         if self.decoding is None:
-            return cursor.read(k, -1)
+            return cursor.read(k, -1, vector_width=vector_width)
         books = dict(zip(self.decoding.format.codebooks, self.books, strict=True))
-        return [
-            (value,) for value in RunDecoder(k, self.decoding, cursor, first, gaps, books).values()
-        ]
+        decoder = VectorDecoder(
+            k, self.decoding, cursor, first, vector_width=vector_width, gaps=gaps, books=books
+        )
+        return [(value,) for value in decoder.values()]
 
-    def raise_alarm(self, k: Gpu, where: Value) -> None:
-        k.store(Run(self.alarm, INT32, 0, 0), [k.constant(1, INT32)], where)
+    def raise_alarm(self, k: GpuEmitter, where: Value) -> None:
+        k.store(Vector(self.alarm, INT32, 0, 0), [k.constant(1, INT32)], where)
 
 
 def table_of(
-    job: Job, views: Sequence[View], decoding: Decoding | None, lookup: Lookup | None, run: int
+    job: Job,
+    views: Sequence[View],
+    decoding: Decoding | None,
+    lookup: Lookup | None,
+    vector_width: int,
 ) -> Table:
     driver = job.backend.driver  # type: ignore[attr-defined]
-    planes = operands(views, -1, WIDEST_ACCESS if decoding else run)
+    planes = operands(views, -1, WIDEST_ACCESS if decoding else vector_width)
     books = decoding.format.codebooks if decoding else ()
     addresses = tuple(Number(driver.codebook(book), wide=True) for book in books)
     if lookup is None:
-        return Table(planes, decoding, addresses, None, None)
+        return Table(planes=planes, decoding=decoding, books=addresses, lookup=None, alarm=None)
     planes = tuple(
         plane._replace(alignment=math.gcd(plane.alignment, step * plane.dtype.itemsize))
         for plane, step in zip(planes, lookup.steps, strict=True)
     )
     (ids,) = operands([lookup.ids], -1, 1)
-    lookup = Lookup(ids, Number(lookup.rows, wide=True), numbers(lookup.steps), lookup.raw_floats)
-    return Table(planes, decoding, addresses, lookup, Number(driver.alarm_address, wide=True))
+    lookup = Lookup(
+        ids=ids,
+        rows=Number(lookup.rows, wide=True),
+        steps=numbers(lookup.steps),
+        raw_floats=lookup.raw_floats,
+    )
+    alarm = Number(driver.alarm_address, wide=True)
+    return Table(planes=planes, decoding=decoding, books=addresses, lookup=lookup, alarm=alarm)
 
 
-def run_for(table: View, output: View, decoding: Decoding | None) -> int:
+def lookup_vector_width(table: View, output: View, decoding: Decoding | None) -> int:
+    """One wide store, within limits on the values decoded or the bytes loaded for it."""
     if decoding is not None:
         return min(max(WIDEST_ACCESS // output.dtype.itemsize, 4), 8)
-    return min(run_length(output, -1), 2 * WIDEST_ACCESS // table.dtype.itemsize)
+    return min(vector_width_of(output, -1), 2 * WIDEST_ACCESS // table.dtype.itemsize)
 
 
 def lookup_reach(lookup: Lookup | None) -> int:
@@ -89,9 +113,9 @@ def lookup_reach(lookup: Lookup | None) -> int:
 class ElementwiseParams(NamedTuple):
     formula: Function
     table: Table
-    others: tuple[Operand, ...]
+    others: tuple[Operand, ...]  # the inputs after the table
     outputs: tuple[Operand, ...]
-    sweep: MapConfig
+    config: MapConfig
 
 
 def _reusing_axis(work: Elementwise) -> int | None:
@@ -109,34 +133,41 @@ def _reusing_axis(work: Elementwise) -> int | None:
 
 def plan(job: Job, work: Elementwise) -> None:
     sources, decodes = len(work.decoding.planes) if work.decoding else 1, work.decoding is not None
-    run, axis = run_for(work.inputs[0], work.outputs[0], work.decoding), _reusing_axis(work)
-    runs = sweep(
-        work.outputs[0].shape,
-        run,
-        decodes,
-        tuning.elementwise_loads(run, decodes, axis is not None),
-        axis,
+    vector_width, axis = (
+        lookup_vector_width(work.inputs[0], work.outputs[0], work.decoding),
+        _reusing_axis(work),
     )
-    if work.decoding and work.decoding.format.values >= 128:
-        runs = within_blocks(work.outputs[0].shape, run)
-    arguments = ElementwiseParams(
-        work.formula, table_of(job, work.inputs[:sources], work.decoding, work.lookup, run),
-        operands(work.inputs[sources:], -1, run), operands(work.outputs, -1, run), runs,
-    )  # fmt: skip
+    shape, most_loads = (
+        work.outputs[0].shape,
+        tuning.elementwise_loads(vector_width, decodes, axis is not None),
+    )
+    if work.decoding and work.decoding.format.values >= _LARGE_BLOCK:
+        config = within_blocks(shape, vector_width)
+    else:
+        config = map_config(
+            shape, vector_width, in_blocks=decodes, most_loads=most_loads, axis=axis
+        )
+    params = ElementwiseParams(
+        formula=work.formula,
+        table=table_of(job, work.inputs[:sources], work.decoding, work.lookup, vector_width),
+        others=operands(work.inputs[sources:], -1, vector_width),
+        outputs=operands(work.outputs, -1, vector_width),
+        config=config,
+    )
     views = [*work.inputs, *work.outputs, *([work.lookup.ids] if work.lookup else [])]
     threads = tuning.THREADS
     submit(
         job,
         elementwise,
-        runs.blocks(threads),
+        config.blocks(threads),
         threads,
         views,
-        arguments,
+        params,
         extra_reach=lookup_reach(work.lookup),
     )
 
 
-def filler(k: Gpu, output: Operand, raw_floats: bool = False) -> Scalar:
+def filler(k: GpuEmitter, output: Operand, raw_floats: bool = False) -> Scalar:
     """What stands in the row of a bad id."""
     dtype = computed(output.dtype)
     if raw_floats:
@@ -144,17 +175,18 @@ def filler(k: Gpu, output: Operand, raw_floats: bool = False) -> Scalar:
     return to_type(k, math.nan if dtype.kind in "fc" else 0, dtype)
 
 
-def elementwise(k: Gpu, work: ElementwiseParams) -> None:
-    table, k.run = work.table, work.sweep.run
-    pending, runs = [], work.sweep
-    gaps = [load * runs.gap for load in range(runs.loads)] if runs.in_block else [0]
+def elementwise(k: GpuEmitter, work: ElementwiseParams) -> None:
+    table, config, vector_width = work.table, work.config, work.config.vector_width
+    pending = []
+    gaps = [load * config.gap for load in range(config.loads)] if config.in_block else [0]
     values: list[tuple[Any, ...]] = []
-    for place, exists in runs.places(k):
+    for place, exists in config.places(k):
         cursor, good = Cursor.start(table.planes).at(place), k.constant(True, BOOL)
         if table.lookup is not None:
             cursor, _, good = table.row(k, cursor, Cursor.start([table.lookup.ids]).at(place))
-        others = Cursor.start(work.others).at(place).read(k, -1)
-        values = values[k.run :] or table.read(k, cursor, place[-1], gaps)
+        others = Cursor.start(work.others).at(place).read(k, -1, vector_width=vector_width)
+        # Within one quantized block, the first read decodes all of the thread's vectors.
+        values = values[vector_width:] or table.read(k, cursor, place[-1], vector_width, gaps)
         inputs = [(*first, *rest) for first, rest in zip(values, others, strict=False)]
         pending.append((Cursor.start(work.outputs).at(place), inputs, exists, good))
     # No load can move above a store or a division's branch, or be shared across one.
@@ -164,5 +196,5 @@ def elementwise(k: Gpu, work: ElementwiseParams) -> None:
     if table.lookup is not None:
         fill = [filler(k, output, table.lookup.raw_floats) for output in work.outputs]
         for outputs, _, exists, good in pending:
-            outputs.write(k, -1, [fill] * k.run, exists & ~good)
+            outputs.write(k, -1, [fill] * vector_width, exists & ~good)
         table.raise_alarm(k, ~tree(operator.and_, [good for *_, good in pending]))

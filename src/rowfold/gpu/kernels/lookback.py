@@ -1,9 +1,11 @@
-"""How the tiles of one scan learn the state before them, in an order that timing cannot change.
+"""Lookback: how a tile of a scan learns the state before it, in an order that timing cannot change.
 
-Tiles form a tree with as many branches as a team has members. Each publishes its total; the last of
-a group also publishes the group's, and so on up. A tile combines its earlier siblings at every
-level, so no wait is longer than the tree is deep. Tiles are numbered by ticket as they start, so
-one only ever waits for tiles that are already running.
+The usual decoupled lookback combines whatever happens to be ready, so its rounding varies from call
+to call. Here the tiles are the leaves of a fixed tree, with as many branches as a thread group has
+lanes. Each tile publishes its total in `tile_status`; the last child of a node also publishes the
+node's, and so on up. A tile combines its earlier siblings at every level, so no chain of waits is
+longer than the tree is deep. Blocks take their tiles by ticket as they start, so one only ever waits
+for blocks that are already running.
 """
 
 from __future__ import annotations
@@ -11,8 +13,9 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from rowfold.codegen.arguments import Number, Operand, numbers
-from rowfold.gpu.codegen.thread_groups import Gpu, ThreadGroups
-from rowfold.gpu.kernels.blocks import StateArray, operands
+from rowfold.gpu.codegen.thread_groups import GpuEmitter, ThreadGroups
+from rowfold.gpu.kernels.launch import operands
+from rowfold.gpu.kernels.states import StateArray
 from rowfold.numerics.accumulators import State, tree
 from rowfold.planning.elementwise import clear
 from rowfold.planning.job import Job
@@ -22,6 +25,7 @@ from rowfold.support.dtypes import BOOL, INT32, UINT32, UINT64, DType, unsigned
 
 # Each word carries 32 bits of state beside its own flag, so words need no order among themselves.
 _READY = 1 << 32
+_HEADER = 2  # words before the states: the ticket counter, padded to 16 bytes
 
 
 def _packed(state: State) -> list[Value]:
@@ -45,66 +49,73 @@ def _unpacked(words: State, dtypes: list[DType]) -> State:
 
 
 class Lookback(NamedTuple):
-    """`tile_status` holds the ticket counter, then words by place in the state, entry and line."""
+    """`tile_status` holds the ticket counter, then words by place in the state, node and sequence."""
 
     tile_status: Operand
-    blocks: Any  # side by side, for each tile of the axis
-    level_starts: tuple[Any, ...]
-    plane: Any
+    blocks: Any  # side by side across the sequences, for each tile along the axis
+    level_starts: tuple[Any, ...]  # the first node of each level of the tree, from the tiles up
+    plane: Any  # from one word of a state to the next
 
-    def take_ticket(self, k: Gpu) -> tuple[Value, Value]:
-        """The tile along the axis, and the block across it."""
+    def take_ticket(self, k: GpuEmitter) -> tuple[Value, Value]:
+        """This block's tile along the axis, and its place across the sequences."""
         counter = k.pointer(self.tile_status.base, INT32, 2 * self.tile_status.offset)
         ticket = k.index(k.let(INT32, f"tl.atomic_add({counter.ref}, 1, sem='relaxed')"))
         tile = primitive("quot", ticket, self.blocks)
         return tile, ticket - tile * self.blocks
 
-    def _pointer(self, k: Gpu, teams: ThreadGroups, word: int, entry: Value, line: Value) -> str:
+    def _pointer(
+        self, k: GpuEmitter, groups: ThreadGroups, word: int, node: Value, sequence: Value
+    ) -> str:
         offset = (
             self.tile_status.offset
-            + 2
+            + _HEADER
             + word * self.plane
-            + entry * (self.blocks * teams.count)
-            + line
+            + node * (self.blocks * groups.count)
+            + sequence
         )
         return k.splat(k.pointer(self.tile_status.base, UINT64, offset)).ref
 
     def exchange(
         self,
-        k: Gpu,
-        several: StateArray,
-        teams: ThreadGroups,
+        k: GpuEmitter,
+        *,
+        array: StateArray,
+        groups: ThreadGroups,
         tile: Scalar,
-        line: Value,
+        sequence: Value,
         total: State,
     ) -> State:
-        """The state before this tile. Only the last member's `total` counts."""
-        nothing, (_, rank) = several.identity(k), k.place_in(teams)
-        publishes, carry = rank == teams.size - 1, None
+        """Publish this tile's `total`, which the last lane holds, and return the state before it."""
+        identity, (_, lane) = array.identity(k), k.group_and_lane(groups)
+        publishes, carry = lane == groups.size - 1, None
         for start in self.level_starts:
+            # Here `tile` is this tile's ancestor at this level, and `total` is that node's so far.
             words = _packed(total)
             for n, word in enumerate(words):
-                pointer = self._pointer(k, teams, n, start + tile, line)
+                pointer = self._pointer(k, groups, n, start + tile, sequence)
                 k.line(
                     f"tl.atomic_xchg({pointer}, {word.ref}, {k.splat(publishes).ref}, sem='relaxed')"
                 )
-            earlier = tile % teams.size
-            wanted = k.index(rank) < earlier
+            # Lane n waits for sibling n, if that comes before this node.
+            earlier = tile % groups.size
+            wanted = k.index(lane) < earlier
             pointers = [
-                self._pointer(k, teams, n, start + tile - earlier + rank, line)
+                self._pointer(k, groups, n, start + tile - earlier + lane, sequence)
                 for n in range(len(words))
             ]
-            found = _unpacked(_wait_for(k, pointers, wanted), [part.dtype for part in nothing])
-            found = tuple(select(wanted, a, b) for a, b in zip(found, nothing, strict=True))
-            siblings = several.team_total(k, teams, found)
-            carry = siblings if carry is None else several.combine(siblings, carry)
-            total = several.combine(siblings, total)
-            publishes, tile = publishes & (earlier == teams.size - 1), tile // teams.size
+            found = _unpacked(_wait_for(k, pointers, wanted), [part.dtype for part in identity])
+            found = tuple(select(wanted, a, b) for a, b in zip(found, identity, strict=True))
+            siblings = array.group_total(k, groups, found)
+            carry = siblings if carry is None else array.combine(siblings, carry)
+            total = array.combine(siblings, total)
+            # Only a last child knows its parent's total.
+            publishes, tile = publishes & (earlier == groups.size - 1), tile // groups.size
         assert carry is not None
         return carry
 
 
-def _wait_for(k: Gpu, pointers: list[str], wanted: Value) -> State:
+def _wait_for(k: GpuEmitter, pointers: list[str], wanted: Value) -> State:
+    """Spin until every wanted word in the block is ready."""
     words = k.variable(*[k.splat(k.constant(0, UINT64))] * len(pointers))
     waiting = k.variable(k.constant(True, BOOL))
     # For AMD, Triton before 3.9 drops `volatile`, and the loop could spin on a cached word.
@@ -118,18 +129,19 @@ def _wait_for(k: Gpu, pointers: list[str], wanted: Value) -> State:
 
 
 def plan_lookback(
-    job: Job, several: StateArray, blocks: int, tiles: int, teams: ThreadGroups
+    job: Job, array: StateArray, *, blocks: int, tiles: int, groups: ThreadGroups
 ) -> Lookback:
-    starts, entries = [], 0
+    starts, nodes = [], 0
     while tiles > 1:
-        starts.append(entries)
-        entries, tiles = entries + tiles, ceil_div(tiles, teams.size)
-    words = several.copies * sum(
-        ceil_div(part.itemsize, 4) for part in several.accumulator.identity
-    )
-    plane = entries * blocks * teams.count
-    tile_status = job.scratch((2 + ceil_div(words * plane, 2) * 2,), UINT64)
-    clear(job, tile_status)  # on every launch, so that a graph can be replayed
+        starts.append(nodes)
+        nodes, tiles = nodes + tiles, ceil_div(tiles, groups.size)
+    words = array.copies * sum(ceil_div(part.itemsize, 4) for part in array.accumulator.identity)
+    plane = nodes * blocks * groups.count
+    tile_status = job.scratch((_HEADER + ceil_div(words * plane, 2) * 2,), UINT64)
+    clear(job, tile_status)  # on every launch, so that a CUDA graph can be replayed
     return Lookback(
-        operands([tile_status], 0, 1)[0], Number(blocks), numbers(starts), Number(plane)
+        tile_status=operands([tile_status], 0, 1)[0],
+        blocks=Number(blocks),
+        level_starts=numbers(starts),
+        plane=Number(plane),
     )

@@ -1,7 +1,16 @@
-"""The scan skeleton: threads scan neighbouring elements in registers, then teams scan the totals.
+"""The scan kernel. It reads each element once and writes each result once.
 
-A team walks its whole row where there are enough rows. Otherwise each block takes one tile and gets
-the state before it through `lookback`. Memory is passed over once either way.
+A sequence is the elements along the scanned axis, and a thread group scans it a tile at a time. In a
+tile, each lane takes `steps` consecutive elements and scans them in registers. The group then scans
+the lanes' totals, and each lane puts what comes before it in front of its own results.
+
+The state before a tile, its carry, comes in one of two ways. With enough sequences to fill the device,
+a group loops over the tiles of its own and keeps the carry in registers. With few, every tile goes to
+a block of its own, which gets the carry from earlier blocks through `Lookback`.
+
+Where the axis lies along memory, the block loads a tile in memory order and Triton hands each lane its
+steps. Where it lies across memory, neighbouring groups take neighbouring columns, and each step is a
+coalesced load of its own.
 """
 
 from __future__ import annotations
@@ -14,10 +23,12 @@ from rowfold.codegen.arguments import Number, Operand
 from rowfold.codegen.emitter import Cursor
 from rowfold.gpu import tuning
 from rowfold.gpu.codegen.memory import PrefixMask
-from rowfold.gpu.codegen.thread_groups import Gpu, ThreadGroups
-from rowfold.gpu.kernels.blocks import Space, StateArray, operands, run_length, space, submit
+from rowfold.gpu.codegen.thread_groups import GpuEmitter, ThreadGroups
+from rowfold.gpu.kernels.indexing import IndexSpace, index_space
+from rowfold.gpu.kernels.launch import operands, submit, vector_width_of
 from rowfold.gpu.kernels.lookback import Lookback, plan_lookback
-from rowfold.gpu.tuning import scan as tiles
+from rowfold.gpu.kernels.states import StateArray
+from rowfold.gpu.tuning import scan as scan_tuning
 from rowfold.numerics.accumulators import Accumulator, Element, State
 from rowfold.planning.job import Job
 from rowfold.planning.views import View, as_one_axis, ceil_div, power_of_two_above
@@ -28,166 +39,212 @@ from rowfold.scalars.values import Scalar, Value, primitive, select
 
 class ScanParams(NamedTuple):
     accumulator: Accumulator
-    finish: Bound
-    inputs: tuple[Operand, ...]
+    finish: Bound  # from a state to the outputs
+    inputs: tuple[Operand, ...]  # the last axis is the scanned one
     outputs: tuple[Operand, ...]
-    exclusive: bool
-    kept: Space
-    length: Any
-    teams: ThreadGroups
-    steps: int  # along the axis, for each thread
+    exclusive: bool  # a result leaves its own element out
+    sequences: IndexSpace  # the other axes; a group takes one vector of neighbouring sequences
+    length: Any  # of the scanned axis
+    groups: ThreadGroups
+    steps: int  # elements along the axis, for each lane in one tile
     interleaved: int  # how many sequences alternate along the axis, each with a step in turn
-    grain: int  # what the length is a multiple of, where runs lie along the axis; else 0
-    loops: bool
-    lookback: Lookback | None
-    replays: bool  # threads total their elements first and scan them last, and so hold no states
-    period: int  # if a thread's steps are several short rows, their length
+    grain: int  # if vectors lie along the axis, a factor of its length that masks work in; else 0
+    loops: bool  # a group takes all the tiles of its sequence
+    lookback: Lookback | None  # if a sequence's tiles go to different blocks
+    rescans: bool  # lanes hold their elements, not a state for each, and so scan them twice
+    bundled_length: int  # if a lane's steps are several whole sequences, their length; else 0
 
 
 def plan(job: Job, work: Scan) -> None:
+    """Very short rows are bundled, so that one thread moves several in wide accesses."""
     views = [*work.inputs, *work.outputs]
     *_, rows, length = views[0].shape
-    size = max(view.dtype.itemsize for view in views)
-    bundle = 0 if work.by_columns else tiles.bundled_rows(views[0], size)
+    itemsize = max(view.dtype.itemsize for view in views)
+    bundle = 0 if work.by_columns else scan_tuning.bundled_rows(views[0], itemsize)
     if not bundle or as_one_axis(views, -2, -1, length) is None:
-        return _plan_lines(job, work, views)
+        return _plan_launch(job, work, views)
     axis, whole = len(views[0].shape) - 2, rows - rows % bundle
     bundles = [
         view.with_axes(axis, axis + 2, (rows // bundle, bundle * length), (bundle * outer, inner))
         for view in views
         for outer, inner in [view.strides[-2:]]
     ]
-    _plan_lines(job, work, bundles, length)
+    _plan_launch(job, work, bundles, bundled_length=length)
     if whole < rows:
-        _plan_lines(job, work, [view.sliced(axis, whole, rows) for view in views])
+        _plan_launch(job, work, [view.sliced(axis, whole, rows) for view in views])
 
 
-def _plan_lines(job: Job, work: Scan, views: list[View], period: int = 0) -> None:
+def _plan_launch(job: Job, work: Scan, views: list[View], bundled_length: int = 0) -> None:
     by_columns, interleaved = work.by_columns, 1
-    if by_columns and (packed := as_one_axis(views, -1, -2, tiles.NARROW)):
+    if by_columns and (packed := as_one_axis(views, -1, -2, scan_tuning.NARROW)):
+        # A few columns that lie together are read as one row, in which they alternate.
         views, by_columns, interleaved = packed, False, views[0].shape[-2]
-    lead, count = views[0], len(work.inputs)
+    lead, accumulator = views[0], work.accumulator
     kept, length = lead.shape[:-1], lead.shape[-1]
-    processors = job.backend.driver.processors  # type: ignore[attr-defined]
-    state_bytes = sum(
-        max(part.itemsize, 4) for part in work.accumulator.identity[: work.accumulator.tuning_size]
+    sizes = scan_tuning.Sequences(
+        count=math.prod(kept),
+        length=length,
+        itemsize=lead.dtype.itemsize,
+        state_bytes=sum(
+            max(part.itemsize, 4) for part in accumulator.identity[: accumulator.tuning_size]
+        ),
+        words=sum(1 + (view.dtype.kind == "c") for view in work.inputs if view.kind == "memory"),
+        processors=job.backend.driver.processors,  # type: ignore[attr-defined]
     )
-    across, run = by_columns and kept[-1] > tiles.NARROW, 1
-    tiny = not (by_columns or period) and tuning.is_tiny(math.prod(kept), length)
-    words = sum(1 + (view.dtype.kind == "c") for view in work.inputs if view.kind == "memory")
-    size = lead.dtype.itemsize
-    every = tiles.Lines(math.prod(kept), length, size, state_bytes, words, processors)
-    if period:
-        teams, steps, walks = ThreadGroups.of_rows(1, tuning.THREADS), length, True
+    across = by_columns and kept[-1] > scan_tuning.NARROW  # vectors lie across the sequences
+    tiny = not (by_columns or bundled_length) and tuning.is_tiny(sizes.count, length)
+    columns = 1  # for each thread
+    if bundled_length:
+        groups, steps, loops = ThreadGroups.of_rows(1, tuning.THREADS), length, True
     elif across:
-        run = tiles.column_run(every, run_length(lead, -2), work.accumulator.tuning_size)
-        teams, steps, walks = tiles.down_columns(every, kept[-1], run)
+        columns = scan_tuning.column_vector_width(
+            sizes, vector_width_of(lead, -2), accumulator.tuning_size
+        )
+        groups, steps, loops = scan_tuning.down_columns(sizes, kept[-1], columns)
     elif by_columns:
-        teams, steps, walks = tiles.down_few_columns(every, kept[-1])
+        groups, steps, loops = scan_tuning.down_few_columns(sizes, kept[-1])
     else:
-        teams, steps, walks = tiles.TINY if tiny else tiles.along_rows(every)
-    lines = space(kept, run)
-    # Where a state is larger than its element, it pays to hold the elements instead.
-    replays = len(work.accumulator.identity) > words
-    if interleaved > 1:
+        groups, steps, loops = scan_tuning.TINY if tiny else scan_tuning.along_rows(sizes)
+    if interleaved > 1:  # each lane must start at the first sequence; NARROW is less than 8
         steps = max(steps, 8) // interleaved * interleaved
-    blocks, rounds = ceil_div(lines.total.value, teams.count), ceil_div(length, teams.size * steps)
-    lookback = None
-    if rounds > 1 and not walks:
-        lookback = plan_lookback(
-            job, StateArray(work.accumulator, run * interleaved), blocks, rounds, teams
-        )
-        blocks *= rounds
+
+    sequences, lookback = index_space(kept, columns), None
+    blocks = ceil_div(sequences.total.value, groups.count)
+    tiles = ceil_div(length, groups.size * steps)
+    if tiles > 1 and not loops:
+        array = StateArray(accumulator, columns * interleaved)
+        lookback = plan_lookback(job, array, blocks=blocks, tiles=tiles, groups=groups)
+        blocks *= tiles
     grain = 0 if across else 1 if tiny else math.gcd(length, steps, power_of_two_above(steps))
-    lane = (-2, run) if across else (-1, grain)
-    arguments = ScanParams(
-        work.accumulator, work.finish, operands(views[:count], *lane), operands(views[count:], *lane),
-        work.exclusive, lines, Number(length), teams, steps, interleaved, grain,
-        tiny or (rounds > 1 and walks), lookback, replays, period,
-    )  # fmt: skip
-    submit(job, scan, blocks, teams.threads, views, arguments)
-
-
-def scan(k: Gpu, work: ScanParams) -> None:
-    teams = work.teams
-    several, (team, rank) = (
-        StateArray(work.accumulator, work.kept.run * work.interleaved),
-        k.place_in(teams),
+    arrays = operands(views, -2, columns) if across else operands(views, -1, grain)
+    params = ScanParams(
+        accumulator=accumulator,
+        finish=work.finish,
+        inputs=arrays[: len(work.inputs)],
+        outputs=arrays[len(work.inputs) :],
+        exclusive=work.exclusive,
+        sequences=sequences,
+        length=Number(length),
+        groups=groups,
+        steps=steps,
+        interleaved=interleaved,
+        grain=grain,
+        loops=tiny or (tiles > 1 and loops),  # the one kernel for tiny jobs serves every length
+        lookback=lookback,
+        rescans=len(accumulator.identity) > sizes.words,  # a state is larger than its element
+        bundled_length=bundled_length,
     )
-    tile, block = (0, k.block) if work.lookback is None else work.lookback.take_ticket(k)
-    own = block * teams.count + team
-    exists, count = own < work.kept.total, len(work.inputs)
-    line = Cursor.start([*work.inputs, *work.outputs]).at(
-        work.kept.indices(k, work.kept.clamped(own))
-    )
+    submit(job, scan, blocks, groups.threads, views, params)
 
-    def own_steps(left: Value) -> PrefixMask:
-        return PrefixMask(
-            left if k.run == work.steps else primitive("minimum", left, work.steps), work.grain
-        )
 
-    def read(first: Value) -> list[list[Element]]:
-        """The thread's elements, step by step."""
-        cursor = line.part(0, count).moved(-1, first)
-        if work.grain:
-            k.run = power_of_two_above(work.steps)
-            run = cursor.read(k, -1, own_steps(work.length - first))
-            rows = [run[n : n + work.interleaved] for n in range(0, work.steps, work.interleaved)]
+def scan(k: GpuEmitter, work: ScanParams) -> None:
+    thread, tile_length = _Thread(k, work), work.groups.size * work.steps
+    if work.bundled_length:
+        thread.scan_bundle()
+    elif work.loops:
+        carry = k.variable(*thread.array.identity(k))
+        with k.loop(0, work.length, tile_length) as start:
+            carry.set(k.from_last_lane(work.groups, thread.scan_tile(start, carry.get())))
+    else:
+        thread.scan_tile(thread.tile * tile_length, None)
+
+
+class _Thread:
+    """One lane's part in the scan. Its state has a copy for each sequence that it scans at once."""
+
+    def __init__(self, k: GpuEmitter, work: ScanParams) -> None:
+        self.k, self.work, sequences = k, work, work.sequences
+        self.array = StateArray(work.accumulator, sequences.vector_width * work.interleaved)
+        group, self.lane = k.group_and_lane(work.groups)
+        self.tile: Scalar
+        self.tile, block = (0, k.block) if work.lookback is None else work.lookback.take_ticket(k)
+        self.sequence = block * work.groups.count + group
+        # Surplus groups read the last sequence again, and write nothing.
+        self.exists = self.sequence < sequences.total
+        place = sequences.indices(k, sequences.clamped(self.sequence))
+        start, inputs = Cursor.start([*work.inputs, *work.outputs]).at(place), len(work.inputs)
+        self.inputs, self.outputs = start.part(0, inputs), start.part(inputs)
+
+    def scan_tile(self, start: Scalar, carry: State | None) -> State:
+        """Scan the tile at `start`, after `carry`. Returns the state after this lane's last step."""
+        k, work, array, groups = self.k, self.work, self.array, self.work.groups
+        first = k.index(self.lane) * work.steps + start
+        steps = self._read(first)
+
+        # Within the lane.
+        if work.rescans:
+            total = array.reduce_tile(steps)
         else:
-            k.run = work.kept.run
-            rows = [
-                cursor.moved(-1, n).read(k, -2, first + n < work.length) for n in range(work.steps)
-            ]
-        # What lies past the end only reaches later results, so it needs no masking.
-        return [list(map(Element, row)) for row in rows]
+            states = [array.reduce_tile([step]) for step in steps]
+            states = list(accumulate(states, array.combine))
+            total = states[-1]
 
-    def write(first: Value, states: list[State]) -> None:
-        cursor, left = line.part(count).moved(-1, first), select(exists, work.length - first, 0)
-        results = [[work.finish(state) for state in several.split(row)] for row in states]
-        if work.grain:
-            k.run, run = (
-                power_of_two_above(work.steps),
-                [result for row in results for result in row],
-            )
-            cursor.write(k, -1, run + run[: k.run - work.steps], own_steps(left))
-            return
-        k.run = work.kept.run
-        for n, row in enumerate(results):
-            cursor.moved(-1, n).write(k, -2, row, left > n)
-
-    def advance(start: Scalar, carry: State | None) -> State:
-        """Scan one tile. Returns the state at the end of each thread's share."""
-        first = k.index(rank) * work.steps + start
-        steps = read(first)
-        if work.replays:
-            total = several.reduce_tile(steps)
-        else:
-            states = [several.reduce_tile([step]) for step in steps]
-            *_, total = states = list(accumulate(states, several.combine))
-        before, through = k.team_prefixes(teams, total, several.combine, several.identity(k))
+        # Across the lanes, and then across the tiles.
+        before, through = k.group_prefixes(groups, total, array.combine, array.identity(k))
         if work.lookback is not None:
-            carry = work.lookback.exchange(k, several, teams, tile, own, through)
-        before = before if carry is None else several.combine(carry, before)
-        alone = carry is None and teams.size == 1
-        if work.replays:
-            head = several.reduce_tile(steps[:1]) if alone else several.advance(before, steps[0])
-            states = list(accumulate(steps[1:], several.advance, initial=head))
-        elif not alone:
-            states = [several.combine(before, state) for state in states]
-        if teams.size == 1 and work.loops and not work.grain:
-            k.barrier()  # warps that share a sector must write it at the same time
-        write(first, [before, *states[:-1]] if work.exclusive else states)
-        return several.combine(before, total)
+            carry = work.lookback.exchange(
+                k, array=array, groups=groups, tile=self.tile, sequence=self.sequence, total=through
+            )
+        before = before if carry is None else array.combine(carry, before)
 
-    if work.period:
-        start, ends = k.index(0), slice(0, -1) if work.exclusive else slice(1, None)
-        states = [several.reduce_tile([step]) for step in read(start)]
-        rows = (states[n : n + work.period] for n in range(0, work.steps, work.period))
-        scanned = ([several.identity(k), *accumulate(row, several.combine_few)] for row in rows)
-        return write(start, [state for row in scanned for state in row[ends]])
-    if not work.loops:
-        advance(tile * (teams.size * work.steps), None)
-        return
-    carry = k.variable(*several.identity(k))
-    with k.loop(0, work.length, teams.size * work.steps) as start:
-        carry.set(k.from_last(teams, advance(start, carry.get())))
+        # Within the lane again, now that it knows what comes before it.
+        nothing_before = carry is None and groups.size == 1
+        if work.rescans:
+            head = (
+                array.reduce_tile(steps[:1]) if nothing_before else array.advance(before, steps[0])
+            )
+            states = list(accumulate(steps[1:], array.advance, initial=head))
+        elif not nothing_before:
+            states = [array.combine(before, state) for state in states]
+
+        if groups.size == 1 and work.loops and not work.grain:
+            k.barrier()  # for speed: warps that share a 32-byte sector should write it together
+        self._write(first, [before, *states[:-1]] if work.exclusive else states)
+        return array.combine(before, total)
+
+    def scan_bundle(self) -> None:
+        """Scan several short sequences that lie end to end, each from the identity."""
+        k, work, array, length = self.k, self.work, self.array, self.work.bundled_length
+        start = k.index(0)
+        states = [array.reduce_tile([step]) for step in self._read(start)]
+        results: list[State] = []
+        for n in range(0, work.steps, length):
+            scanned = [array.identity(k), *accumulate(states[n : n + length], array.combine_few)]
+            results += scanned[:-1] if work.exclusive else scanned[1:]
+        self._write(start, results)
+
+    def _read(self, first: Value) -> list[list[Element]]:
+        """For each of the lane's steps from `first`, an element of each of its sequences."""
+        k, work, cursor = self.k, self.work, self.inputs.moved(-1, first)
+        if work.grain:  # one vector holds all the steps
+            mask = self._own_steps(work.length - first)
+            vector = cursor.read(k, -1, mask, vector_width=power_of_two_above(work.steps))
+            steps = [
+                vector[n : n + work.interleaved] for n in range(0, work.steps, work.interleaved)
+            ]
+        else:  # one vector of columns for each step
+            columns = work.sequences.vector_width
+            steps = [
+                cursor.moved(-1, n).read(k, -2, first + n < work.length, vector_width=columns)
+                for n in range(work.steps)
+            ]
+        # What lies past the end reaches only results past the end, so elements carry no mask.
+        return [list(map(Element, step)) for step in steps]
+
+    def _write(self, first: Value, states: list[State]) -> None:
+        k, work, cursor = self.k, self.work, self.outputs.moved(-1, first)
+        left = select(self.exists, work.length - first, 0)
+        steps = [[work.finish(state) for state in self.array.split(step)] for step in states]
+        if work.grain:
+            vector = [result for step in steps for result in step]
+            padding = vector[: power_of_two_above(work.steps) - work.steps]
+            cursor.write(k, -1, vector + padding, self._own_steps(left))
+        else:
+            for n, step in enumerate(steps):
+                cursor.moved(-1, n).write(k, -2, step, left > n)
+
+    def _own_steps(self, left: Value) -> PrefixMask:
+        """Masks what lies past the end, and the padding that makes a vector a power of two."""
+        steps = self.work.steps
+        padded = power_of_two_above(steps) != steps
+        return PrefixMask(primitive("minimum", left, steps) if padded else left, self.work.grain)

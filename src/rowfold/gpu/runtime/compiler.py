@@ -13,7 +13,7 @@ from triton.compiler import ASTSource
 from triton.language.extra import libdevice
 
 from rowfold.codegen.arguments import Number, Slot, substitute
-from rowfold.gpu.codegen.thread_groups import Gpu
+from rowfold.gpu.codegen.thread_groups import GpuEmitter
 from rowfold.scalars.values import Value
 from rowfold.support.dtypes import INT32, INT64
 
@@ -43,7 +43,7 @@ def write(
     substitute(pattern, holes.append)
     order = sorted(range(len(holes)), key=lambda n: isinstance(holes[n], Number))
     dtypes = [INT64 if wide or getattr(holes[n], "wide", True) else INT32 for n in order]
-    k, parameters = Gpu(threads, INT64 if wide else INT32, is_nvidia), {}
+    k, parameters = GpuEmitter(threads, INT64 if wide else INT32, is_nvidia), {}
 
     def body(*values: Value) -> None:
         parameters.update({value.ref: f"i{8 * value.dtype.itemsize}" for value in values})
@@ -53,7 +53,14 @@ def write(
         skeleton(k, *substitute(pattern, lambda hole: next(by_hole)))
 
     name = k.function(f"rowfold_{skeleton.__name__}", dtypes, body)
-    return Program(name, k.source(), parameters, threads, registers, starts_early)
+    return Program(
+        name=name,
+        source=k.source(),
+        parameters=parameters,
+        threads=threads,
+        registers=registers,
+        starts_early=starts_early,
+    )
 
 
 def define(program: Program) -> Any:

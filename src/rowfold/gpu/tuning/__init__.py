@@ -1,25 +1,29 @@
 """Block shapes by rule, set by measurement on an H200.
 
-A rule that shapes a norm may look at one row, never at how many there are. Blocks start at about
-one every 0.6 ns, so each must move a few kilobytes.
+A thread group is the threads, or lanes, that share a row. A vector is the neighbouring elements that a
+thread moves together. Most rules trade bytes in flight for each thread, which hide latency, against
+registers, which limit occupancy. Blocks start at about one every 0.6 ns, so each must move a few
+kilobytes. A rule that shapes a norm may look at one row, never at how many there are, so that a row's
+bits do not depend on its batch.
 """
 
 from rowfold.gpu.codegen.thread_groups import ThreadGroups
 from rowfold.planning.views import View
 
 WARP = 32
-THREADS = 128
-LINE = 128  # bytes that neighbouring threads should cover together
-STRETCH = 16  # runs that neighbouring threads should take side by side
-TINY_TEAMS, TINY_STEPS = ThreadGroups.of_rows(WARP, THREADS), 8
+THREADS = 128  # in a block, unless a rule has reason for another number
+CACHE_LINE = 128  # bytes that neighbouring threads should cover together
+COALESCED_VECTORS = 16  # vectors that neighbouring threads should take side by side
+# The one shape of all tiny jobs: a warp for each row, and so many elements for each lane in a round.
+TINY_GROUPS, TINY_STEPS = ThreadGroups.of_rows(WARP, THREADS), 8
 FEW_ELEMENTS = 1 << 19  # so few take no longer than a launch, even with many idle loads
-_MOST_PAIRS = 1 << 28
-_SMALL_BYTES = 1 << 23
+_MOST_PAIRS = 1 << 28  # of ids, that the quadratic sort may compare
+_SMALL_BYTES = 1 << 23  # see `is_small`
 
 
-def is_tiny(lines: int, length: int) -> bool:
+def is_tiny(rows: int, length: int) -> bool:
     """One kernel serves such jobs at all lengths and alignments."""
-    return lines <= 4096 and length <= 2048 and lines * length <= FEW_ELEMENTS
+    return rows <= 4096 and length <= 2048 and rows * length <= FEW_ELEMENTS
 
 
 def is_small(lead: View) -> bool:
@@ -27,17 +31,17 @@ def is_small(lead: View) -> bool:
     return lead.size * lead.dtype.itemsize < _SMALL_BYTES
 
 
-def elementwise_loads(run: int, decodes: bool, reuses: bool) -> int:
-    """The most runs for one thread."""
-    return 8 if run <= 2 else 4 if decodes or reuses else 2
+def elementwise_loads(vector_width: int, decodes: bool, reuses: bool) -> int:
+    """The most vectors for one thread."""
+    return 8 if vector_width <= 2 else 4 if decodes or reuses else 2
 
 
-def bag_loads(ids_per_bag: float, run: int) -> tuple[int, int, int]:
-    """The most runs for one thread, ids in flight for each, and the fewest threads for a row."""
-    wide = 1 if run > 2 else 4
+def bag_loads(ids_per_bag: float, vector_width: int) -> tuple[int, int, int]:
+    """The most vectors for one thread, ids in flight for each, and the fewest threads for a row."""
+    wide = 1 if vector_width > 2 else 4
     if ids_per_bag < 2:
-        return 2 * wide, 1, 4 if run == 1 else STRETCH
-    return wide, 4, STRETCH
+        return 2 * wide, 1, 4 if vector_width == 1 else COALESCED_VECTORS
+    return wide, 4, COALESCED_VECTORS
 
 
 def groups_ids(count: int, rows: int) -> bool:
