@@ -215,3 +215,28 @@ def test_a_second_try_still_has_its_input(device):
     total = device.floats([1])
     rf.mean(device.floats([[3e38] * 99]), 1, post=operator.add, operands=(total,), out=total)
     assert_close(total, [3e38], ulps=8)
+
+
+@pytest.mark.parametrize("values", [[0, 0] + [10] * 50, [1e-30, 1e10, 1e30, 1e10], [2, 0, 3]])
+def test_gradients_of_running_products_stay_in_range(device, values):
+    x = torch.tensor(values, dtype=torch.float32, device=device.torch_device, requires_grad=True)
+    exact = x.detach().double().requires_grad_()
+    rf.cumulative_prod(x).sum().backward()
+    exact.cumprod(0).sum().backward()
+    torch.testing.assert_close(x.grad, exact.grad.float(), rtol=1e-5, atol=0)
+
+
+def test_a_slope_of_zero_still_learns():
+    x, slope = torch.tensor([-1.0, -2, 5]), torch.zeros(1, requires_grad=True)
+    rf.dequantize(x, post=rf.math.relu, operands=(slope,)).sum().backward()
+    assert slope.grad.item() == -3
+    with pytest.raises(TypeError, match="operands"):
+        rf.dequantize(x, post=lambda y: rf.math.relu(y, slope[0]))
+
+
+def test_python_integers_keep_their_value():
+    assert rf.linear_recurrence(-1, np.uint8([200, 100])).tolist() == [200, -100]
+    assert rf.max(np.int64([2**63 - 1]), post=operator.lt, operands=(2**63,))
+    assert rf.max(np.uint64([2**63 + 5]), post=operator.sub, operands=(2**63,)) == 5
+    with pytest.raises(ValueError, match="fit"):
+        rf.max(np.int64([1]), post=operator.sub, operands=(2**63,))

@@ -1,6 +1,8 @@
 """What an earlier version saved still loads, and computes the same."""
 
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -52,3 +54,10 @@ def test_tables(layout):
     table = pickle.loads((STORED / "tables.pkl").read_bytes())[layout]
     assert (table.format, table.layout) == ("Q4_0", layout)
     assert_same_bits(rf.get_rows(table, np.arange(8)), EXPECTED["table"])
+
+
+def test_pickles_that_name_functions_and_operators_by_their_first_modules():
+    names = ["norms\nrms_norm", "reductions\nsum", "formulas.math\ngelu", "formulas.monoids\nADD"]
+    code = f"import pickle; print(*(pickle.loads(f'crowfold.{{n}}\\n.'.encode()) for n in {names}))"
+    printed = subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert all(word in printed for word in ("rms_norm", "sum", "gelu", "ops.add"))

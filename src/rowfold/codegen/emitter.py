@@ -1,6 +1,6 @@
 """What skeletons are written against. Running a skeleton emits its kernel.
 
-Python's own `if` and `for` act while the kernel is built; `when` and `loop` act when it vectors.
+Python's own `if` and `for` act while the kernel is built; `when` and `loop` act when it runs.
 """
 
 from __future__ import annotations

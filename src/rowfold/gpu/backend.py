@@ -21,7 +21,7 @@ from rowfold.planning.views import View
 class GpuBackend:
     longest_fused_row = 1 << 17  # longer rows are measured and mapped by separate kernels
     longest_summed_row = 10240  # longer rows leave no registers for a gradient's column sums
-    sums_part_lines = watches_range = False
+    sums_segments = watches_range = False
 
     longest_fused_column = staticmethod(normalize_tuning.longest_column)
     is_long_run = staticmethod(reduce_tuning.is_long_run)

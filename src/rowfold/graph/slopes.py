@@ -68,10 +68,8 @@ def _of_the_others(x: Scalar, zeros: Scalar, rest: Scalar) -> Scalar:
 
 
 def _product(call: Reduced) -> Terms:
-    return bound(_of_the_others), (
-        call.how_many(bound(_is_zero)),
-        call.again(bound(_zeros_as_ones)),
-    )
+    zeros, rest = call.how_many(bound(_is_zero)), call.again(bound(_zeros_as_ones))
+    return bound(_of_the_others), (zeros, rest)
 
 
 def _softmax(x: Scalar, largest: Scalar, share: Scalar) -> Scalar:

@@ -7,6 +7,7 @@ import builtins
 import math
 from collections.abc import Callable
 from functools import wraps
+from numbers import Number
 from typing import Any
 
 from rowfold.numerics import elementary
@@ -177,9 +178,9 @@ Value.power = pow
 @_formula
 def relu(x: Scalar, slope: Scalar = 0) -> Scalar:
     """`x` if positive, otherwise `slope * x`."""
-    if not isinstance(slope, Proxy) and slope == 0:
+    if isinstance(slope, Number) and slope == 0:
         return choose(x <= 0, 0, x)
-    return choose(x <= 0, choose(slope == 0, 0, slope * x), x)
+    return choose(x <= 0, slope * choose((slope == 0) & (x == -math.inf), 0, x) + 0, x)
 
 
 @_formula

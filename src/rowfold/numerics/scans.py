@@ -135,7 +135,7 @@ _NO_SHARE = 2  # marks the identity, since a real share is at most 1
 
 
 @dataclass(frozen=True)
-class Pull(Accumulator):
+class ScanAdjoint(Accumulator):
     """The gradient of a scan y, as a scan the other way: dy[j]/dx[i] = share(x[i], y[j]) / total[j].
 
     An element is x, the result's gradient, y, and the total unless it is 1. A state is the gradient

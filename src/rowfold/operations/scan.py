@@ -10,7 +10,7 @@ from rowfold.graph.operation import Arguments, Operation, Role
 from rowfold.numerics import monoids
 from rowfold.numerics.accumulators import Element, Prepared, State, Swapped
 from rowfold.numerics.monoids import ArgExtreme, Fold, Operator
-from rowfold.numerics.scans import Affine, Pull, share_of_length, share_of_log
+from rowfold.numerics.scans import Affine, ScanAdjoint, share_of_length, share_of_log
 from rowfold.operations.members import element_casts, with_members
 from rowfold.planning.elementwise import elementwise
 from rowfold.planning.job import Job
@@ -79,24 +79,28 @@ class Recurrence(Scan):
         "initial": Role.PER_SEQUENCE,
         "out": Role.OUT,
     }
-    options = ("axis", "reverse", "weak_a", "weak_initial")
+    options = ("axis", "reverse", "weak_a", "weak_initial", "negative")
 
     def checked(self, arguments: Arguments) -> Arguments:
-        if arguments["a"] is None:
+        a, initial = arguments["a"], arguments["initial"]
+        if a is None:
             raise TypeError("a: got None, expected an array or a number")
         # A Python complex number travels as an array, but must not decide the precision.
-        arguments["weak_a"] = type(arguments["a"]) is complex
-        arguments["weak_initial"] = type(arguments["initial"]) is complex
+        arguments["weak_a"] = type(a) is complex
+        arguments["weak_initial"] = type(initial) is complex
+        arguments["negative"] = (type(a) is int and a < 0) or (type(initial) is int and initial < 0)
         return arguments
 
     def plan(  # type: ignore[override]
         self, job: Job, b: View, a: View, reset: View | None, initial: View | None, out: View | None,
-        axis: Any, reverse: bool, weak_a: bool, weak_initial: bool,
+        axis: Any, reverse: bool, weak_a: bool, weak_initial: bool, negative: bool,
     ) -> View:  # fmt: skip
         b = _at_least_1d(b)
         axis, inputs = scanned_axis(axis, len(b.shape)), [b, a.broadcast(b.shape, "a")]
         typed = [b, None if weak_a else a, None if weak_initial else initial]
         dtype = _recurrence_type([view for view in typed if view], weak_a or weak_initial)
+        if negative and dtype.kind == "u":
+            dtype = INT64
         if reset is not None:
             if reset.dtype != BOOL:
                 raise TypeError(f"reset: got dtype {reset.dtype}, expected bool")
@@ -128,14 +132,16 @@ class ScanGradient(Operation):
         if job.skips(dx):
             return dx
         fold, kept = op.fold((dtype,), None), [job.scratch(x.shape, dtype, x)]
-        finish, pull = fold.finish, Pull(dtype, bound(share_of_length))
+        finish, pull = fold.finish, ScanAdjoint(dtype, bound(share_of_length))
         if (
             op is monoids.LOGADDEXP
         ):  # its rounded result would spoil the shares, so its state is kept
-            finish, pull = bound(unfinished), Pull(dtype, bound(share_of_log))
+            finish, pull = bound(unfinished), ScanAdjoint(dtype, bound(share_of_log))
             kept.append(job.scratch(x.shape, dtype, x))
         plan_scan(job, fold.accumulator, finish, [x], kept, axis, reverse)
-        plan_scan(job, pull, bound(Pull.gradient, pull), [x, grad, *kept], [dx], axis, not reverse)
+        plan_scan(
+            job, pull, bound(ScanAdjoint.gradient, pull), [x, grad, *kept], [dx], axis, not reverse
+        )
         return dx
 
 

@@ -156,7 +156,7 @@ class Runtime:
 class Backend(Protocol):
     longest_fused_row: int  # elements; longer rows are reduced, then mapped
     watches_range: bool  # see `Job.tries_unguarded`
-    sums_part_lines: bool  # whether `normalize` takes line sums where a row has several lines
+    sums_segments: bool  # whether `normalize` takes line sums where a row has several lines
     longest_summed_row: int  # elements; longer rows get their column sums from a second pass
 
     def longest_fused_column(self, size: int) -> int:

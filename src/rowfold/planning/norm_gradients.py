@@ -57,7 +57,7 @@ def differentiate(
         return
     segment = _segment_axes(x, wanted, axes) if wanted else ()
     sums_segments = segment and (
-        job.backend.sums_part_lines or row_size(x, segment) == row_size(x, axes)
+        job.backend.sums_segments or row_size(x, segment) == row_size(x, axes)
     )
     # Segment sums that need a pass of their own can also stand in for the fused kernel's first one.
     if not fuses(job, x, axes) or (known and segment and not sums_segments):
@@ -90,7 +90,7 @@ def differentiate(
     if sums_segments:
         sums = [job.scratch(_once(x, segment).shape, FLOAT64, x) for _ in wanted]
         work, arranged = fused(summing, sums)
-        job.backend.normalize(job, work._replace(line_sums=arranged))
+        job.backend.normalize(job, work._replace(segment_sums=arranged))
         _parameter_sums(
             job,
             formulas,

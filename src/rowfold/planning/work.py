@@ -64,7 +64,7 @@ class Normalization(NamedTuple):
     stack: Shape = ()  # slots that the first input takes in turn, along the first axis
     # In place of column sums: their terms, summed over each segment of a row along which the
     # parameters are constant, such as one channel of a group norm.
-    line_sums: Sequence[View] = ()
+    segment_sums: Sequence[View] = ()
 
 
 class Scan(NamedTuple):

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from functools import cache
-from importlib import import_module
 from sys import modules
 from typing import Any
 
@@ -35,14 +34,23 @@ def forget_plans() -> None:
 
 
 @cache
-def _handler(module: str) -> Callable[[Node], Any]:
+def _handler(module: str) -> Callable[..., Any]:
     return forks.import_module(module).handle
+
+
+def _import_for_dynamo() -> None:
+    forks.import_module("rowfold.frameworks.pytorch.dynamo")
+
+
+# As `torch.compiler.assume_constant_result` marks it, which Dynamo then runs instead of tracing.
+_import_for_dynamo._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def call(operation: Operation, /, **arguments: Any) -> Any:
     """What every public function does, with all of its arguments."""
     if "torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling():
-        return import_module("rowfold.frameworks.pytorch.dynamo").handle(operation, arguments)
+        _import_for_dynamo()
+        return modules["rowfold"].frameworks.pytorch.dynamo.handle(operation, arguments)
     try:
         return execute(operation, operation.checked(arguments))
     except Redirect as redirect:

@@ -12,7 +12,7 @@ import numpy as np
 
 from rowfold.planning.job import NeedsCopy, Runtime
 from rowfold.planning.views import View
-from rowfold.support.dtypes import BOOL, FLOAT64, INT32, INT64, UINT8, DType, as_dtype
+from rowfold.support.dtypes import BOOL, FLOAT64, INT32, INT64, UINT8, UINT64, DType, as_dtype
 from rowfold.support.forks import import_module
 
 Array = Any
@@ -167,12 +167,15 @@ class Scalars(Library):
         if not self._integral:
             return self, _int_of(_float_bytes(array))[0]
         number = int(array)
-        if self._weak and not -(2**63) <= number < 2**63:
-            raise ValueError(f"got the integer {number}, expected one that fits int64")
-        return self, number - 2**64 if number >= 2**63 else number
+        if -(2**63) <= number < 2**63:
+            return self, number
+        if not 0 <= number < 2**64:
+            raise ValueError(f"got the integer {number}, expected one that fits 64 bits")
+        return (self, "unsigned"), number - 2**64
 
     def view(self, array: Array, slot: int, argument: str) -> View:
-        return View(slot, self._dtype, (), (), kind="scalar", weak=self._weak)
+        dtype = UINT64 if type(array) is int and array >= 2**63 else self._dtype
+        return View(slot, dtype, (), (), kind="scalar", weak=self._weak)
 
     def device(self, array: Array) -> Device | None:
         return None

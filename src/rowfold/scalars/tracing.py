@@ -128,7 +128,7 @@ class Tracer(Scope):
         return self.record("constant", dtype, detail=np.asarray(number, dtype).tobytes())
 
     def apply(self, op: str, dtype: DType, *args: Value) -> Value:
-        if op == "cast" and args[0].weak and args[0].dtype.kind == "i" and dtype.kind in "iu":
+        if op == "cast" and args[0].weak and args[0].dtype.kind in "iu" and dtype.kind in "iu":
             self.narrowed.append((args[0].ref, dtype))
         return self.record(op, dtype, args)
 

@@ -189,7 +189,8 @@ def _compare(op: str, a: Scalar, b: Scalar) -> Value:
     signed = a if a.dtype.kind == "i" else b
     bits = signed.astype(INT64).view(UINT64)
     both = (
-        select(signed < 0, 0, bits) if v is signed else select(signed < 0, 1, v) for v in (a, b)
+        select(signed < 0, 0, bits) if v is signed else select(signed < 0, 1, v.astype(UINT64))
+        for v in (a, b)
     )
     return scope.apply(op, BOOL, *both)
 

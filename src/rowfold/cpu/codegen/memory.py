@@ -152,7 +152,7 @@ class Cpu(Instructions):
             return self.constant(lanes < LANES, BOOL)
         return self.shuffle(self.splat(mask), self.constant([False] * LANES, BOOL), lanes)
 
-    def read_turned(
+    def read_transposed(
         self, operand: Operand, offset: Scalar, step: Scalar, count: int, mask: Value | None
     ) -> list[Any]:
         """`count` neighbouring vectors, a power of two, by transposing one short load for each lane.

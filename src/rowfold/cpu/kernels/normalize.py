@@ -19,7 +19,7 @@ from rowfold.codegen.emitter import Cursor, is_fixed, stacked
 from rowfold.codegen.retries import measure_with_retries
 from rowfold.cpu.codegen.emitter import LANES
 from rowfold.cpu.codegen.memory import Cpu, Stack
-from rowfold.cpu.kernels.reduce import RowStates, fold, is_long_run, sweep_row
+from rowfold.cpu.kernels.reduce import RowStates, fold, sweep_row
 from rowfold.cpu.kernels.tasks import (
     Tiling,
     along,
@@ -30,6 +30,7 @@ from rowfold.cpu.kernels.tasks import (
     prefetch,
     submit,
 )
+from rowfold.cpu.tuning import is_long_run
 from rowfold.numerics.accumulators import Element, State, Sums
 from rowfold.numerics.norms import Finalized, Pass, Rescale
 from rowfold.planning.elementwise import unchanged
@@ -54,7 +55,7 @@ class NormalizeParams(NamedTuple):
     outputs: tuple[Operand, ...]
     factors: tuple[Operand, ...]  # where to keep each row's coefficients, if anywhere
     parts: tuple[Operand, ...]  # of the column sums, one row for each task
-    line_sums: tuple[
+    segment_sums: tuple[
         Operand, ...
     ]  # in place of column sums: their terms, summed along the last axis
     stack: tuple[Any, ...]  # addresses that the first input takes in turn, along the first axis
@@ -67,7 +68,7 @@ def plan(job: Job, work: Normalization) -> list[View]:
     width = math.prod(row)
     group = min(max(1, _GROUP_ELEMENTS // width), LANES)
     row_bytes = width * bytes_per_element([*work.inputs, *work.outputs])
-    tasks, column_sums = None, work.formulas.column_sums - len(work.line_sums)
+    tasks, column_sums = None, work.formulas.column_sums - len(work.segment_sums)
     if column_sums:
         groups = math.prod(kept[:-1]) * ceil_div(kept[-1], group)
         rows, fewest_rows = math.prod(kept), 16 if width <= 8192 else 64  # for each task
@@ -85,7 +86,7 @@ def plan(job: Job, work: Normalization) -> list[View]:
         outputs=operands(work.outputs, -1),
         factors=operands(work.factors, work.kept - 1),
         parts=operands([view.with_axes(1, 1, kept, (0,) * len(kept)) for view in parts], -1),
-        line_sums=operands(work.line_sums, -1),
+        segment_sums=operands(work.segment_sums, -1),
         stack=tuple(map(Slot, work.stack)),
         lengths=numbers(row),
         width=Number(width),
@@ -124,7 +125,7 @@ def normalize_rows(k: Cpu, task: Value, tiling: Tiling, work: NormalizeParams) -
 
     with each_piece(k, task, tiling) as (indices, count):
         inputs = stacked(work.inputs, work.stack, indices[0])
-        group = Cursor.start([*inputs, *work.outputs, *work.line_sums]).at(indices)
+        group = Cursor.start([*inputs, *work.outputs, *work.segment_sums]).at(indices)
         group = Cursor.joined([group, parts])
 
         def measure(rescale: Rescale) -> Finalized:
@@ -157,7 +158,7 @@ def _map_row(
     axis = across + len(work.lengths)
     adding = Sums(bound(unchanged), (FLOAT64,) * formulas.column_sums)
     # A line sum may cover several axes, the last ones along which its stride is 0.
-    strides = work.line_sums[0].strides[across + 1 : axis] if work.line_sums else ()
+    strides = work.segment_sums[0].strides[across + 1 : axis] if work.segment_sums else ()
     outer = len(work.lengths) - 1 - len([*takewhile(lambda s: is_fixed(s, 0), strides[::-1])])
 
     with each_position(k, row, across + 1, work.lengths[:outer]) as start:
@@ -179,11 +180,11 @@ def _map_row(
                         parts = place.part(inputs + outputs)
                         sums = adding.combine(parts.read(k, axis, mask)[0], results[outputs:])
                         parts.write(k, axis, [sums], mask)
-                if work.line_sums:
+                if work.segment_sums:
                     totals.set(adding.combine(totals.get(), adding.reduce_tile(terms)))
 
             along(k, work.lengths[-1], 2, apply)
-        if work.line_sums:
+        if work.segment_sums:
             total = totals.get()
             for _ in range(LANES.bit_length() - 1):
                 total = fold(k, adding, total, total)

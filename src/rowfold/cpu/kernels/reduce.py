@@ -42,8 +42,6 @@ from rowfold.planning.work import ChunkTail, Reduction
 from rowfold.scalars.tracing import Bound
 from rowfold.scalars.values import Scalar, Value, primitive, select
 
-is_long_run = tuning.is_long_run
-
 _PREFETCH_BYTES = 4096  # hardware prefetchers stop at the end of a page
 # In a row of several stretches of memory, prefetch straight ahead if they are this long or this few.
 _LONG_STRETCH_BYTES = 8 * _PREFETCH_BYTES
@@ -238,7 +236,7 @@ def _load_tile(
     if rows == TILE and is_fixed(row_step, 1) and not is_fixed(lane_step, 0):
         for lane in range(TRANSPOSED_VECTORS * LANES, (TRANSPOSED_VECTORS + 1) * LANES):
             k.prefetch(source.base, (offset + lane * lane_step) * source.dtype.itemsize)
-        return k.read_turned(source, offset, lane_step, rows, mask)
+        return k.read_transposed(source, offset, lane_step, rows, mask)
     if rows == TILE and large_state:
         for row in range(TILE, 2 * TILE):
             prefetch(k, Cursor((source,), (offset + row * row_step,)), across)

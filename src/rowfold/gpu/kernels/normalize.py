@@ -122,7 +122,7 @@ def plan(job: Job, work: Normalization) -> list[View]:
     x, vector_width, formulas = work.inputs[0], _vector_width(work), work.formulas
     kept, row = x.shape[: work.kept], x.shape[work.kept :]
     vectors, straddles = math.prod(row) // vector_width, row[-1] % vector_width != 0
-    column_sums = formulas.column_sums - len(work.line_sums)
+    column_sums = formulas.column_sums - len(work.segment_sums)
     config = _config(work, vectors, vector_width, column_sums)
     groups, loads, registers = config.groups, config.loads, config.registers
 
@@ -151,7 +151,7 @@ def plan(job: Job, work: Normalization) -> list[View]:
         inputs=_by_flat_index(work.inputs, work.kept, vector_width),
         outputs=_by_flat_index(work.outputs, work.kept, vector_width),
         factors=operands(work.factors, -1, 1),
-        row_sums=operands(work.line_sums, -1, 1),
+        row_sums=operands(work.segment_sums, -1, 1),
         parts=_by_flat_index(parts, 1, vector_width),
         stack=tuple(map(Slot, work.stack)),
         rows=index_space(kept),

@@ -48,10 +48,12 @@ class _Direction(NamedTuple):
     def joined(self, first: Tensor, rest: Tensor) -> Tensor:
         return torch.cat([rest, first] if self.reverse else [first, rest], self.axis)
 
-    def pulled_back(self, grad: Tensor, links: Any, cuts: Tensor | None = None) -> Tensor:
+    def pulled_back(
+        self, grad: Tensor, links: Any, cuts: Tensor | None = None, dtype: torch.dtype | None = None
+    ) -> Tensor:
         """p[t] = grad[t] + links[t] p[t + 1], where `links` and `cuts` lie between the steps."""
         back = self.turned()
-        result = torch.empty_like(grad, dtype=working_type(grad.dtype))
+        result = torch.empty_like(grad, dtype=dtype or working_type(grad.dtype))
         last = back.first(result).copy_(back.first(grad)).squeeze(self.axis).clone()
         rf.linear_recurrence(
             links,
@@ -69,11 +71,17 @@ def _times(a: Scalar, b: Scalar, skipped: Scalar = False) -> Scalar:
     return m.where(skipped, 0, a * b)
 
 
+def _unless_zero(after: Scalar, before: Scalar) -> Scalar:
+    return m.where(before == 0, 0, after * before)
+
+
 def _scan_gradient(op: Operator, way: _Direction, grad: Tensor, x: Tensor) -> Tensor:
     if op is ops.multiply:
         dtype = working_type(x.dtype)
         before = rf.scan(x, op, way.axis, reverse=way.reverse, dtype=dtype, exclusive=True)
-        return mapped(bound(_times), x.dtype, way.pulled_back(grad, way.late(x)), before)
+        # The factors after an element may overflow where those before it make up for that.
+        after = way.pulled_back(grad, way.late(x), dtype=torch.float64)
+        return mapped(bound(_unless_zero), x.dtype, after, before)
     if op in (ops.logaddexp, ops.hypot):
         return call(SCAN_GRADIENT, x=x, grad=grad, op=op, axis=way.axis, reverse=way.reverse)
     extreme = rf.cumulative_max if op is ops.maximum else rf.cumulative_min
