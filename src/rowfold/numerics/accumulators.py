@@ -187,6 +187,18 @@ class Both(Accumulator):
     def absorbs_small_terms(self) -> bool:
         return self.first.absorbs_small_terms or self.second.absorbs_small_terms
 
+    @property
+    def commutative(self) -> bool:
+        return self.first.commutative and self.second.commutative
+
+    def combine_few(self, left: State, right: State) -> State:
+        firsts, seconds = zip(self.parts(left), self.parts(right), strict=True)
+        return self.first.combine_few(*firsts) + self.second.combine_few(*seconds)
+
+    def advance(self, prefix: State, element: Element) -> State:
+        first, second = self.parts(prefix)
+        return self.first.advance(first, element) + self.second.advance(second, element)
+
     def parts(self, state: State) -> tuple[State, State]:
         return state[: len(self.first.identity)], state[len(self.first.identity) :]
 

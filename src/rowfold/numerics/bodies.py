@@ -1,0 +1,122 @@
+"""The body of one kernel: what it computes from its loads, with no word of shapes or memory.
+
+All loads and results have one shape, some of whose axes make up a row. Values are numbered: first the
+loads, then the results of each step in turn. A value either varies along the row, or is a row value:
+one number for the whole row. Reductions turn the first kind into the second.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from rowfold.numerics.accumulators import Accumulator
+from rowfold.numerics.norms import Norm
+from rowfold.scalars.tracing import Function
+from rowfold.scalars.values import Scalar
+from rowfold.support.dtypes import DType
+
+
+@dataclass(frozen=True)
+class Step:
+    args: tuple[int, ...]
+    results: tuple[int, ...]
+
+    @property
+    def reads(self) -> tuple[int, ...]:
+        return self.args
+
+
+@dataclass(frozen=True)
+class Map(Step):
+    """results = function(*args), element by element."""
+
+    function: Function
+
+
+@dataclass(frozen=True)
+class Reduce(Step):
+    """results = finish(state, *operands), where an element of the accumulator is `args`."""
+
+    accumulator: Accumulator
+    finish: Function
+    operands: tuple[int, ...] = ()  # row values
+    batch_invariant: bool = False  # a row along memory must have the same bits in any batch
+
+    @property
+    def reads(self) -> tuple[int, ...]:
+        return self.args + self.operands
+
+
+@dataclass(frozen=True)
+class Measure(Step):
+    """The results are the `Factors` of a norm of the one arg. They are always batch-invariant."""
+
+    norm: Norm
+    dtype: DType
+    eps: int  # a row value
+
+    @property
+    def reads(self) -> tuple[int, ...]:
+        return *self.args, self.eps
+
+
+@dataclass(frozen=True)
+class Scan(Step):
+    """results = finish(state so far), along a row of one axis."""
+
+    accumulator: Accumulator
+    finish: Function
+    reverse: bool  # from the row's end; `combine` then gets the higher indices on its left
+    exclusive: bool
+
+
+@dataclass(frozen=True)
+class Body:
+    dtypes: tuple[DType, ...]  # of every value, as it is computed with
+    loads: int
+    row_loads: frozenset[int]  # those that are row values
+    steps: tuple[Step, ...]  # each after those that it reads
+    outputs: tuple[int, ...]
+    row_outputs: tuple[bool, ...]  # for each output, whether it is stored once for a row
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.steps, self.outputs))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def row_values(self) -> frozenset[int]:
+        found = set(self.row_loads)
+        for step in self.steps:
+            if isinstance(step, Reduce | Measure) or (
+                isinstance(step, Map) and found.issuperset(step.args)
+            ):
+                found.update(step.results)
+        return frozenset(found)
+
+    def maps_for(
+        self, wanted: Iterable[int], known: Collection[int]
+    ) -> tuple[list[Map], list[int]]:
+        """The maps that lead to `wanted`, in order, and the values that they start from.
+
+        Those are `known` ones, loads, and results of steps that are not maps.
+        """
+        needed, maps = set(wanted), []
+        for step in reversed(self.steps):
+            if isinstance(step, Map) and any(r in needed and r not in known for r in step.results):
+                maps.append(step)
+                needed.update(step.args)
+        made = {r for step in maps for r in step.results if r not in known}
+        return maps[::-1], sorted(needed - made)
+
+    def evaluate(self, wanted: Iterable[int], known: Mapping[int, Scalar]) -> tuple[Scalar, ...]:
+        """`wanted`, which must follow from `known` by maps alone."""
+        wanted, values = tuple(wanted), dict(known)
+        for step in self.maps_for(wanted, known)[0]:
+            results = step.function(*(values[arg] for arg in step.args))
+            values.update(zip(step.results, results, strict=True))
+        return tuple(values[number] for number in wanted)
