@@ -55,7 +55,7 @@ class Affine(Accumulator):
     def absorbs_small_terms(self) -> bool:
         return real_part(self.dtype) == FLOAT32
 
-    def offset(self, state: State) -> tuple[Scalar, ...]:
+    def offset(self, state: State, *_: Scalar) -> tuple[Scalar, ...]:
         return unflatten(state, [self.dtype])
 
     def _split(self, state: State) -> tuple[Scalar, State, State]:
@@ -166,5 +166,5 @@ class ScanAdjoint(Accumulator):
     def absorbs_small_terms(self) -> bool:
         return self.dtype == FLOAT32
 
-    def gradient(self, state: State) -> tuple[Scalar]:
+    def gradient(self, state: State, *_: Scalar) -> tuple[Scalar]:
         return (state[0] * state[2],)

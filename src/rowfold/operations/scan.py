@@ -18,7 +18,7 @@ from rowfold.planning.reduce import unfinished
 from rowfold.planning.scan import scan as plan_scan
 from rowfold.planning.views import View, checked_axes, number, positions
 from rowfold.scalars.casts import cast
-from rowfold.scalars.tracing import bound
+from rowfold.scalars.tracing import Bound, bound
 from rowfold.scalars.values import Value, select
 from rowfold.support.dtypes import BOOL, INT64, UINT8, DType, as_dtype, computed
 
@@ -138,7 +138,7 @@ class ScanGradient(Operation):
         ):  # its rounded result would spoil the shares, so its state is kept
             finish, pull = bound(unfinished), ScanAdjoint(dtype, bound(share_of_log))
             kept.append(job.scratch(x.shape, dtype, x))
-        plan_scan(job, fold.accumulator, finish, [x], kept, axis, reverse)
+        plan_scan(job, fold.accumulator, bound(_of_state, finish), [x], kept, axis, reverse)
         plan_scan(
             job, pull, bound(ScanAdjoint.gradient, pull), [x, grad, *kept], [dx], axis, not reverse
         )
@@ -172,10 +172,14 @@ def _cast(dtypes: tuple[DType, ...], element: Element) -> Element:
     return Element(tuple(map(cast, element.values, dtypes)), element.valid)
 
 
-def _finish(fold: Fold, state: State) -> tuple[Any, ...]:
+def _finish(fold: Fold, state: State, *_: Value) -> tuple[Any, ...]:
     return tuple(
         cast(y, computed(d)) for y, d in zip(fold.finish(state), fold.results, strict=True)
     )
+
+
+def _of_state(finish: Bound, state: State, *_: Value) -> tuple[Any, ...]:
+    return finish(state)
 
 
 def _of_nothing(fold: Fold, anything: Value) -> tuple[Any, ...]:

@@ -68,7 +68,7 @@ class Normalization(NamedTuple):
 
 
 class Scan(NamedTuple):
-    """outputs = finish(state so far), along the last axis."""
+    """outputs = finish(state so far, *inputs), along the last axis."""
 
     accumulator: Accumulator
     finish: Bound

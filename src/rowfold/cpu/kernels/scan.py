@@ -37,7 +37,7 @@ from rowfold.cpu.kernels.tasks import (
     operands,
     submit,
 )
-from rowfold.numerics.accumulators import Accumulator, State, tree
+from rowfold.numerics.accumulators import Accumulator, Element, State, tree
 from rowfold.planning.job import Job
 from rowfold.planning.views import as_one_axis, ceil_div, power_of_two_above
 from rowfold.planning.work import Scan
@@ -54,7 +54,7 @@ _TOTAL_VECTORS = 8  # that are totalled together
 
 class ScanParams(NamedTuple):
     accumulator: Accumulator
-    finish: Bound  # from a state to the outputs
+    finish: Bound  # from a state and the inputs at its place to the outputs
     inputs: tuple[Operand, ...]  # the scanned axis is last
     outputs: tuple[Operand, ...]
     exclusive: bool
@@ -76,13 +76,17 @@ class ScanParams(NamedTuple):
         cursor = Cursor.start([*self.inputs, *self.outputs]).at([*indices[1:], start])
         return cursor, lesser(self.chunk, self.length - start)
 
-    def lift(self, k: Cpu, cursor: Cursor, axis: int, mask: Value | None) -> State:
-        """Load one vector, as a state for each lane."""
-        elements = cursor.part(0, len(self.inputs)).elements(k, axis, mask)
-        return tuple(map(k.splat, self.accumulator.reduce_tile(elements)))
+    def read(self, k: Cpu, cursor: Cursor, axis: int, mask: Value | None) -> Element:
+        """One vector of each input."""
+        return cursor.part(0, len(self.inputs)).elements(k, axis, mask)[0]
 
-    def write(self, k: Cpu, cursor: Cursor, axis: int, state: State, mask: Value | None) -> None:
-        cursor.part(len(self.inputs)).write(k, axis, [self.finish(state)], mask)
+    def lift(self, k: Cpu, element: Element) -> State:
+        """A state for each lane."""
+        return tuple(map(k.splat, self.accumulator.reduce_tile([element])))
+
+    def write(self, k: Cpu, cursor: Cursor, axis: int, state: State, element: Element) -> None:
+        results = self.finish(state, *element.values)
+        cursor.part(len(self.inputs)).write(k, axis, [results], element.valid)
 
 
 def plan(job: Job, work: Scan) -> None:
@@ -196,7 +200,8 @@ def scan_rows(k: Cpu, task: Value, tiling: Tiling, params: ScanParams) -> None:
         total = k.variable(*identity)
 
         def absorb(starts: list[Value], mask: Value | None) -> None:
-            states = [params.lift(k, cursor.moved(-1, start), -1, mask) for start in starts]
+            elements = (params.read(k, cursor.moved(-1, start), -1, mask) for start in starts)
+            states = [params.lift(k, element) for element in elements]
             states = states if accumulator.commutative else [lanes.totals(*lanes.prefixes(*states))]
             total.set(combine(total.get(), tree(combine, states)))
 
@@ -230,7 +235,8 @@ def scan_rows(k: Cpu, task: Value, tiling: Tiling, params: ScanParams) -> None:
 
             def emit(starts: list[Value], mask: Value | None) -> None:
                 places = [cursor.moved(-1, first + start) for start in starts]
-                scanned = lanes.prefixes(*(params.lift(k, place, -1, mask) for place in places))
+                elements = [params.read(k, place, -1, mask) for place in places]
+                scanned = lanes.prefixes(*(params.lift(k, element) for element in elements))
                 for n, (place, prefixes) in enumerate(zip(places, scanned, strict=True)):
                     state, earlier = prefixes, carry.get()
                     if not params.packed_span:
@@ -239,9 +245,8 @@ def scan_rows(k: Cpu, task: Value, tiling: Tiling, params: ScanParams) -> None:
                         carry.set((combine if renormalize else few)(earlier, lanes.totals(state)))
                         state = few(earlier, state)
                     state = lanes.delayed(state, earlier) if params.exclusive else state
-                    params.write(
-                        k, place, -1, few(base.get(), state) if two_levels else state, mask
-                    )
+                    state = few(base.get(), state) if two_levels else state
+                    params.write(k, place, -1, state, elements[n])
 
             along(k, lesser(block, length - first), unroll, emit, lanes.used)
             if two_levels:
@@ -259,7 +264,7 @@ def scan_columns(k: Cpu, task: Value, tiling: Tiling, params: ScanParams) -> Non
         panel, length = params.open(indices)
         vectors = (count + (LANES - 1)) // LANES
 
-        def sweep(visit: Callable[[Cursor, Value, State, Value | None], None] | None) -> None:
+        def sweep(visit: Callable[[Cursor, Value, State, Element], None] | None) -> None:
             """Advance `bases` over the chunk, showing `visit` the state for each place."""
             with k.loop(0, length, _BLOCK_STEPS) as first:
                 stop = lesser(first + _BLOCK_STEPS, length)
@@ -270,16 +275,17 @@ def scan_columns(k: Cpu, task: Value, tiling: Tiling, params: ScanParams) -> Non
                         def advance(starts: list[Value], mask: Value | None) -> None:
                             vector, column = starts[0] // LANES, panel.moved(-2, starts[0])
                             places = [column.moved(-1, row + n) for n in range(rows)]  # noqa: B023
-                            lifted = [params.lift(k, place, -2, mask) for place in places]
+                            elements = [params.read(k, place, -2, mask) for place in places]
+                            lifted = [params.lift(k, element) for element in elements]
                             few = accumulator.combine_few
                             states = list(accumulate(lifted[:-1], few, initial=carries[vector]))
                             states.append(accumulator.combine(states[-1], lifted[-1]))
                             carries[vector] = states[-1]
-                            for place, state in zip(
-                                places, states[not params.exclusive :], strict=False
+                            for place, state, element in zip(
+                                places, states[not params.exclusive :], elements, strict=False
                             ):
                                 if visit is not None:
-                                    visit(place, vector, state, mask)
+                                    visit(place, vector, state, element)
 
                         along(k, count, 1, advance)
                 if params.two_levels:
@@ -287,14 +293,9 @@ def scan_columns(k: Cpu, task: Value, tiling: Tiling, params: ScanParams) -> Non
                         bases[vector] = accumulator.combine(bases[vector], carries[vector])
                         carries[vector] = identity
 
-        def emit(place: Cursor, vector: Value, state: State, mask: Value | None) -> None:
-            params.write(
-                k,
-                place,
-                -2,
-                accumulator.combine_few(bases[vector], state) if params.two_levels else state,
-                mask,
-            )
+        def emit(place: Cursor, vector: Value, state: State, element: Element) -> None:
+            state = accumulator.combine_few(bases[vector], state) if params.two_levels else state
+            params.write(k, place, -2, state, element)
 
         with k.loop(0, vectors) as vector:
             bases[vector] = carries[vector] = identity

@@ -39,7 +39,7 @@ from rowfold.scalars.values import Scalar, Value, primitive, select
 
 class ScanParams(NamedTuple):
     accumulator: Accumulator
-    finish: Bound  # from a state to the outputs
+    finish: Bound  # from a state and the inputs at its place to the outputs
     inputs: tuple[Operand, ...]  # the last axis is the scanned one
     outputs: tuple[Operand, ...]
     exclusive: bool  # a result leaves its own element out
@@ -199,19 +199,20 @@ class _Thread:
 
         if groups.size == 1 and work.loops and not work.grain:
             k.barrier()  # for speed: warps that share a 32-byte sector should write it together
-        self._write(first, [before, *states[:-1]] if work.exclusive else states)
+        self._write(first, [before, *states[:-1]] if work.exclusive else states, steps)
         return array.combine(before, total)
 
     def scan_bundle(self) -> None:
         """Scan several short sequences that lie end to end, each from the identity."""
         k, work, array, length = self.k, self.work, self.array, self.work.bundled_length
         start = k.index(0)
-        states = [array.reduce_tile([step]) for step in self._read(start)]
+        steps = self._read(start)
+        states = [array.reduce_tile([step]) for step in steps]
         results: list[State] = []
         for n in range(0, work.steps, length):
             scanned = [array.identity(k), *accumulate(states[n : n + length], array.combine_few)]
             results += scanned[:-1] if work.exclusive else scanned[1:]
-        self._write(start, results)
+        self._write(start, results, steps)
 
     def _read(self, first: Value) -> list[list[Element]]:
         """For each of the lane's steps from `first`, an element of each of its sequences."""
@@ -231,10 +232,16 @@ class _Thread:
         # What lies past the end reaches only results past the end, so elements carry no mask.
         return [list(map(Element, step)) for step in steps]
 
-    def _write(self, first: Value, states: list[State]) -> None:
+    def _write(self, first: Value, states: list[State], elements: list[list[Element]]) -> None:
         k, work, cursor = self.k, self.work, self.outputs.moved(-1, first)
         left = select(self.exists, work.length - first, 0)
-        steps = [[work.finish(state) for state in self.array.split(step)] for step in states]
+        steps = [
+            [
+                work.finish(state, *element.values)
+                for state, element in zip(self.array.split(joined), step, strict=True)
+            ]
+            for joined, step in zip(states, elements, strict=True)
+        ]
         if work.grain:
             vector = [result for step in steps for result in step]
             padding = vector[: power_of_two_above(work.steps) - work.steps]
