@@ -85,7 +85,7 @@ def test_help_explains_each_argument_and_its_example_is_right(name):
 
 # From the top down. Parts on one line do not import each other.
 LAYERS = [
-    "__main__", "cli", "demo nn", "frameworks", "__init__", "api math ops stored_names", "operations",
+    "__main__", "cli", "demo nn", "frameworks", "__init__", "fusion", "api math ops stored_names", "operations",
     "quantized", "runtime", "cpu gpu", "codegen", "planning", "graph", "numerics", "scalars",
     "support",
 ]  # fmt: skip

@@ -1,6 +1,7 @@
 """Norms, reductions, scans and row lookups at memory speed, on the CPU and the GPU."""
 
 from rowfold import math, ops, stored_names  # noqa: F401
+from rowfold.api.elementwise import astype, log_softmax, softmax
 from rowfold.api.extremes import argmax, argmin, max, min, nanmax, nanmin
 from rowfold.api.lookups import dequantize, embedding_bag, get_rows, get_rows_backward
 from rowfold.api.norms import (
@@ -26,6 +27,7 @@ from rowfold.api.scans import (
 )
 from rowfold.api.spreads import nanstd, nanvar, std, var, vector_norm
 from rowfold.api.sums import all, any, count_nonzero, logsumexp, mean, nanmean, nansum, prod, sum
+from rowfold.fusion.fused import fuse
 from rowfold.numerics.monoids import Monoid
 from rowfold.quantized import QuantizedTensor
 from rowfold.quantized.gguf_file import GGUFFile, open_gguf
@@ -43,6 +45,7 @@ __all__ = [
     "any",
     "argmax",
     "argmin",
+    "astype",
     "count_nonzero",
     "cumulative_logsumexp",
     "cumulative_max",
@@ -51,6 +54,7 @@ __all__ = [
     "cumulative_sum",
     "dequantize",
     "embedding_bag",
+    "fuse",
     "get_num_threads",
     "get_rows",
     "get_rows_backward",
@@ -62,6 +66,7 @@ __all__ = [
     "layer_norm",
     "layer_norm_backward",
     "linear_recurrence",
+    "log_softmax",
     "logsumexp",
     "math",
     "max",
@@ -81,6 +86,7 @@ __all__ = [
     "rms_norm_backward",
     "scan",
     "set_num_threads",
+    "softmax",
     "std",
     "sum",
     "synchronize",

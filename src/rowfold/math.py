@@ -1,4 +1,34 @@
-"""The functions that formulas may call."""
+"""Elementwise functions of arrays, of plain numbers, and of the scalars in a formula."""
 
-from rowfold.numerics.math import *  # noqa: F403
+from collections.abc import Callable
+from functools import wraps
+from typing import TYPE_CHECKING, Any
+
+from rowfold.numerics import math as _of_scalars
 from rowfold.numerics.math import __all__ as __all__
+from rowfold.numerics.user_formulas import FIXED_FUNCTIONS as _FIXED
+from rowfold.operations.elementwise import apply as _apply
+from rowfold.scalars.values import Proxy as _Proxy
+
+if TYPE_CHECKING:
+    from rowfold.numerics.math import *  # noqa: F403
+
+_PLAIN = (bool, int, float, complex, str, type(None))
+
+
+def _of_arrays_too(name: str) -> Callable[..., Any]:
+    of_scalars = getattr(_of_scalars, name)
+
+    @wraps(of_scalars)
+    def function(*args: Any, **options: Any) -> Any:
+        given = (*args, *options.values())
+        if all(type(arg) in _PLAIN for arg in given) or any(isinstance(a, _Proxy) for a in given):
+            return of_scalars(*args, **options)
+        return _apply(name, *args, **options)
+
+    function.__module__ = __name__
+    _FIXED.add(id(function))
+    return function
+
+
+globals().update({name: _of_arrays_too(name) for name in __all__})

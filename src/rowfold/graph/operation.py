@@ -47,7 +47,8 @@ class Operation:
     options: ClassVar[tuple[str, ...]] = ()  # arguments whose value a plan depends on
 
     def __post_init__(self) -> None:
-        OPERATIONS[self.name] = self
+        if OPERATIONS.setdefault(self.name, self) is not self:
+            raise ValueError(f"name: another operation is already called {self.name!r}")
         self.arrays_of, self.options_of = _getter(self.roles), _getter(self.options)
 
     def __repr__(self) -> str:
@@ -58,11 +59,20 @@ class Operation:
         return tuple(range(rank))
 
     def checked(self, arguments: Arguments) -> Arguments:
-        """The arguments in the form that `plan` takes. This runs on every call.
+        """The arguments in the form that `lower` takes. This runs on every call.
 
         It changes `arguments` only in ways that may be repeated.
         """
         return arguments
+
+    @property
+    def lowers(self) -> bool:
+        """Whether it has `lower`, and so can be part of a program. Otherwise it has `plan`."""
+        return type(self).plan is Operation.plan
+
+    def lower(self, job: Any, /, *args: Any, **arguments: Any) -> Any:
+        """Its results as expressions, given one for each array but `out`, and the options."""
+        raise NotImplementedError
 
     def plan(self, job: Any, /, *args: Any, **arguments: Any) -> Any:
         """Fill `job`, given a view for each array and the options. Returns the results' views."""

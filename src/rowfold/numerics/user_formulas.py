@@ -15,7 +15,7 @@ from rowfold.scalars.values import HOST, Value
 from rowfold.support.dtypes import DType
 
 _PLAIN = frozenset((bool, int, str, type(None)))
-_FIXED = frozenset(id(getattr(math, name)) for name in math.__all__)
+FIXED_FUNCTIONS = {id(getattr(math, name)) for name in math.__all__}  # `rowfold.math` adds its own
 _MODULES = ("rowfold", "rowfold.math")
 _UNSAFE = ("IMPORT", "STORE_GLOBAL", "STORE_DEREF", "MAKE_FUNCTION")
 _MOST_REMEMBERED = 1024
@@ -61,7 +61,7 @@ def _globals_read(code: CodeType) -> tuple[str, ...] | None:
 
 def fingerprint(function: Any) -> Hashable | None:
     """All that decides what `function` does, or None unless that is numbers and `rf.math`."""
-    if id(function) in _FIXED or type(function) is Bound:
+    if id(function) in FIXED_FUNCTIONS or type(function) is Bound:
         return function
     if type(function) is not FunctionType or function.__kwdefaults__:
         return None
@@ -79,7 +79,7 @@ def fingerprint(function: Any) -> Hashable | None:
             parts.append((value.hex(),))
         elif type(value) in _PLAIN:
             parts.append((type(value), value))
-        elif id(value) in _FIXED or any(value is sys.modules[name] for name in _MODULES):
+        elif id(value) in FIXED_FUNCTIONS or any(value is sys.modules[name] for name in _MODULES):
             parts.append(value)
         else:
             return None

@@ -15,16 +15,18 @@ from rowfold.numerics.accumulators import Both, State
 from rowfold.numerics.monoids import ADD, MAXIMUM, Fold
 from rowfold.operations.lookup import bad_id, check_ids, ids_beside, stored
 from rowfold.planning.bags import Bags, combine_bags
+from rowfold.planning.expressions import Expression, Source, load
 from rowfold.planning.job import Job, NeedsCopy
-from rowfold.planning.tables import Table
+from rowfold.planning.tables import Encoded, Table
 from rowfold.planning.views import View, positions, regroup
 from rowfold.runtime.devices import backend_for
 from rowfold.runtime.libraries import HOST, LIBRARIES, Array, as_numpy, device_of
 from rowfold.runtime.options import real_number
+from rowfold.scalars.casts import check_cast
 from rowfold.scalars.complexes import choose
 from rowfold.scalars.tracing import Formula, bound
 from rowfold.scalars.values import Scalar, Value
-from rowfold.support.dtypes import BOOL, INT32, INT64, DType, computed
+from rowfold.support.dtypes import BOOL, INT32, INT64, DType, as_dtype, computed
 
 
 class EmbeddingBag(Operation):
@@ -53,10 +55,17 @@ class EmbeddingBag(Operation):
         _check_host_offsets(arguments["offsets"], len(arguments["ids"]))
         return bad_id(arguments["ids"], arguments["table"].shape[-2])
 
-    def plan(
-        self, job: Job, table: Table, ids: View, offsets: View | None, weights: View | None,
-        out: View | None, mode: str, include_last_offset: bool, padding_idx: Any, out_dtype: Any,
-    ) -> View:  # fmt: skip
+    def lower(
+        self,
+        job: Job,
+        table: Encoded,
+        ids: Expression,
+        offsets: Expression | None,
+        weights: Expression | None,
+        mode: str,
+        include_last_offset: bool,
+        padding_idx: Any,
+    ) -> Expression:
         if len(table.shape) != 2:
             raise ValueError(f"table: got shape {table.shape}, expected (rows, width)")
         if computed(table.dtype).kind != "f":
@@ -72,10 +81,8 @@ class EmbeddingBag(Operation):
         if weights is not None and weights.dtype.kind == "c":
             raise TypeError(f"weights: got dtype {weights.dtype}, expected a real type")
         if offsets is None:
-            count, offsets = (
-                ids.shape[0],
-                View(0, INT64, ids.shape[:1], ids.shape[1:], kind="position"),
-            )
+            count = ids.shape[0]
+            offsets = load(View(0, INT64, ids.shape[:1], ids.shape[1:], kind="position"))
         elif offsets.dtype.kind not in "iu":
             raise TypeError(f"offsets: got dtype {offsets.dtype}, expected integers")
         elif len(offsets.shape) != 1 or offsets.size < int(include_last_offset):
@@ -83,19 +90,31 @@ class EmbeddingBag(Operation):
         else:
             count = offsets.size - int(include_last_offset)
         padding = _padding(padding_idx, table.shape[0])
-        check_ids(job, table.shape, ids)
-        fold, shape = _fold(mode, table.dtype, padding is not None), (count, table.shape[1])
-        post, operands = job.post(table.dtype, shape)
-        result = job.result(shape, table.dtype, out, out_dtype)
-        if job.skips(result):
-            return result
-        ids, weights = _flat(ids, len(ids.shape)), weights and _flat(weights, len(weights.shape))
-        bags = Bags(offsets, offsets.size, count, ids.size, weights, padding, False)
-        if offsets.kind == "memory":
-            job.backend.check_offsets(job, bags, count)
-        finish = bound(_finish_bag, fold, padding is not None and mode != "sum", post)
-        combine_bags(job, fold.accumulator, finish, table, ids, bags, operands, result)
-        return result
+        check_ids(table.shape, ids)
+        fold, counted = (
+            _fold(mode, table.dtype, padding is not None),
+            padding is not None and mode != "sum",
+        )
+
+        def plan(
+            job: Job, inputs: list[View], post: Any, operands: list[View], result: View
+        ) -> None:
+            data, ids, offsets, weights = (*inputs, None)[:4]
+            assert data and ids and offsets
+            if ids.size:
+                job.backend.check_ids(job, ids, table.shape[0])
+            ids, weights = (
+                _flat(ids, len(ids.shape)),
+                weights and _flat(weights, len(weights.shape)),
+            )
+            bags = Bags(offsets, offsets.size, count, ids.size, weights, padding, False)
+            if offsets.kind == "memory":
+                job.backend.check_offsets(job, bags, count)
+            rows, finish = Table.of(data, *table[1:]), bound(_finish_bag, fold, counted, post)
+            combine_bags(job, fold.accumulator, finish, rows, ids, bags, operands, result)
+
+        inputs = (table.data, ids, offsets, *([] if weights is None else [weights]))
+        return Source((count, table.shape[1]), table.dtype, inputs, None, self.name, plan)
 
 
 class LookupGradient(Operation):
@@ -134,11 +153,15 @@ class LookupGradient(Operation):
         if grad.dtype == BOOL:
             raise TypeError("grad: got dtype bool, expected numbers")
         shape, rank = (num_rows, grad.shape[-1]), len(ids.shape)
-        check_ids(job, shape, ids)
-        padding, result = (
-            _padding(padding_idx, num_rows),
-            job.result(shape, grad.dtype, out, out_dtype),
-        )
+        check_ids(shape, ids)
+        if not job.skips(ids):
+            job.backend.check_ids(job, ids, num_rows)
+        dtype = grad.dtype if out is None else out.dtype
+        dtype = dtype if out_dtype is None else as_dtype(out_dtype, "out_dtype")
+        if out is not None and out.dtype != dtype:
+            raise TypeError(f"out: got dtype {out.dtype}, but out_dtype is {dtype}")
+        check_cast(grad.dtype, dtype, "out_dtype" if out is None else "out")
+        padding, result = _padding(padding_idx, num_rows), job.result(shape, dtype, out)
         if job.skips(result):
             return result
         if order is None or offsets is None:

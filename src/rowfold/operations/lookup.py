@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 
 from rowfold.graph.operation import Arguments, Operation, Role
 from rowfold.planning.elementwise import elementwise, unchanged
+from rowfold.planning.expressions import Expression, Source
 from rowfold.planning.job import Job
-from rowfold.planning.tables import Table
+from rowfold.planning.tables import Encoded, Table
 from rowfold.planning.views import Shape, View
 from rowfold.quantized import QuantizedTensor
 from rowfold.runtime.libraries import HOST, LIBRARIES, Array, as_numpy, device_of
@@ -23,33 +25,42 @@ class Dequantize(Operation):
     roles: ClassVar = {"table": Role.TABLE, "out": Role.OUT}
     options = ("out_dtype",)
 
-    def plan(
-        self, job: Job, table: Table, out: View | None, out_dtype: Any, ids: View | None = None
-    ) -> View:
-        source, data = table, table.views[0]
-        if ids is not None:
-            check_ids(job, source.shape, ids)
-        shape = source.shape if ids is None else (*ids.shape, source.shape[-1])
-        post, operands = job.post(computed(source.dtype), shape)
-        like = data if ids is None and source.decoding is None else None
-        result = target = job.result(shape, source.dtype, out, out_dtype, like)
-        if job.skips(result):
-            return result
-        verbatim = post is None and source.decoding is None and result.dtype == data.dtype and shape
-        if verbatim:  # as plain words, which keeps the payload of a NaN
-            word = min(data.widest_word(), result.widest_word())
-            word = max(min(word, 4), min(data.dtype.itemsize, 8))
-            source, target = source._replace(views=[data.as_words(word)]), result.as_words(word)
-        views, lookup = (source.views, None) if ids is None else source.looked_up(ids)
-        if lookup is not None and verbatim:
-            lookup = lookup._replace(raw_floats=computed(data.dtype).kind in "fc")
-        formula = post or bound(unchanged)
-        inputs = [*views, *map(source.in_blocks, operands)]
-        row_axes = 0 if ids is None else len(ids.shape)
-        elementwise(
-            job, formula, inputs, [source.in_blocks(target)], source.decoding, lookup, row_axes
-        )
-        return result
+    def lower(self, job: Job, table: Encoded, ids: Expression | None = None) -> Expression:
+        if ids is None and table.format is None:
+            return table.data
+        if ids is None:
+            return Source(
+                table.shape, table.dtype, (table.data,), None, self.name, partial(_plan, table)
+            )
+        check_ids(table.shape, ids)
+        shape = (*ids.shape, table.shape[-1])
+        return Source(shape, table.dtype, (table.data, ids), None, self.name, partial(_plan, table))
+
+
+def _plan(
+    table: Encoded, job: Job, inputs: list[View], formula: Any, operands: list[View], result: View
+) -> None:
+    data, ids = inputs[0], inputs[1] if inputs[1:] else None
+    source, target = Table.of(data, table.format, table.layout), result
+    verbatim = formula is None and source.decoding is None and result.dtype == data.dtype
+    if verbatim:  # as plain words, which keeps the payload of a NaN
+        word = min(data.widest_word(), result.widest_word())
+        word = max(min(word, 4), min(data.dtype.itemsize, 8))
+        source, target = source._replace(views=[data.as_words(word)]), result.as_words(word)
+    views, lookup = source.views, None
+    if ids is not None:
+        job.backend.check_ids(job, ids, table.shape[-2])
+        views, lookup = source.looked_up(ids)
+        lookup = lookup._replace(raw_floats=verbatim and computed(data.dtype).kind in "fc")
+    elementwise(
+        job,
+        formula or bound(unchanged),
+        inputs=[*views, *map(source.in_blocks, operands)],
+        outputs=[source.in_blocks(target)],
+        decoding=source.decoding,
+        lookup=lookup,
+        row_axes=0 if ids is None else len(ids.shape),
+    )
 
 
 class Lookup(Dequantize):
@@ -100,7 +111,7 @@ def bad_id(ids: Array, rows: int) -> IndexError:
     return IndexError(f"ids: got {low if low < 0 else high}, expected 0 <= id < {rows}")
 
 
-def check_ids(job: Job, table: Shape, ids: View) -> None:
+def check_ids(table: Shape, ids: Expression | View) -> None:
     if ids.dtype.kind not in "iu":
         raise TypeError(f"ids: got dtype {ids.dtype}, expected integers")
     if len(table) < 2:
@@ -113,5 +124,3 @@ def check_ids(job: Job, table: Shape, ids: View) -> None:
         raise ValueError(f"ids: got shape {ids.shape}, expected {batch} + (n,) for this table")
     if ids.size and not table[-2]:
         raise IndexError("ids: the table has no rows")
-    if not job.skips(ids):
-        job.backend.check_ids(job, ids, table[-2])

@@ -1,14 +1,18 @@
-"""The inputs of a reduction or scan: several arrays, where a monoid's state is a tuple."""
+"""What reductions and scans share: their members (several, for a tuple monoid), masks and results."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from rowfold.graph.operation import Arguments
+from rowfold.numerics.accumulators import State
 from rowfold.numerics.monoids import Fold, Monoid
-from rowfold.planning.views import View
+from rowfold.planning.expressions import Expression, broadcast, collective, converted
+from rowfold.planning.job import Job
+from rowfold.planning.views import Shape
 from rowfold.runtime.libraries import LIBRARIES, SEQUENCES, Array, as_numpy
-from rowfold.scalars.casts import check_cast
-from rowfold.support.dtypes import DType, as_dtype, computed
+from rowfold.scalars.casts import cast, check_cast
+from rowfold.scalars.values import Scalar
+from rowfold.support.dtypes import BOOL, DType, as_dtype, computed
 
 
 def _typed(member: Any) -> Array:
@@ -45,9 +49,26 @@ def with_members(arguments: Arguments, single_result: bool = False) -> Arguments
     return arguments | {"x": tuple(xs), "out": tuple(outs), "fold": fold, "several": several}
 
 
-def element_casts(fold: Fold, inputs: Sequence[View]) -> tuple[DType, ...]:
+def element_casts(fold: Fold, inputs: Sequence[Expression]) -> tuple[DType, ...]:
     """What each input is cast to. A 16-bit float that has the right type needs no rounding."""
     pairs = list(zip(inputs, fold.elements, strict=False))
     for view, dtype in pairs:
         check_cast(view.dtype, dtype, "dtype")
     return tuple(computed(dtype) if view.dtype == dtype else dtype for view, dtype in pairs)
+
+
+def as_mask(mask: Expression, shape: Shape, argument: str) -> Expression:
+    if mask.dtype.kind not in "biu":  # it may be an additive mask, in which 0 means "keep"
+        raise TypeError(
+            f"{argument}: got dtype {mask.dtype}, expected bool or integers, such as mask != 0"
+        )
+    return broadcast(mask if mask.dtype == BOOL else converted(mask, BOOL), shape, argument)
+
+
+def finished(fold: Fold, state: State, *extras: Scalar) -> tuple[Scalar, ...]:
+    results = fold.finish(state, *extras)
+    return tuple(cast(y, computed(d)) for y, d in zip(results, fold.results, strict=True))
+
+
+def collective_of(job: Job) -> Callable[..., list[Expression]]:
+    return collective if job.stage is None else job.stage.collective

@@ -2,17 +2,40 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from rowfold.graph.operation import Arguments, Operation, Role
-from rowfold.numerics.norms import Forward, Norm
+from rowfold.numerics.accumulators import total_of
+from rowfold.numerics.bodies import Measure
+from rowfold.numerics.norms import Factors, Forward, Norm
+from rowfold.planning.expressions import (
+    Expression,
+    Load,
+    broadcast,
+    collective,
+    concatenated,
+    converted,
+    mapped,
+    reshaped,
+    sliced,
+)
 from rowfold.planning.job import Job
-from rowfold.planning.norm_shapes import Cut, group_cuts, per_channel, repeat_cut
-from rowfold.planning.normalize import new_factors, normalize, normalize_stack
+from rowfold.planning.norm_shapes import (
+    Cut,
+    group_cuts,
+    group_spans,
+    is_worth_keeping,
+    per_channel,
+)
+from rowfold.planning.normalize import normalize_stack
 from rowfold.planning.views import Shape, View, reduced_axes
+from rowfold.runtime.calls import call
 from rowfold.runtime.options import checked_eps, checked_offset
 from rowfold.runtime.plans import Slice
+from rowfold.scalars.tracing import bound
+from rowfold.scalars.values import Value, fma
 from rowfold.support.dtypes import computed, is_real_float
 
 
@@ -43,7 +66,7 @@ class Normalization(Operation):
     def fitted(self, view: View, x: View, argument: str) -> View:
         """An argument with the shape of `x`."""
         if self.roles.get(argument) is Role.PER_CHANNEL:
-            return per_channel(view, x, argument)
+            return per_channel(view, x.shape, argument)
         return view.broadcast(x.shape, argument)
 
     def checked(self, arguments: Arguments) -> Arguments:
@@ -56,52 +79,90 @@ class Normalization(Operation):
             arguments["axis"] = tuple(arguments["axis"])
         return arguments
 
-    def plan(
-        self, job: Job, x: View, residual: View | None, weight: View | None,
-        weight_offset: View | None, bias: View | None, eps: View, out: View | None,
-        axis: Any, groups: Any, repeat: bool, out_dtype: Any, keeps_factors: bool,
-    ) -> Any:  # fmt: skip
+    def parameter(
+        self, given: Expression, x: Expression, argument: str, repeat: bool
+    ) -> Expression:
+        """A weight or bias with the shape of `x`."""
+        if self.roles[argument] is Role.PER_CHANNEL:
+            per_channel(View(0, given.dtype, given.shape, given.shape), x.shape, argument)
+            given = reshaped(given, (*given.shape, *(1,) * (len(x.shape) - 2)))
+        return broadcast(_tiled(given, x.shape, argument) if repeat else given, x.shape, argument)
+
+    def rows(self, x: Expression, axis: Any, groups: Any) -> list[tuple[Expression, Shape]]:
+        """The parts of `x` along its axis 1, each reshaped so that a row lies along some axes."""
+        return [(x, reduced_axes(axis, len(x.shape)))]
+
+    def lower(
+        self,
+        job: Job,
+        x: Expression,
+        residual: Expression | None,
+        weight: Expression | None,
+        weight_offset: Expression | None,
+        bias: Expression | None,
+        eps: Expression,
+        axis: Any,
+        groups: Any,
+        repeat: bool,
+        keeps_factors: bool,
+    ) -> Any:
         """With `keeps_factors`, for autograd, the result is (y, s or None, factors or None)."""
-        given = checked_floats(
+        checked_floats(
             x=x, residual=residual, weight=weight, weight_offset=weight_offset, bias=bias
         )
-        cuts, dtype = self.cuts(x, axis, groups), computed(x.dtype)
-        ready: dict[str, View] = {}
-        if repeat:
-            parameters: dict[str, View] = {
-                name: given[name] for name in ("weight", "bias") if name in given
-            }
-            cuts[0], ready = repeat_cut(job, x, cuts[0][1], parameters)
-        inputs = {
-            name: self.fitted(view, x, name) for name, view in given.items() if name not in ready
-        }
-        post, operands = job.post(dtype, x.shape)
-        outputs = [job.result(x.shape, x.dtype, out, out_dtype, like=x)]
-        outputs += [] if residual is None else [job.new(x.shape, x.dtype, like=x)]
-        job.in_place.update(view.slot for view in inputs.values())
-        formulas = Forward(
-            self.norm, dtype, None if residual is None else x.dtype,
-            (weight is not None) + (weight_offset is not None), bias is not None, post,
-        )  # fmt: skip
-        factors = (
-            new_factors(job, formulas, cuts[0][0](x), cuts[0][1], groups is not None)
-            if keeps_factors and len(cuts) == 1
-            else None
-        )
-        for cut, axes in cuts:
-            views = [ready[name] if name in ready else cut(inputs[name]) for name in given]
-            normalize(
-                job,
-                formulas,
-                eps,
-                [*views, *map(cut, operands)],
-                [*map(cut, outputs)],
-                axes,
-                factors,
+        given, dtype = x, computed(x.dtype)
+        if residual is not None:
+            x = converted(
+                mapped(bound(_sum), [x, broadcast(residual, x.shape, "residual")], x.dtype), x.dtype
             )
-        if keeps_factors:
-            return outputs[0], residual and outputs[1], factors
-        return outputs[0] if residual is None else tuple(outputs)
+        rows, parts = self.rows(x, axis, groups), []
+        for part, axes in rows:
+            step, dtypes = Measure((), (), self.norm, dtype, 0), [dtype] * len(Factors._fields)
+            factors = collective(step, [part], [eps], axes, dtypes, part.order)
+            y = mapped(bound(_normalized, self.norm), [part, *factors], x.dtype)
+            channels = math.prod(part.shape[1:3])
+            parts.append(y if part is x else reshaped(y, (x.shape[0], channels, *x.shape[2:])))
+        weights = [] if weight is None else [self.parameter(weight, x, "weight", repeat)]
+        weights += [] if weight_offset is None else [weight_offset]
+        biases = [] if bias is None else [self.parameter(bias, x, "bias", repeat)]
+        y = concatenated(parts, 1, x.order)
+        if weights or biases:
+            y = mapped(bound(_affine, len(weights)), [y, *weights, *biases], x.dtype)
+        if not keeps_factors:
+            return y if residual is None else (y, x)
+        stack = None
+        if len(rows) == 1 and isinstance(given, Load):
+            view, axes = given.view.reshaped(rows[0][0].shape), rows[0][1]
+            if view is not None and is_worth_keeping(job, view, axes, groups is not None):
+                order = (max(map(abs, view.strides)) + 1, *view.strides)
+                stack = concatenated([reshaped(f, (1, *f.shape)) for f in factors], 0, order)
+        return y, residual and x, stack
+
+
+def _sum(x: Value, residual: Value) -> tuple[Value]:
+    return (x + residual,)
+
+
+def _normalized(norm: Norm, x: Value, *factors: Value) -> tuple[Value]:
+    return (norm.normalized(x, Factors(*factors)),)
+
+
+def _affine(weights: int, y: Value, *parameters: Value) -> tuple[Value]:
+    """The first `weights` parameters add up to the weight. One more is the bias."""
+    cast = [parameter.astype(y.dtype) for parameter in parameters]
+    if not weights:
+        return (y + cast[0],)
+    weight = total_of(cast[:weights])
+    return (fma(y, weight, cast[-1]) if len(cast) > weights else y * weight,)
+
+
+def _tiled(given: Expression, shape: Shape, argument: str) -> Expression:
+    sizes = list(zip(given.shape, shape[len(shape) - len(given.shape) :], strict=False))
+    if len(given.shape) > len(shape) or any(a != b and (not a or b % a) for a, b in sizes):
+        raise ValueError(f"{argument}: got shape {given.shape}, expected sizes that divide {shape}")
+    pairs = [(1 if own in (1, full) else full // own, own) for own, full in sizes]
+    spaced = reshaped(given, tuple(size for _, own in pairs for size in (1, own)))
+    return reshaped(broadcast(spaced, sum(pairs, ())), tuple(map(math.prod, pairs)))
 
 
 class GroupNormalization(Normalization):
@@ -115,6 +176,13 @@ class GroupNormalization(Normalization):
     def cuts(self, x: View, axis: Any, groups: Any) -> list[Cut]:
         return group_cuts(x, groups)
 
+    def rows(self, x: Expression, axis: Any, groups: Any) -> list[tuple[Expression, Shape]]:
+        axes, parts = tuple(range(2, len(x.shape) + 1)), []
+        for start, stop, size in group_spans(x.shape, groups):
+            shape = (x.shape[0], (stop - start) // size, size, *x.shape[2:])
+            parts.append((reshaped(sliced(x, 1, start, stop), shape), axes))
+        return parts
+
 
 @dataclass(eq=False, repr=False)
 class ManyNormalizations(Operation):
@@ -127,6 +195,12 @@ class ManyNormalizations(Operation):
 
     def checked(self, arguments: Arguments) -> Arguments:
         return {"xs": tuple(arguments["xs"]), "eps": checked_eps(arguments["eps"])}
+
+    def alone(self, x: Any, eps: float) -> Any:
+        given = {"x": x, "eps": eps, "axis": -1, "repeat": False, "keeps_factors": False}
+        return call(
+            self.single, **dict.fromkeys([*self.single.roles, *self.single.options]) | given
+        )
 
     def plan(self, job: Job, xs: tuple[View, ...], eps: View) -> list[Any]:
         layouts: dict[View, list[int]] = {}
@@ -152,7 +226,7 @@ GROUP_NORM = GroupNormalization("group_norm", Norm(centered=True, varying_width=
 L2_NORM_MANY = ManyNormalizations("l2_norm_many", L2_NORM)
 
 
-def checked_floats(**views: View | None) -> dict[str, View]:
+def checked_floats(**views: Any) -> dict[str, Any]:
     """Those given. Scalars and weights may also be integers."""
     given = {name: view for name, view in views.items() if view is not None}
     for name, view in given.items():

@@ -5,25 +5,23 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, ClassVar
 
 from rowfold.graph.operation import Arguments, Operation, Role
 from rowfold.graph.slopes import Slope
 from rowfold.numerics import reductions as recipes
-from rowfold.numerics.accumulators import Element, Prepared, State
+from rowfold.numerics.accumulators import Element, Prepared
+from rowfold.numerics.bodies import Reduce
 from rowfold.numerics.math import isnan
 from rowfold.numerics.monoids import ArgExtreme, Fold
-from rowfold.operations.members import element_casts, with_members
+from rowfold.operations.members import as_mask, collective_of, element_casts, finished, with_members
+from rowfold.planning.expressions import Expression, load, reshaped
 from rowfold.planning.job import Job
-from rowfold.planning.reduce import is_along_rows
-from rowfold.planning.reduce import reduce as plan_reduce
-from rowfold.planning.views import Shape, View, number, positions, reduced_axes
+from rowfold.planning.views import Shape, number, positions, reduced_axes
 from rowfold.runtime.options import checked_eps, real_number
 from rowfold.scalars.casts import cast
-from rowfold.scalars.tracing import Formula, bound
-from rowfold.scalars.values import Scalar
-from rowfold.support.dtypes import BOOL, DType, as_dtype, computed
+from rowfold.scalars.tracing import bound
+from rowfold.support.dtypes import DType, as_dtype
 
 Recipe = Callable[[recipes.Request], Fold]
 
@@ -59,18 +57,16 @@ class Reduction(Operation):
             arguments["axis"] = tuple(arguments["axis"])
         return arguments
 
-    def plan(
+    def lower(
         self,
         job: Job,
-        x: View,
-        where: View | None,
-        out: View | None,
+        x: Expression,
+        where: Expression | None,
         axis: Any,
         keepdims: bool,
         dtype: Any,
-        out_dtype: Any,
         lp: recipes.Lp | None = None,
-        **numbers: View,
+        **numbers: Expression,
     ) -> Any:
         skips_nan = self.skips_nan and x.dtype.kind not in "biu"
         axes = reduced_axes(axis, len(x.shape))
@@ -84,11 +80,9 @@ class Reduction(Operation):
         if isinstance(fold.accumulator, ArgExtreme):
             if isinstance(axis, tuple):
                 raise TypeError(f"axis: got {axis}, expected one int or None")
-            inputs.append(positions(x.shape, axes))
-        results = _plan(
-            job, fold, inputs=inputs, where=where, skips_nan=skips_nan, outs=[out], axes=axes,
-            extras=[number(count), *numbers.values()], keepdims=keepdims, out_dtype=out_dtype,
-        )  # fmt: skip
+            inputs.append(load(positions(x.shape, axes)))
+        extras = [load(number(count)), *numbers.values()]
+        results = reduced(job, fold, inputs, where, skips_nan, extras, axes, keepdims)
         return results if len(results) > 1 else results[0]
 
 
@@ -132,58 +126,42 @@ class MonoidReduction(Reduction):
     def checked(self, arguments: Arguments) -> Arguments:
         return with_members(super().checked(arguments), arguments["post"] is not None)
 
-    def plan(  # type: ignore[override]
+    def lower(  # type: ignore[override]
         self,
         job: Job,
-        x: tuple[View, ...],
-        where: View | None,
-        out: tuple[View | None, ...],
+        x: tuple[Expression, ...],
+        where: Expression | None,
         axis: Any,
         keepdims: bool,
-        out_dtype: Any,
         fold: Fold,
         several: bool,
     ) -> Any:
-        results = _plan(
-            job, fold, inputs=[*x], where=where, skips_nan=False, outs=[*out], extras=[],
-            axes=reduced_axes(axis, len(x[0].shape)), keepdims=keepdims, out_dtype=out_dtype,
-            several=several,
-        )  # fmt: skip
-        return tuple(results) if several and job.traced is None else results[0]
+        axes = reduced_axes(axis, len(x[0].shape))
+        results = reduced(job, fold, [*x], where, False, [], axes, keepdims)
+        return tuple(results) if len(results) > 1 or several else results[0]
 
 
-def _plan(
-    job: Job, fold: Fold, *, inputs: list[View], where: View | None, skips_nan: bool,
-    extras: list[View], outs: list[View | None], axes: tuple[int, ...], keepdims: bool,
-    out_dtype: Any, several: bool = False,
-) -> list[View]:  # fmt: skip
+def reduced(
+    job: Job,
+    fold: Fold,
+    inputs: list[Expression],
+    where: Expression | None,
+    skips_nan: bool,
+    extras: list[Expression],
+    axes: Shape,
+    keepdims: bool,
+) -> list[Expression]:
     full = inputs[0].shape
     if fold.needs_elements and 0 in (full[axis] for axis in axes):
         raise ValueError(f"x: got shape {full}, but this reduction has no result for an empty axis")
-    if where is not None:
-        if where.dtype != BOOL:
-            raise TypeError(f"where: got dtype {where.dtype}, expected bool")
-        inputs = [*inputs, where.broadcast(full, "where")]
-    shape = tuple(1 if a in axes else n for a, n in enumerate(full) if keepdims or a not in axes)
-    post, operands = job.post(fold.results if several else fold.results[0], shape)
-    dtypes = fold.results if post is None else fold.results[:1]
-    results = [job.result(shape, d, out, out_dtype) for d, out in zip(dtypes, outs, strict=False)]
-    results += [job.new(shape, extra) for extra in dtypes[len(outs) :]]
-
-    def with_reduced_axes(view: View) -> View:
-        for axis in () if keepdims else axes:
-            view = view.inserted(axis)
-        return view
-
     prepare = bound(_prepare, element_casts(fold, inputs), where is not None, skips_nan)
-    batch_invariant = (
-        fold.batch_invariant and job.backend is not None and is_along_rows(inputs[0], axes)
+    inputs = inputs if where is None else [*inputs, as_mask(where, full, "where")]
+    step = Reduce(
+        (), (), Prepared(fold.accumulator, prepare), bound(finished, fold), (), fold.batch_invariant
     )
-    (job.stage.reduce if job.stage else partial(plan_reduce, batch_invariant=batch_invariant))(
-        job, Prepared(fold.accumulator, prepare), inputs, axes, bound(_finish, fold, len(extras), post),
-        [*extras, *map(with_reduced_axes, operands)], list(map(with_reduced_axes, results)),
-    )  # fmt: skip
-    return results
+    results = collective_of(job)(step, inputs, extras, axes, fold.results)
+    shape = tuple(size for axis, size in enumerate(full) if axis not in axes)
+    return results if keepdims else [reshaped(y, shape) for y in results]
 
 
 def _prepare(dtypes: tuple[DType, ...], masked: bool, skips_nan: bool, element: Element) -> Element:
@@ -193,12 +171,6 @@ def _prepare(dtypes: tuple[DType, ...], masked: bool, skips_nan: bool, element: 
         valid = rule if valid is None else valid & rule
     rest = values[len(dtypes) : len(values) - masked]
     return Element((*map(cast, values, dtypes), *rest), valid)
-
-
-def _finish(fold: Fold, extras: int, post: Formula | None, state: State, *rest: Scalar) -> Any:
-    results = fold.finish(state, *rest[:extras])
-    results = tuple(cast(y, computed(d)) for y, d in zip(results, fold.results, strict=True))
-    return results if post is None else post(*results, *rest[extras:])
 
 
 # For the derivative of a vector norm of infinite order.

@@ -7,12 +7,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from rowfold.graph.operation import Arguments, Operation, Role
-from rowfold.numerics import monoids
+from rowfold.numerics import bodies, monoids
 from rowfold.numerics.accumulators import Element, Prepared, State, Swapped
 from rowfold.numerics.monoids import ArgExtreme, Fold, Operator
 from rowfold.numerics.scans import Affine, ScanAdjoint, share_of_length, share_of_log
-from rowfold.operations.members import element_casts, with_members
-from rowfold.planning.elementwise import elementwise
+from rowfold.operations.members import as_mask, collective_of, element_casts, finished, with_members
+from rowfold.planning.expressions import Expression, broadcast, concatenated, load, mapped, reshaped
 from rowfold.planning.job import Job
 from rowfold.planning.reduce import unfinished
 from rowfold.planning.scan import scan as plan_scan
@@ -34,27 +34,20 @@ class Scan(Operation):
     def axes(self, arguments: Arguments, rank: int) -> tuple[int]:
         return (scanned_axis(arguments["axis"], rank),)
 
-    def plan(
-        self,
-        job: Job,
-        x: View,
-        out: View | None,
-        op: Operator,
-        dtype: Any,
-        return_indices: bool,
-        **manner: Any,
+    def lower(
+        self, job: Job, x: Expression, op: Operator, dtype: Any, return_indices: bool, **manner: Any
     ) -> Any:
         fold = op.fold((x.dtype,), None if dtype is None else as_dtype(dtype, "dtype"))
         if fold.unguarded and job.tries_unguarded():
             fold = fold.unguarded
         if not return_indices:
-            return _plan(job, fold, [x], [out], **manner)[0]
+            return _scanned(job, fold, [x], **manner)[0]
         places = positions(x.shape or (1,), [scanned_axis(manner["axis"], len(x.shape))])
         (values,) = fold.results
         state = UINT8 if values == BOOL else computed(values)
         best = ArgExtreme(state, places.dtype, op is monoids.MAXIMUM, last=not manner["reverse"])
         fold = Fold(best, bound(_value_and_index, best), (values, places.dtype), (values, INT64))
-        return tuple(_plan(job, fold, [x, places], [out, None], **manner))
+        return tuple(_scanned(job, fold, [x, load(places)], **manner))
 
 
 class MonoidScan(Scan):
@@ -66,8 +59,8 @@ class MonoidScan(Scan):
     def checked(self, arguments: Arguments) -> Arguments:
         return with_members(arguments)
 
-    def plan(self, job: Job, x: Any, out: Any, fold: Fold, several: bool, **manner: Any) -> Any:  # type: ignore[override]
-        results = _plan(job, fold, [*x], [*out], **manner)
+    def lower(self, job: Job, x: Any, fold: Fold, several: bool, **manner: Any) -> Any:  # type: ignore[override]
+        results = _scanned(job, fold, [*x], **manner)
         return tuple(results) if several else results[0]
 
 
@@ -91,34 +84,36 @@ class Recurrence(Scan):
         arguments["negative"] = (type(a) is int and a < 0) or (type(initial) is int and initial < 0)
         return arguments
 
-    def plan(  # type: ignore[override]
-        self, job: Job, b: View, a: View, reset: View | None, initial: View | None, out: View | None,
-        axis: Any, reverse: bool, weak_a: bool, weak_initial: bool, negative: bool,
-    ) -> View:  # fmt: skip
+    def lower(  # type: ignore[override]
+        self,
+        job: Job,
+        b: Expression,
+        a: Expression,
+        reset: Expression | None,
+        initial: Expression | None,
+        axis: Any,
+        reverse: bool,
+        weak_a: bool,
+        weak_initial: bool,
+        negative: bool,
+    ) -> Expression:
         b = _at_least_1d(b)
-        axis, inputs = scanned_axis(axis, len(b.shape)), [b, a.broadcast(b.shape, "a")]
+        axis, inputs = scanned_axis(axis, len(b.shape)), [b, broadcast(a, b.shape, "a")]
         typed = [b, None if weak_a else a, None if weak_initial else initial]
-        dtype = _recurrence_type([view for view in typed if view], weak_a or weak_initial)
+        dtype = _recurrence_type([x for x in typed if x], weak_a or weak_initial)
         if negative and dtype.kind == "u":
             dtype = INT64
         if reset is not None:
-            if reset.dtype != BOOL:
-                raise TypeError(f"reset: got dtype {reset.dtype}, expected bool")
-            inputs.append(reset.broadcast(b.shape, "reset"))
-        job.in_place.update(view.slot for view in inputs)
+            inputs.append(as_mask(reset, b.shape, "reset"))
         if initial is not None:
-            outside = initial.broadcast(b.removed(axis).shape, "initial").inserted(
-                axis, b.shape[axis]
-            )
+            before, after = b.shape[:axis], b.shape[axis + 1 :]
+            outside = reshaped(broadcast(initial, before + after, "initial"), (*before, 1, *after))
             steps = positions(b.shape, [axis])
-            inputs += [outside, steps.flipped(axis) if reverse else steps]
-        result = job.result(b.shape, dtype, out, None, b)
+            inputs += [outside, load(steps.flipped(axis) if reverse else steps)]
         guarded = dtype.kind in "iu" or not job.tries_unguarded("invalid")  # as 0 * inf is
         affine = Affine(computed(dtype), reset is not None, initial is not None, guarded)
-        (job.stage.scan if job.stage else plan_scan)(
-            job, affine, bound(Affine.offset, affine), inputs, [result], axis, reverse
-        )
-        return result
+        step = bodies.Scan((), (), affine, bound(Affine.offset, affine), reverse, False)
+        return collective_of(job)(step, inputs, (), (axis,), [dtype], b.order)[0]
 
 
 class ScanGradient(Operation):
@@ -159,8 +154,8 @@ def scanned_axis(axis: Any, rank: int) -> int:
     return checked_axes(axis, rank)[0]
 
 
-def _at_least_1d(view: View) -> View:
-    return view if view.shape else view.inserted(0)
+def _at_least_1d(x: Expression) -> Expression:
+    return reshaped(x, x.shape or (1,))
 
 
 def _value_and_index(arg_extreme: ArgExtreme, state: State) -> tuple[Any, ...]:
@@ -172,55 +167,44 @@ def _cast(dtypes: tuple[DType, ...], element: Element) -> Element:
     return Element(tuple(map(cast, element.values, dtypes)), element.valid)
 
 
-def _finish(fold: Fold, state: State, *_: Value) -> tuple[Any, ...]:
-    return tuple(
-        cast(y, computed(d)) for y, d in zip(fold.finish(state), fold.results, strict=True)
-    )
-
-
 def _of_state(finish: Bound, state: State, *_: Value) -> tuple[Any, ...]:
     return finish(state)
 
 
-def _of_nothing(fold: Fold, anything: Value) -> tuple[Any, ...]:
-    return _finish(
-        fold, tuple(anything.scope.constant(p, p.dtype) for p in fold.accumulator.identity)
-    )
+def _of_nothing(fold: Fold, number: int, anything: Value) -> tuple[Any]:
+    identity = tuple(anything.scope.constant(p, p.dtype) for p in fold.accumulator.identity)
+    return (finished(fold, identity)[number],)
 
 
-def _plan(
-    job: Job, fold: Fold, inputs: list[View], outs: list[View | None],
-    axis: Any, reverse: bool, exclusive: bool, include_initial: bool,
-) -> list[View]:  # fmt: skip
+def _scanned(
+    job: Job,
+    fold: Fold,
+    inputs: list[Expression],
+    axis: Any,
+    reverse: bool,
+    exclusive: bool,
+    include_initial: bool,
+) -> list[Expression]:
     if exclusive and include_initial:
         raise ValueError(
             "include_initial: given together with exclusive, expected only one of them"
         )
     inputs, axis = [*map(_at_least_1d, inputs)], scanned_axis(axis, len(inputs[0].shape))
-    x, length = inputs[0], inputs[0].shape[axis]
-    shape = (*x.shape[:axis], length + (1 if include_initial else 0), *x.shape[axis + 1 :])
-    results = targets = [
-        job.result(shape, d, out, None, x) for d, out in zip(fold.results, outs, strict=True)
-    ]
-    if include_initial:
-        edge, start = (length, 0) if reverse else (0, 1)
-        edges = [view.sliced(axis, edge, edge + 1) for view in results]
-        elementwise(job, bound(_of_nothing, fold), [number(0)], edges)
-        targets = [view.sliced(axis, start, start + length) for view in results]
-    job.in_place.update(view.slot for view in inputs if view.kind == "memory")
-    accumulator = (
-        Swapped(fold.accumulator)
-        if reverse and not fold.accumulator.commutative
-        else fold.accumulator
-    )
+    x, accumulator = inputs[0], fold.accumulator
+    accumulator = Swapped(accumulator) if reverse and not accumulator.commutative else accumulator
     accumulator = Prepared(accumulator, bound(_cast, element_casts(fold, inputs)))
-    (job.stage.scan if job.stage else plan_scan)(
-        job, accumulator, bound(_finish, fold), inputs, targets, axis, reverse, exclusive
+    step = bodies.Scan((), (), accumulator, bound(finished, fold), reverse, exclusive)
+    results = collective_of(job)(step, inputs, (), (axis,), fold.results, x.order)
+    if not include_initial:
+        return results
+    edge = load(number(0).broadcast((*x.shape[:axis], 1, *x.shape[axis + 1 :])))
+    pairs = (
+        [mapped(bound(_of_nothing, fold, n), [edge], y.dtype), y] for n, y in enumerate(results)
     )
-    return results
+    return [concatenated(pair[:: -1 if reverse else 1], axis, x.order) for pair in pairs]
 
 
-def _recurrence_type(views: list[View], is_complex: bool) -> DType:
+def _recurrence_type(views: list[Expression], is_complex: bool) -> DType:
     """NumPy's promotion, in which Python numbers are weak; bfloat16 stays unless it meets more.
 
     `is_complex` stands for a Python complex number among the arguments. Integers widen as in a sum.

@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-
-from rowfold.numerics.user_formulas import Traced, trace_post
+from rowfold.numerics.user_formulas import Traced
 from rowfold.planning.views import Shape, View, ceil_div, dense_strides
 from rowfold.planning.work import BagReduction, Elementwise, Normalization, Reduction, Scan
-from rowfold.scalars.casts import check_cast
-from rowfold.scalars.tracing import Argument, Formula
-from rowfold.support.dtypes import DType, as_dtype, computed
+from rowfold.support.dtypes import DType
 
 OUT_OF_RANGE = 2  # what a job returns after a watched exception; bad indices give 1
 _SCRATCH_ALIGNMENT = 256
@@ -25,9 +21,14 @@ class NeedsCopy(Exception):
         self.slot = slot
 
 
-def type_after(dtype: DType, post: Formula | None) -> DType:
-    """`post` keeps a result's type unless it returns another kind of number."""
-    return dtype if post is None or post.dtypes[0].kind == computed(dtype).kind else post.dtypes[0]
+class Summary(NamedTuple):
+    """One kernel of a job, for `explain`."""
+
+    steps: Sequence[str]
+    read: int  # bytes
+    written: int
+    launches: int
+    reasons: Sequence[str]  # for the cuts that it stores
 
 
 class Job:
@@ -36,14 +37,7 @@ class Job:
     Buffers are numbered from the end, as they may be asked for before `post` is traced.
     """
 
-    def __init__(
-        self,
-        backend: Backend,
-        arguments: int,
-        post: Any = None,
-        operands: Sequence[View] = (),
-        guarded: bool = False,
-    ) -> None:
+    def __init__(self, backend: Backend, arguments: int = 0, guarded: bool = False) -> None:
         self.backend = backend
         self.steps: list[Any] = []
         self.buffers: list[View] = []
@@ -57,22 +51,18 @@ class Job:
         self.indexed = False  # its kernels report bad ids after the fact
         self.post_arguments: tuple[Any, ...] = ()
         self.traced: Traced | None = None
-        self._arguments, self._post, self._operands = arguments, post, operands
+        self.kernels: list[Summary] = []
+        self.arguments = arguments
 
     @property
     def slots(self) -> int:
         constants = len(self.traced.constants) if self.traced else 0
-        return self._arguments + constants + len(self.buffers)
+        return self.arguments + constants + len(self.buffers)
 
     def new(self, shape: Shape, dtype: DType, like: View | None = None) -> View:
         """An array for the caller, in the memory order of `like`."""
         self.buffers.append(View(-1 - len(self.buffers), dtype, shape, dense_strides(shape, like)))
         return self.buffers[-1]
-
-    def resized(self, buffer: View, shape: Shape) -> View:
-        resized = buffer._replace(shape=shape, strides=dense_strides(shape, buffer))
-        self.buffers[-1 - buffer.slot] = resized
-        return resized
 
     def scratch(self, shape: Shape, dtype: DType, like: View | None = None) -> View:
         """An array that lasts as long as the call. All share one allocation."""
@@ -85,26 +75,17 @@ class Job:
         return view
 
     def result(
-        self, shape: Shape, dtype: DType, out: View | None, out_dtype: Any, like: View | None = None
+        self, shape: Shape, dtype: DType, out: View | None, like: View | None = None
     ) -> View:
-        """Where the main result goes; `dtype` is its type unless the caller chose another."""
-        chosen = None if out_dtype is None else as_dtype(out_dtype, "out_dtype")
-        produced = self.traced.formula.dtypes[0] if self.traced else dtype
+        """Where a result goes: into `out`, or else into a new array."""
         if out is None:
-            final = (
-                type_after(dtype, self.traced and self.traced.formula) if chosen is None else chosen
-            )
-            check_cast(produced, final, "out_dtype")
-            return self.new(shape, final, like)
+            return self.new(shape, dtype, like)
         if out.kind != "memory":
             raise TypeError("out: got a scalar, expected an array")
         if out.shape != shape:
             raise ValueError(f"out: got shape {out.shape}, expected {shape}")
-        if chosen is not None and chosen != out.dtype:
-            raise TypeError(f"out: got dtype {out.dtype}, but out_dtype is {chosen}")
         if out.overlaps_itself():
             raise ValueError(f"out: its elements overlap each other (strides {out.strides})")
-        check_cast(produced, out.dtype, "out")
         self.outs.append(out)
         return out
 
@@ -121,29 +102,6 @@ class Job:
     def skips(self, result: View) -> bool:
         """Whether no kernel is needed: the result is empty, or only its shape is wanted."""
         return self.backend is None or result.size == 0
-
-    def post(
-        self, dtype: DType | tuple[DType, ...], shape: Shape
-    ) -> tuple[Formula | None, list[View]]:
-        """The traced `post` for results of `dtype`, and what it takes after the result."""
-        if self._post is None:
-            if self._operands:
-                raise ValueError("operands: given without post")
-            return None, []
-        operands = [view.broadcast(shape) for view in self._operands]
-        self.in_place.update(view.slot for view in operands)
-        self.post_arguments = (
-            tuple(Argument(computed(d)) for d in dtype)
-            if isinstance(dtype, tuple)
-            else Argument(computed(dtype)),
-            *(Argument(computed(view.dtype), view.weak) for view in operands),
-        )
-        self.traced = trace_post(self._post, self.post_arguments)
-        constants = [
-            View(self._arguments + n, np.dtype(type(c)), (), (), kind="scalar").broadcast(shape)
-            for n, c in enumerate(self.traced.constants)
-        ]
-        return self.traced.formula, operands + constants
 
 
 class Runtime:

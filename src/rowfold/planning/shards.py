@@ -4,23 +4,48 @@ The first job reduces this rank's shard to a state, and the caller gathers the s
 In the second, a reduction merges them and finishes. A scan merges those of the earlier ranks into a
 carry, and scans its own shard on from there.
 
-The function's own planner runs on views of the whole size, so counts and indices come out right.
-Only here, just before any kernel, are they cut down to the part that this rank holds.
+The operation is lowered on arrays of the whole size, so counts and indices come out right. Only here,
+at the reduction or scan itself, are they cut down to the part that this rank holds.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from rowfold.numerics.accumulators import Accumulator, Merged, Resumed
-from rowfold.planning.elementwise import elementwise
-from rowfold.planning.job import Job
-from rowfold.planning.reduce import reduce, unfinished
-from rowfold.planning.scan import scan
-from rowfold.planning.views import Shape, View, positions
-from rowfold.scalars.tracing import Bound, bound
-from rowfold.scalars.values import Value
+from rowfold.numerics.bodies import Reduce, Scan
+from rowfold.planning.expressions import (
+    Expression,
+    broadcast,
+    collective,
+    flipped,
+    load,
+    mapped,
+    reshaped,
+    sliced,
+)
+from rowfold.planning.reduce import unfinished
+from rowfold.planning.views import Shape, positions
+from rowfold.scalars.complexes import choose
+from rowfold.scalars.tracing import Function, bound
+from rowfold.scalars.values import Scalar
+from rowfold.support.dtypes import DType
+
+
+def _states(
+    accumulator: Accumulator, elements: Sequence[Expression], axes: Shape
+) -> list[Expression]:
+    dtypes = [part.dtype for part in accumulator.identity]
+    return collective(Reduce((), (), accumulator, bound(unfinished)), elements, (), axes, dtypes)
+
+
+def _opening(
+    finish: Function, number: int, y: Scalar, place: Scalar, *carry: Scalar
+) -> tuple[Scalar]:
+    """An exclusive scan leaves its first element out, and with it the carry that that one holds."""
+    return (choose(place == 0, finish(carry)[number], y),)
 
 
 @dataclass
@@ -31,105 +56,50 @@ class Stage:
     start: int  # this rank holds start:stop of it
     stop: int
     rank: int
-    gathered: Sequence[View]  # each part of the state, with a first axis for the ranks
-    states: list[View] = field(default_factory=list)
+    gathered: Sequence[Expression]  # each part of the state, with a first axis for the ranks
+    states: list[Expression] = field(default_factory=list)
 
-    def _own(self, views: Sequence[View]) -> list[View]:
-        return [view.sliced(self.axis, self.start, self.stop) for view in views]
-
-    def _total(
-        self, job: Job, accumulator: Accumulator, inputs: Sequence[View], axes: Shape
-    ) -> None:
-        shape = tuple(1 if axis in axes else size for axis, size in enumerate(inputs[0].shape))
-        self.states = [job.new(shape, part.dtype) for part in accumulator.identity]
-        reduce(
-            job,
-            accumulator,
-            inputs=inputs,
-            axes=axes,
-            finish=bound(unfinished),
-            operands=(),
-            outputs=self.states,
-        )
-
-    def reduce(
+    def collective(
         self,
-        job: Job,
-        accumulator: Accumulator,
-        inputs: Sequence[View],
+        step: Any,
+        elements: Sequence[Expression],
+        operands: Sequence[Expression],
         axes: Shape,
-        finish: Bound,
-        operands: Sequence[View],
-        outputs: Sequence[View],
-    ) -> None:
-        accumulator = accumulator.for_long_runs()
-        if self.gathered:
-            reduce(
-                job,
-                Merged(accumulator),
-                inputs=self.gathered,
-                axes=(0,),
-                finish=finish,
-                operands=operands,
-                outputs=outputs,
-            )
-        else:
-            self._total(job, accumulator, self._own(inputs), axes)
-
-    def scan(
-        self,
-        job: Job,
-        accumulator: Accumulator,
-        finish: Bound,
-        inputs: Sequence[View],
-        outputs: Sequence[View],
-        axis: int,
-        backward: bool,
-        exclusive: bool = False,
-    ) -> None:
-        inputs = self._own(inputs)
-        shape = inputs[0].shape
-        outputs = [
-            job.resized(view, shape if self.gathered else (0,) * len(shape)) for view in outputs
-        ]
-        if backward:
-            inputs, outputs = (
-                [view.flipped(axis) for view in views] for views in (inputs, outputs)
-            )
+        dtypes: Sequence[DType],
+        order: Shape | None = None,
+    ) -> list[Expression]:
+        """In place of `expressions.collective`."""
+        whole = (broadcast(x, elements[0].shape) for x in elements)
+        own = [sliced(x, self.axis, self.start, self.stop) for x in whole]
+        if isinstance(step, Scan):
+            return self._scan(step, own, dtypes, order)
+        accumulator = step.accumulator.for_long_runs()
+        self.states = _states(accumulator, own, axes)
         if not self.gathered:
-            self._total(job, accumulator, inputs, (axis,))
-            return
-        ranks = self.gathered[0].shape[0]
-        before = ranks - 1 - self.rank if backward else self.rank
-        earlier = [(v.flipped(0) if backward else v).sliced(0, 0, before) for v in self.gathered]
-        carry = [job.scratch(view.shape[1:], view.dtype) for view in self.gathered]
-        reduce(
-            job,
-            Merged(accumulator),
-            inputs=earlier,
-            axes=(0,),
-            finish=bound(unfinished),
-            operands=(),
-            outputs=carry,
-        )
-        extras = [*(view.broadcast(shape) for view in carry), positions(shape, [axis])]
-        scan(
-            job,
-            Resumed(accumulator),
-            finish=finish,
-            inputs=[*inputs, *extras],
-            outputs=outputs,
-            axis=axis,
-            exclusive=exclusive,
-        )
-        if exclusive and shape[axis]:
-            elementwise(
-                job,
-                bound(_finished, finish),
-                inputs=carry,
-                outputs=[view.sliced(axis, 0, 1) for view in outputs],
-            )
+            return collective(step, own, operands, axes, dtypes)
+        merging = Reduce((), (), Merged(accumulator), step.finish)
+        results = collective(merging, self.gathered, operands, (0,), dtypes)
+        return [reshaped(result, result.shape[1:]) for result in results]
 
+    def _scan(
+        self, step: Scan, own: list[Expression], dtypes: Sequence[DType], order: Shape | None
+    ) -> list[Expression]:
+        def in_order(x: Expression, axis: int) -> Expression:
+            return flipped(x, axis) if step.reverse else x
 
-def _finished(finish: Bound, *state: Value) -> tuple[Value, ...]:
-    return finish(state)
+        axes = (self.axis,)
+        self.states = _states(step.accumulator, [in_order(x, self.axis) for x in own], axes)
+        if not self.gathered:
+            return collective(step, own, (), axes, dtypes)
+        before = self.gathered[0].shape[0] - 1 - self.rank if step.reverse else self.rank
+        earlier = [sliced(in_order(x, 0), 0, 0, before) for x in self.gathered]
+        carry = [reshaped(x, x.shape[1:]) for x in _states(Merged(step.accumulator), earlier, (0,))]
+        places = in_order(load(positions(own[0].shape, axes)), self.axis)
+        resumed = replace(step, accumulator=Resumed(step.accumulator))
+        results = collective(resumed, [*own, *carry, places], (), axes, dtypes, order)
+        if not step.exclusive:
+            return results
+        return [
+            mapped(bound(_opening, step.finish, n), [y, places, *carry], y.dtype)
+            for n, y in enumerate(results)
+        ]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rowfold.numerics.blocks import Format
 from rowfold.numerics.formats import FORMATS
@@ -35,6 +35,25 @@ def _planes(data: View, decoding: Decoding) -> list[View]:
         planes.append(plane)
         start += View(0, UINT8, shape, ()).size
     return planes
+
+
+class Encoded(NamedTuple):
+    """A table as an operation gets it: dense, or bytes in a format and a layout."""
+
+    data: Any
+    format: str | None = None
+    layout: str | None = None
+
+    @property
+    def shape(self) -> Shape:
+        if self.format is None:
+            return self.data.shape
+        *rows, row_bytes = self.data.shape
+        return *rows, row_bytes // FORMATS[self.format].block_bytes * FORMATS[self.format].values
+
+    @property
+    def dtype(self) -> DType:
+        return self.data.dtype if self.format is None else FLOAT32
 
 
 class Table(NamedTuple):

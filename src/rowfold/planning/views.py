@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -86,6 +87,20 @@ class View(NamedTuple):
         own = (0 if size == 1 else s for size, s in zip(self.shape, self.strides, strict=True))
         return self._replace(shape=shape, strides=(*(0,) * extra, *own))
 
+    def reshaped(self, shape: Shape) -> View | None:
+        """The same elements in C order, or None if no strides give that."""
+        if self.size == 0:
+            return self._replace(shape=shape, strides=dense_strides(shape))
+        (merged,), _ = regroup([self], range(len(self.shape)))
+        runs, strides = list(zip(merged.shape, merged.strides, strict=True)), list[int]()
+        for size in reversed(shape):
+            left, step = runs.pop() if runs and size != 1 else (size, 0)
+            if left % size:
+                return None
+            runs += [(left // size, step * size)] if left > size else []
+            strides.append(step)
+        return self._replace(shape=shape, strides=tuple(reversed(strides)))
+
     def as_words(self, itemsize: int) -> View:
         """The same bytes as unsigned integers of `itemsize`, in a new last axis if narrower."""
         pieces = self.dtype.itemsize // itemsize
@@ -121,6 +136,16 @@ class View(NamedTuple):
 
 def ceil_div(a: Any, b: Any) -> Any:
     return -(-a // b)
+
+
+def broadcast_shapes(shapes: Sequence[Shape]) -> Shape:
+    """NumPy's cannot take the symbolic sizes of a compiled graph."""
+    sizes = []
+    for aligned in zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1):
+        sizes.append(next((size for size in aligned if size != 1), 1))
+        if any(size not in (1, sizes[-1]) for size in aligned):
+            raise ValueError(f"got shapes {', '.join(map(str, shapes))}, which do not broadcast")
+    return tuple(reversed(sizes))
 
 
 def power_of_two_above(number: int) -> int:

@@ -13,7 +13,7 @@ from typing import Any
 
 from rowfold.graph.operation import Arguments, Node, Operation, Role
 from rowfold.numerics.user_formulas import Traced, trace_post
-from rowfold.planning.job import OUT_OF_RANGE, NeedsCopy
+from rowfold.planning.job import OUT_OF_RANGE, Job, NeedsCopy
 from rowfold.runtime.devices import backend_for
 from rowfold.runtime.jobs import build_job, common_place, with_sequences_converted
 from rowfold.runtime.libraries import LIBRARIES, Deferred, Redirect, slot_of
@@ -26,11 +26,13 @@ _NO_OPERANDS = ()
 
 _plans: dict[Hashable, Plan] = {}
 _post_arguments: dict[Hashable, tuple[Any, ...]] = {}
+FUSED_PLANS: dict[Hashable, list[Any]] = {}  # see `rowfold.fusion.fused`
 
 
 def forget_plans() -> None:
     _plans.clear()
     _post_arguments.clear()
+    FUSED_PLANS.clear()
 
 
 @cache
@@ -81,8 +83,11 @@ def execute(operation: Operation, arguments: Arguments, guarded: bool = False) -
         for place, array in enumerate(arrays):
             if array is not None:
                 layouts[place], slots[place] = LIBRARIES[type(array)].read(array)
-    except Deferred as deferred:
-        return deferred.record(Node(operation, arguments))
+    except (Deferred, Redirect) as reason:
+        records = (LIBRARIES[type(array)].record for array in arrays)
+        if (record := next(filter(None, records), getattr(reason, "record", None))) is None:
+            raise
+        return record(Node(operation, arguments))
     key = tuple(layouts)
 
     traced = None
@@ -106,7 +111,7 @@ def execute(operation: Operation, arguments: Arguments, guarded: bool = False) -
         if (plain := _plainer(node, options)) is not None:
             return execute(*plain, guarded)
         try:
-            plan, traced = _new_plan(node, key, options, guarded)
+            plan, traced = _new_plan(node, key, guarded)
         except NeedsCopy as irregular:
             return _with_copy(node, irregular.slot)
 
@@ -140,15 +145,22 @@ def _plainer(node: Node, options: tuple[Any, ...]) -> Node | None:
     return with_sequences_converted(node, *common_place(node))
 
 
-def _new_plan(
-    node: Node, key: Hashable, options: tuple[Any, ...], guarded: bool
-) -> tuple[Plan, Traced | None]:
+def make_plan(node: Node, guarded: bool = False) -> tuple[Plan, Job]:
     library, device = common_place(node)
     with forks.lock:
         job, views, returned = build_job(backend_for(device), node, guarded)
-        plan = Plan(job, views, returned, library, device, options)
-    if len(_plans) >= MOST_PLANS:
+        options = node.operation.options_of(node.arguments)
+        return Plan(job, views, returned, library, device, options), job
+
+
+def make_room() -> None:
+    if len(_plans) + len(FUSED_PLANS) >= MOST_PLANS:
         forget_plans()
+
+
+def _new_plan(node: Node, key: Hashable, guarded: bool) -> tuple[Plan, Traced | None]:
+    plan, job = make_plan(node, guarded)
+    make_room()
     if job.traced is None:
         _plans[key] = plan
     else:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from rowfold.graph.operation import Node, Role
+from rowfold.planning.expressions import load
 from rowfold.planning.job import Job
-from rowfold.planning.tables import Table
+from rowfold.planning.tables import Encoded
 from rowfold.runtime.libraries import (
     HOST,
     LIBRARIES,
@@ -17,6 +18,7 @@ from rowfold.runtime.libraries import (
     as_numpy,
     device_of,
 )
+from rowfold.runtime.lowering import plan_node
 
 _WHOLE_ARRAYS = (Role.DATA, Role.TABLE, Role.OUT)  # a plain number there becomes an array
 
@@ -32,7 +34,7 @@ def common_place(node: Node) -> tuple[Library, Device]:
     for name, other_library, other in places:
         if other != device:
             raise ValueError(f"{name}: got an array on {other}, but {first} is on {device}")
-        if name == "ids" and library is NUMPY:
+        if name in ("ids", "inputs") and library is NUMPY:
             library = other_library
     return library, device
 
@@ -41,7 +43,7 @@ def with_sequences_converted(node: Node, library: Library, device: Device) -> No
     """With arrays in place of lists and the like; None if there are none."""
     arrays, converted = [], False
     for n, (name, role, array) in enumerate(node.arrays()):
-        if array is None and (n == 0 or role is Role.PER_RESULT):
+        if array is None and ((n == 0 and role is not Role.WHOLE) or role is Role.PER_RESULT):
             raise TypeError(f"{name}: got None, expected an array")
         if array is not None and (
             LIBRARIES[type(array)] is SEQUENCES
@@ -62,15 +64,22 @@ def with_sequences_converted(node: Node, library: Library, device: Device) -> No
 
 def build_job(backend: Any, node: Node, guarded: bool = False) -> tuple[Job, list[Any], Any]:
     """The job, its arguments' views and what it returns. Without a back end it has no steps."""
-    views, given = [], []
+    operation, views, given = node.operation, [], []
     for slot, (name, role, array) in enumerate(node.arrays()):
         if hasattr(array, "with_data") and role is not Role.TABLE:
             raise TypeError(f"{name}: got a QuantizedTensor, expected an array; dequantize it")
         view: Any = None if array is None else LIBRARIES[type(array)].view(array, slot, name)
         views.append(view)
-        encoding = (array.format, array.layout) if hasattr(array, "with_data") else (None, None)
-        given.append(Table.of(view, *encoding) if role is Role.TABLE else view)
-    operation, arguments = node.with_arrays(given)
-    job = Job(backend, len(views), arguments.get("post"), arguments.get("operands", ()), guarded)
-    wanted = (*operation.roles, *operation.options)
-    return job, views, operation.plan(job, **{name: arguments[name] for name in wanted})
+        if operation.lowers and view is not None and role is not Role.OUT:
+            view = load(view)
+        encoding = (array.format, array.layout) if hasattr(array, "with_data") else ()
+        given.append(Encoded(view, *encoding) if role is Role.TABLE else view)
+    node, job = node.with_arrays(given), Job(backend, len(views), guarded)
+    if not operation.lowers:
+        wanted = (*operation.roles, *operation.options)
+        return job, views, operation.plan(job, **{name: node.arguments[name] for name in wanted})
+    # Each result then needs only its own element of an array that has its shape.
+    if Role.INDICES not in operation.roles.values():
+        job.in_place.update(range(len(views)))
+    job.in_place.update(x.view.slot for x in node.arguments.get("operands", ()))
+    return job, views, plan_node(job, node)

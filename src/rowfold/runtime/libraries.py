@@ -50,6 +50,9 @@ class Deferred(Exception):
 
 
 class Library(Runtime):
+    # Set for the stand-ins of a fused function, which take a call whatever else is in it.
+    record: Callable[..., Any] | None = None
+
     def read(self, array: Array) -> tuple[Hashable, int]:
         """All that a plan depends on, and the array's slot. This runs on every call."""
         raise NotImplementedError

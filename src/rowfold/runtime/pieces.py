@@ -7,9 +7,10 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from rowfold.graph.operation import Node, Operation, Role
+from rowfold.planning.expressions import load
 from rowfold.planning.job import Job
 from rowfold.planning.shards import Stage
-from rowfold.planning.views import Shape, View
+from rowfold.planning.views import Shape
 from rowfold.runtime.calls import execute
 from rowfold.runtime.libraries import LIBRARIES, Array, Deferred, Library
 
@@ -31,38 +32,35 @@ class Piece:
 
     def run(self, node: Node) -> Any:
         arrays = [array for _, _, array in node.arrays()]
-        node = node.with_arrays(
-            array.local if isinstance(array, Piece) else array for array in arrays
-        )
+        local = [array.local if isinstance(array, Piece) else array for array in arrays]
         pieces = tuple(n for n, array in enumerate(arrays) if isinstance(array, Piece))
-
-        def stage(states: list[Array]) -> Any:
-            extra = {"states": states, "pieces": pieces, "extent": self.extent}
-            return execute(_staged(node.operation), node.arguments | extra)
-
-        return stage([self.exchange(state) for state in stage([])])
+        arguments = node.with_arrays(local).arguments | {"pieces": pieces, "extent": self.extent}
+        staged = _staged(node.operation)
+        unfinished = {"post": None, "operands": (), "out_dtype": None, "several": False}
+        states = execute(staged, arguments | unfinished | {"states": ()})
+        return execute(staged, arguments | {"states": tuple(map(self.exchange, states))})
 
 
 @cache
 def _staged(inner: Operation) -> Operation:
-    """`inner`, planned on views of the whole size. It gives its states, or is given everyone's."""
+    """`inner`, lowered on arrays of the whole size. It gives its states, or is given everyone's."""
 
     class Staged(Operation):
         roles = {**inner.roles, "states": Role.WHOLE}  # noqa: RUF012
         groups = (*inner.groups, "states")
         options = (*inner.options, "pieces", "extent")
 
-        def plan(
-            self, job: Job, states: list[View], pieces: Shape, extent: Extent, **arguments: Any
-        ) -> Any:
-            node, (axis, start, stop, size, rank) = Node(inner, arguments), extent
-            views = [
-                view.sliced(len(view.shape) + axis, -start, size - start) if n in pieces else view
-                for n, (_, _, view) in enumerate(node.arrays())
+        def lower(self, job: Job, states: Any, pieces: Shape, extent: Extent, **given: Any) -> Any:
+            axis, start, stop, size, rank = extent
+            node = Node(inner, given | {"out": () if "out" in inner.groups else None})
+            arrays = [
+                load(x.view.sliced(len(x.shape) + axis, -start, size - start)) if n in pieces else x
+                for n, (_, _, x) in enumerate(node.arrays())
             ]
-            stage = job.stage = Stage(len(views[0].shape) + axis, start, stop, rank, states)
-            returned = inner.plan(job, **node.with_arrays(views).arguments)
-            return returned if stage.gathered else stage.states
+            stage = job.stage = Stage(len(arrays[0].shape) + axis, start, stop, rank, states)
+            whole = node.with_arrays(arrays).arguments
+            results = inner.lower(job, **{name: whole[name] for name in given})
+            return results if states else stage.states
 
     return Staged(f"{inner.name}.staged")
 

@@ -21,8 +21,8 @@ def _round_to_odd(x: Value) -> Value:
     return select(back != wide, truncated | 1, bits).view(FLOAT32)
 
 
-def _saturate_float(x: Value, dtype: DType) -> Value:
-    """For an `x` that is whole or is to be truncated."""
+def truncated(x: Value, dtype: DType) -> Value:
+    """A float as an integer type. It saturates, and NaN gives 0."""
     limits = np.iinfo(dtype)
     above = x >= float(limits.max + 1)
     inside = select(x > float(limits.min), x, select(x < 0, float(limits.min), 0))
@@ -40,7 +40,7 @@ def stored(x: Scalar, dtype: DType) -> Scalar:
         fits = np.can_cast(x.dtype, FLOAT32) or dtype == computed(dtype)
         return x.astype(computed(dtype)) if fits else _round_to_odd(x)
     if x.dtype.kind == "f":
-        return _saturate_float(nearest_integer(x), dtype)
+        return truncated(nearest_integer(x), dtype)
     if x.dtype != BOOL:
         have, want = np.iinfo(x.dtype), np.iinfo(dtype)
         x = primitive("maximum", x, want.min) if have.min < want.min else x
@@ -61,5 +61,5 @@ def cast(x: Scalar, dtype: DType) -> Scalar:
     if dtype.kind not in "iu" or isinstance(x, Complex):
         return rounded(x, dtype)
     if x.dtype.kind == "f":
-        x = _saturate_float(x, dtype if dtype.itemsize == 8 else INT64)
+        x = truncated(x, dtype if dtype.itemsize == 8 else INT64)
     return x.astype(dtype)

@@ -80,8 +80,8 @@ def _kind_of(arg: Scalar) -> Any:
     """What `numpy.result_type` needs to know: a dtype, or a Python type for a weak scalar."""
     if isinstance(arg, Value):
         return (float if arg.dtype.kind == "f" else int) if arg.weak else arg.dtype
-    if type(arg) in (bool, int, float, complex):
-        return type(arg)
+    if arg.__class__ in (bool, int, float, complex):  # as a fused function's numbers claim to be
+        return arg.__class__
     if isinstance(arg, np.generic) or hasattr(arg, "scope"):
         return computed(as_dtype(arg.dtype, "a formula's constant"))
     raise TypeError(

@@ -12,8 +12,8 @@ import rowfold as rf
 from rowfold.graph import derivatives
 from rowfold.graph.operation import Arguments
 from rowfold.numerics.user_formulas import trace_post
-from rowfold.planning.job import type_after
 from rowfold.runtime.libraries import LIBRARIES, Scalars, as_numpy
+from rowfold.runtime.lowering import type_after
 from rowfold.runtime.torch_arrays import as_tensor, concrete, torch_type
 from rowfold.scalars.tracing import Argument, Formula, bound
 from rowfold.support.dtypes import as_dtype, computed

@@ -1,0 +1,98 @@
+"""Takes a call's arguments apart into leaves, and puts stand-ins in the place of those."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import numpy as np
+
+from rowfold.fusion.guards import layout_of
+from rowfold.quantized import QuantizedTensor
+from rowfold.runtime.libraries import LIBRARIES, SEQUENCES
+
+Reader = Callable[[Any], tuple[Hashable, int]]
+_OPTIONS = (bool, np.bool_, str, bytes, type(None), type(...), np.dtype, enum.Enum, range)
+
+
+def is_option(value: Any) -> bool:
+    """Whether it cannot change, and a trace is made for each one."""
+    kind = type(value)
+    return issubclass(kind, _OPTIONS) or (kind.__module__, kind.__name__) in (
+        ("torch", "dtype"),
+        ("torch", "device"),
+    )
+
+
+def is_input(value: Any) -> bool:
+    """Whether it is an array or a number, which a program reads as it runs."""
+    kind = type(value)
+    if is_option(value) or isinstance(value, type) or callable(value):
+        return False
+    return kind is not QuantizedTensor and LIBRARIES[kind] is not SEQUENCES
+
+
+def parts_of(value: Any) -> tuple[Hashable, Iterable[Any]] | None:
+    """What tells a container from others, and what it holds. None for a leaf."""
+    kind = type(value)
+    if isinstance(value, QuantizedTensor):
+        return (value.format, value.layout), (value.data,)
+    if kind is dict:
+        return (kind, *value), value.values()
+    if kind is list or (issubclass(kind, tuple) and (kind is tuple or _is_record(kind))):
+        return (kind, len(value)), value
+    return None
+
+
+def _is_record(kind: type) -> bool:
+    return hasattr(kind, "_fields") or hasattr(kind, "n_fields") or kind.__name__ == "Size"
+
+
+def with_parts(value: Any, parts: list[Any]) -> Any:
+    if isinstance(value, QuantizedTensor):
+        return value.with_data(*parts)
+    if type(value) is dict:
+        return dict(zip(value, parts, strict=True))
+    if type(value).__name__ == "Size":
+        return tuple(parts)
+    return value._make(parts) if hasattr(value, "_make") else type(value)(parts)
+
+
+def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
+    if (found := parts_of(value)) is None:
+        return change(value)
+    return with_parts(value, [map_leaves(change, part) for part in found[1]])
+
+
+def flatten(
+    values: Iterable[Any], key: list[Hashable], leaves: list[Any], slots: list[int]
+) -> None:
+    """Adds to the lists: all that a trace and its plan depend on, each leaf, and its slot."""
+    for value in values:
+        if (found := parts_of(value)) is not None:
+            key.append(found[0])
+            flatten(found[1], key, leaves, slots)
+            continue
+        if is_input(value):
+            layout, slot = layout_of(value)
+            READERS[type(value)] = LIBRARIES[type(value)].read
+        else:
+            layout, slot = _option(value) if is_option(value) else _other(value)
+            if not isinstance(value, tuple):
+                READERS[type(value)] = _option if is_option(value) else _other
+        key.append(layout)
+        leaves.append(value)
+        slots.append(slot)
+
+
+def _option(value: Any) -> tuple[Any, int]:
+    return (type(value), value), 0
+
+
+def _other(value: Any) -> tuple[Any, int]:
+    """The guards check what is read from it."""
+    return type(value), 0
+
+
+READERS: dict[type, Reader] = {}  # for each type of leaf that `flatten` has met

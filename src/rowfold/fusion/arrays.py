@@ -1,0 +1,248 @@
+"""Stand-ins for arrays: their operators and indexing. `twins` gives them their library's methods."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+import numpy as np
+
+from rowfold.fusion.dialects import NUMPY, TORCH, Dialect, Kind
+from rowfold.fusion.trace import STAND_INS, StandIn, Trace, fixed, is_number
+from rowfold.graph.program import INPUTS, Ref
+from rowfold.operations.elementwise import ARITHMETIC, ASTYPE, COMPARISONS, apply
+from rowfold.operations.rearranging import RESHAPE, SLICE
+from rowfold.runtime.calls import call
+from rowfold.runtime.libraries import LIBRARIES, SEQUENCES, as_numpy
+from rowfold.support.dtypes import DType, as_dtype
+
+
+def refused(what: str, advice: str = "") -> TypeError:
+    return TypeError(f"{what} cannot be part of a fused function" + (advice and f"; {advice}"))
+
+
+class TracedArray(StandIn):
+    __slots__ = ("__weakref__", "_ref")
+    __array_priority__ = 1000
+    __hash__ = object.__hash__
+
+    def __init__(self, trace: Trace, ref: Ref) -> None:
+        self._trace, self._ref = trace, ref
+
+    def _reference(self) -> Ref:
+        return self._ref
+
+    def _fixed(self) -> NoReturn:
+        raise refused("using an array's value as a Python number")
+
+    @property
+    def _dialect(self) -> Dialect:
+        return self._trace.dialects[self._ref]
+
+    @property
+    def _dtype(self) -> DType:
+        return self._trace.expression(self._ref).dtype
+
+    @property
+    def dtype(self) -> Any:
+        return self._dialect.own(self._dtype)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._trace.expression(self._ref).shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def device(self) -> Any:
+        """That of the program: of its first array that is not on the host, if there is one."""
+        inputs = (self._trace.inputs[r.number] for r in self._trace.dialects if r.call == INPUTS)
+        own = [array.device for array in inputs if Dialect.of(array) is self._dialect]
+        return next((device for device in own if str(device) != "cpu"), own[0])
+
+    def __repr__(self) -> str:
+        return f"<traced array of shape {self.shape}, dtype {self.dtype}>"
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of an array without axes")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[TracedArray]:
+        return (self[n] for n in range(len(self)))
+
+    def __bool__(self) -> NoReturn:
+        raise refused("`if` on an array's value (or and, or, not, min, max)", "use rf.math.where")
+
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        raise refused("writing to an array (x[...] = y)", "use rf.math.where or concatenate")
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
+        raise refused("converting an array to NumPy (np.asarray, np.array)")
+
+    def __matmul__(self, other: Any) -> NoReturn:
+        raise refused("a matrix product (@)", "do it outside, or use rf.vecdot")
+
+    __rmatmul__ = __matmul__
+
+    def __neg__(self) -> TracedArray:
+        return apply("neg", self)
+
+    def __pos__(self) -> TracedArray:
+        return self
+
+    def __abs__(self) -> TracedArray:
+        return apply("abs", self)
+
+    def __invert__(self) -> TracedArray:
+        return apply("invert", self)
+
+    def __getitem__(self, index: Any) -> TracedArray:
+        x, shape, axis = self, list[int](), 0
+        for item in _one_for_each_axis(index if type(index) is tuple else (index,), self.ndim):
+            if item is None:
+                shape.append(1)
+                continue
+            picked = item if type(item) is slice else _slice_of_one(item, x.shape[axis])
+            start, stop, step = (_position(n) for n in (picked.start, picked.stop, picked.step))
+            if (start, stop, step) != (None, None, None):
+                x = call(SLICE, x=x, axis=axis, start=start, stop=stop, step=step)
+            shape += [x.shape[axis]] if picked is item else []
+            axis += 1
+        return x if len(shape) == x.ndim and (*shape,) == x.shape else reshape(x, shape)
+
+
+def reshape(x: Any, shape: Any) -> TracedArray:
+    return call(RESHAPE, x=x, shape=tuple(map(operator.index, shape)))
+
+
+def _position(number: Any) -> int | None:
+    return None if number is None else operator.index(number)
+
+
+def _one_for_each_axis(items: tuple[Any, ...], rank: int) -> list[Any]:
+    """Or None, for a new axis."""
+    dots = [n for n, item in enumerate(items) if item is ...]
+    missing = rank - sum(item is not None and item is not ... for item in items)
+    if missing < 0 or len(dots) > 1:
+        raise IndexError(f"got too many indices for an array of {rank} axes")
+    at = dots[0] if dots else len(items)
+    return [*items[:at], *[slice(None)] * missing, *items[at + 1 :]]
+
+
+def _slice_of_one(item: Any, size: int) -> slice:
+    if isinstance(item, bool | np.bool_) or not isinstance(item, int | np.integer):
+        raise refused(
+            "indexing with an array, a list or a mask", "use rf.get_rows or rf.math.where"
+        )
+    position = operator.index(item)
+    if not -size <= position < size:
+        raise IndexError(f"got index {position} for an axis of size {size}")
+    return slice(position % size, position % size + 1)
+
+
+def _kind(value: Any) -> Kind:
+    if value.__class__ in (bool, int, float, complex):
+        return value.__class__
+    if isinstance(value, np.generic):
+        return value.__class__
+    return as_dtype(value.dtype, "an operand"), len(value.shape) > 0
+
+
+def operate(name: str, *args: Any) -> TracedArray:
+    """The operator `name`, with the result type that the operands' library gives it."""
+    args = tuple(
+        as_numpy(fixed(a), name)
+        if LIBRARIES[type(a)] is SEQUENCES and type(a) is not complex
+        else a
+        for a in args
+    )
+    arrays = [arg for arg in args if not is_number(arg)]
+    dialects = [a._dialect if isinstance(a, TracedArray) else Dialect.of(a) for a in arrays]
+    dialect = next((d for d in dialects if d is not NUMPY), NUMPY)
+    kinds = [*map(_kind, args)]
+    common = dialect.result_type("mul" if name in COMPARISONS else name, *kinds)
+    floats = [k for k in kinds if not isinstance(k, type) and k[0].kind not in "biu"]
+    if dialect is not NUMPY and common.kind not in "biu" and not floats:
+        guards = next(arg for arg in args if isinstance(arg, StandIn))._trace.guards
+        guards.require_equal(f"{guards.constant(dialect.default_float)}()", dialect.default_float())
+    if common.kind in "iu" and name not in COMPARISONS:
+        _check_integers(name, args, common, wraps=dialect is TORCH)
+    return apply(name, *args, common=common)
+
+
+def _check_integers(name: str, args: tuple[Any, ...], dtype: DType, wraps: bool) -> None:
+    """Python's own, as the libraries check them. On a stand-in, each test is a guard."""
+    for number in args:
+        if (
+            number.__class__ is int
+            and not wraps
+            and not _limit(dtype, 0) <= number <= _limit(dtype, 1)
+        ):
+            raise OverflowError(f"Python integer {number} out of bounds for {dtype}")
+    if name == "pow" and args[1].__class__ is int and args[1] < 0:
+        raise ValueError(f"an integer cannot be raised to the negative power {args[1]}")
+
+
+def _limit(dtype: DType, upper: int) -> int:
+    return int(np.iinfo(dtype).max if upper else np.iinfo(dtype).min)
+
+
+def _operator(name: str, reflected: bool = False) -> Callable[..., Any]:
+    def method(self: TracedArray, other: Any) -> Any:
+        if other is None or isinstance(other, str):
+            return NotImplemented
+        return operate(name, other, self) if reflected else operate(name, self, other)
+
+    return method
+
+
+def _in_place(name: str) -> Callable[..., Any]:
+    """`y += 1` changes `y` itself, which is allowed unless that would change other memory too."""
+
+    def method(self: TracedArray, other: Any) -> TracedArray:
+        result = operate(name, self, other)
+        if self._dialect.name == "jax" or (
+            self._dialect is NUMPY and not self.shape and self._ref.call != INPUTS
+        ):
+            return result  # these are immutable
+        return overwritten(self, result, f"an in-place operator (__i{name}__)")
+
+    return method
+
+
+def overwritten(x: TracedArray, result: TracedArray, what: str) -> TracedArray:
+    trace = x._trace
+    if x._ref.call == INPUTS or trace.shares_memory(x._ref):
+        raise refused(f"{what} on an argument, or on an array that has views,", "write x = x + y")
+    if result.shape != x.shape:
+        raise ValueError(f"{what}: got a result of shape {result.shape}, expected {x.shape}")
+    if result._dtype != x._dtype:
+        order = ["b", "ui", "fV", "c"]
+        own, new = (next(n for n, k in enumerate(order) if a._dtype.kind in k) for a in (x, result))
+        if new > own:
+            raise TypeError(f"{what}: got a result of dtype {result.dtype}, expected {x.dtype}")
+        result = call(ASTYPE, x=result, dtype=x._dtype)
+    x._ref = result._ref
+    return x
+
+
+def _needs_value(what: str) -> Callable[..., Any]:
+    def method(self: TracedArray, *args: Any) -> NoReturn:
+        raise refused(f"{what}() of an array's value", "use rf.math or rf.astype")
+
+    return method
+
+
+for _name in ARITHMETIC:
+    setattr(TracedArray, f"__{_name}__", _operator(_name))
+    setattr(TracedArray, f"__r{_name}__", _operator(_name, reflected=True))
+    setattr(TracedArray, f"__i{_name}__", _in_place(_name))
+for _name in COMPARISONS:
+    setattr(TracedArray, f"__{_name}__", _operator(_name))
+for _name in ("float", "int", "complex", "index", "round", "floor", "ceil", "trunc"):
+    setattr(TracedArray, f"__{_name}__", _needs_value(_name))
+Trace.array_class, LIBRARIES[TracedArray] = TracedArray, STAND_INS

@@ -1,0 +1,211 @@
+"""Records the calls that a function makes on stand-ins, and checks each as it is made."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any, ClassVar
+
+from rowfold.fusion.dialects import NUMPY, Dialect
+from rowfold.fusion.guards import Guards
+from rowfold.graph.operation import OPERATIONS, Node, Role
+from rowfold.graph.program import INPUTS, Call, Ref
+from rowfold.numerics.user_formulas import trace_post
+from rowfold.operations.elementwise import APPLY
+from rowfold.operations.norm import ManyNormalizations
+from rowfold.operations.program import as_results, lowered_call
+from rowfold.operations.rearranging import Rearrangement
+from rowfold.planning.expressions import Expression, load
+from rowfold.planning.job import Job
+from rowfold.planning.tables import Encoded
+from rowfold.planning.views import View, dense_strides
+from rowfold.quantized import QuantizedTensor
+from rowfold.runtime.libraries import (
+    HOST,
+    LIBRARIES,
+    SEQUENCES,
+    Array,
+    Deferred,
+    Device,
+    Library,
+    Scalars,
+    as_numpy,
+)
+from rowfold.runtime.lowering import own_results, post_arguments
+from rowfold.runtime.options import by_value
+from rowfold.support.dtypes import as_dtype
+
+MOST_CALLS = 4096
+
+
+class StandIn:
+    """What a fused function gets in place of an array or a number."""
+
+    __slots__ = ("_trace",)
+    _trace: Trace
+
+    def _reference(self) -> Ref:
+        raise NotImplementedError
+
+    def _fixed(self) -> Any:
+        """Its value, on which the trace then depends."""
+        raise NotImplementedError
+
+
+def fixed(value: Any) -> Any:
+    """With the values of stand-ins in their place."""
+    if isinstance(value, StandIn):
+        return value._fixed()
+    if type(value) in (tuple, list):
+        return type(value)(map(fixed, value))
+    return value
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(LIBRARIES[value.__class__], Scalars)
+
+
+class Trace:
+    """The program's first inputs are the leaves of the function's arguments."""
+
+    array_class: ClassVar[
+        Any
+    ]  # its operators record calls, so the module that defines it sets this
+
+    def __init__(self, leaves: Sequence[Any]) -> None:
+        self.guards, self.is_open = Guards(), True
+        self.calls: list[Call] = []
+        self.inputs = list(leaves)
+        self.names = [f"leaves[{n}]" for n in range(len(leaves))]  # of the inputs, in the guards
+        self.read: set[int] = set()  # the inputs that a call takes
+        self.indices: set[int] = set()  # those that are ids or offsets, which may be on the host
+        self.dialects: dict[Ref, Dialect] = {}
+        self._expressions: dict[int, Any] = {INPUTS: {}}
+        self._captured: dict[int, Ref] = {}  # by id; `inputs` keeps them alive
+
+    def expression(self, ref: Ref) -> Expression:
+        return self._expressions[ref.call][ref.number]
+
+    def input(self, value: Any, name: str, number: int | None = None) -> Ref:
+        """A new one, or the leaf with that `number`."""
+        if number is None:
+            number = len(self.inputs)
+            self.inputs.append(value)
+            self.names.append(name)
+        ref, library = Ref(INPUTS, number), LIBRARIES[type(value)]
+        if isinstance(library, Scalars):
+            view = library.view(value, number, "a number")
+        else:
+            shape, self.dialects[ref] = tuple(value.shape), Dialect.of(value)
+            view = View(number, as_dtype(value.dtype, "an array"), shape, dense_strides(shape))
+        self._expressions[INPUTS][number] = load(view)
+        return ref
+
+    def reference(self, value: Any, name: str = "x", role: Role = Role.BROADCAST) -> Ref:
+        """For a stand-in, or for whatever else a call takes as an array."""
+        if isinstance(value, QuantizedTensor):
+            if role is not Role.TABLE:
+                raise TypeError(f"{name}: got a QuantizedTensor, expected an array; dequantize it")
+            return self.reference(value.data)._replace(format=value.format, layout=value.layout)
+        if is_number(value) and role in (Role.DATA, Role.TABLE):
+            value = as_numpy(fixed(value), name)
+        if isinstance(value, StandIn):
+            if value._trace is not self or not self.is_open:
+                raise TypeError(
+                    "got a stand-in that was kept from another call of a fused function"
+                )
+            return value._reference()
+        if LIBRARIES[type(value)] is SEQUENCES:
+            value = as_numpy(fixed(value), name)
+            self.indices.add(len(self.inputs))  # like those, a list follows the other arguments
+        if is_number(value):
+            return self.input(value, self.guards.constant(value))
+        if id(value) not in self._captured:
+            self._captured[id(value)] = self.input(value, self.guards.constant(value))
+        return self._captured[id(value)]
+
+    def shares_memory(self, ref: Ref) -> bool:
+        """Whether, without the decorator, it could be a view of another array or have views."""
+        views = (
+            (number, dict(call.arguments)["x"])
+            for number, call in enumerate(self.calls[ref.call :], ref.call)
+            if isinstance(OPERATIONS[call.operation], Rearrangement)
+        )
+        return any(number == ref.call or source == ref for number, source in views)
+
+    def record(self, node: Node) -> Any:
+        operation = node.operation
+        if isinstance(operation, ManyNormalizations):
+            return [operation.alone(x, node.arguments["eps"]) for x in node.arguments["xs"]]
+        if not operation.lowers:
+            raise TypeError(f"{operation.name} cannot be part of a fused function")
+        if len(self.calls) >= MOST_CALLS:
+            raise ValueError(f"a fused function may make at most {MOST_CALLS} calls")
+        given = {name: by_value(fixed(node.arguments[name])) for name in operation.options}
+        node = node.replace(**given)
+        refs = [self._argument(*each) for each in node.arrays()]
+        node = node.with_arrays(refs)
+        if node.arguments.get("post") is not None:
+            node = self._with_traced_post(node)
+        call, number = Call.of(node), len(self.calls)
+        returned = lowered_call(Job(None), call, self._expressions)  # type: ignore[arg-type]
+        self.calls.append(call)
+        self._expressions[number] = results = as_results(returned)
+        self.read.update(ref.number for _, _, ref in node.arrays() if ref and ref.call == INPUTS)
+        dialects = (
+            self.dialects.get(ref._replace(format=None, layout=None)) for ref in refs if ref
+        )
+        dialect = next((d for d in dialects if d not in (None, NUMPY)), NUMPY)
+        made = [Ref(number, n) for n in range(len(results))]
+        self.dialects |= dict.fromkeys(made, dialect)
+        arrays = [self.array_class(self, ref) for ref in made]
+        return type(returned)(arrays) if returned is results else arrays[0]
+
+    def _argument(self, name: str, role: Role, value: Any) -> Ref | None:
+        if value is None:
+            return None
+        if role is Role.OUT:
+            raise TypeError("out: a fused function cannot write to an array; return the result")
+        ref = self.reference(value, name, role)
+        if role is Role.INDICES and ref.call == INPUTS:
+            self.indices.add(ref.number)
+        return ref
+
+    def _with_traced_post(self, node: Node) -> Node:
+        """Its constants become further operands."""
+        filled = Call.of(node).filled(self._table_or_expression)
+        results = own_results(Job(None), filled)[0]  # type: ignore[arg-type]
+        traced = trace_post(node.arguments["post"], post_arguments(filled, results))
+        operands = node.arguments["operands"]
+        if traced.narrowed:
+            numbers = [self.inputs[ref.number] if ref.call == INPUTS else None for ref in operands]
+            traced.check_integers(numbers)
+            for ref, number in zip(operands, numbers, strict=True):
+                if type(number) is int:
+                    self.guards.require_equal(self.names[ref.number], number)
+        return node.replace(
+            post=traced.formula, operands=(*operands, *map(self.reference, traced.constants))
+        )
+
+    def _table_or_expression(self, ref: Ref, role: Role) -> Any:
+        value = self.expression(ref)
+        return Encoded(value, ref.format, ref.layout) if role is Role.TABLE else value
+
+
+class StandIns(Library):
+    def read(self, array: Array) -> tuple[Hashable, int]:
+        raise Deferred(self.record)
+
+    def device(self, array: Array) -> Device | None:
+        return HOST
+
+    def record(self, node: Node) -> Any:
+        values = [
+            getattr(v, "_data", v) if type(v) is QuantizedTensor else v for _, _, v in node.arrays()
+        ]
+        stand_in = next(value for value in values if isinstance(value, StandIn))
+        if node.operation is APPLY and all(map(is_number, values)):
+            return stand_in._of_numbers(node)  # type: ignore[attr-defined]
+        return stand_in._trace.record(node)
+
+
+STAND_INS = StandIns()

@@ -1,0 +1,55 @@
+"""A traced function: a list of calls to operations, as plain values that hash."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from rowfold.graph.operation import OPERATIONS, Node, Role
+
+INPUTS = -1  # in place of a call's number
+
+
+class Ref(NamedTuple):
+    """A result of a call, or an input. With a format, it is the bytes of a quantized table."""
+
+    call: int
+    number: int
+    format: str | None = None
+    layout: str | None = None
+
+
+class Call(NamedTuple):
+    """Checked arguments, with a `Ref` for each array or number, and a formula for `post`."""
+
+    operation: str
+    arguments: tuple[tuple[str, Any], ...]
+
+    @staticmethod
+    def of(node: Node) -> Call:
+        names = (*node.roles, *node.operation.options, "post")
+        kept = tuple((name, node.arguments[name]) for name in names if name in node.arguments)
+        return Call(node.operation.name, kept)
+
+    @property
+    def node(self) -> Node:
+        return Node(OPERATIONS[self.operation], dict(self.arguments))
+
+    def filled(self, value_of: Callable[[Ref, Role], Any]) -> Node:
+        node = self.node
+        return node.with_arrays(ref and value_of(ref, role) for _, role, ref in node.arrays())
+
+
+@dataclass(frozen=True)
+class Program:
+    calls: tuple[Call, ...]
+    outputs: tuple[Ref, ...]
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.calls, self.outputs))
+
+    def __hash__(self) -> int:
+        return self._hash

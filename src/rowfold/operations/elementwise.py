@@ -1,0 +1,142 @@
+"""Operators, the functions of `rowfold.math`, and casts, on whole arrays."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, ClassVar
+
+import numpy as np
+
+from rowfold.graph.operation import Arguments, Operation, Role
+from rowfold.numerics import math
+from rowfold.planning.expressions import Expression, converted, mapped
+from rowfold.planning.job import Job
+from rowfold.runtime.calls import call
+from rowfold.runtime.lowering import type_after
+from rowfold.scalars.casts import cast, check_cast, rounded, truncated
+from rowfold.scalars.complexes import to_type
+from rowfold.scalars.tracing import Formula, Tracer, bound
+from rowfold.scalars.values import Scalar
+from rowfold.support.dtypes import DType, as_dtype, computed
+
+COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+ARITHMETIC = (
+    "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift",
+)  # fmt: skip
+_ROOTS_AND_RECIPROCALS: dict[float, Callable[[Scalar], Scalar]] = {
+    0.5: math.sqrt, -0.5: math.rsqrt, -1: lambda x: 1 / x, -2: lambda x: 1 / (x * x),
+}  # fmt: skip
+
+
+def _power(x: Scalar, y: Scalar) -> Scalar:
+    if isinstance(y, int | float) and y in _ROOTS_AND_RECIPROCALS and x.dtype.kind == "f":
+        return _ROOTS_AND_RECIPROCALS[y](x)
+    return math.pow(x, y)
+
+
+_FUNCTIONS: dict[str, Callable[..., Scalar]] = {
+    **{name: getattr(operator, f"__{name}__") for name in (*COMPARISONS, *ARITHMETIC)},
+    **{name: getattr(math, name) for name in math.__all__},
+    "neg": operator.neg,
+    "invert": operator.invert,
+    "pow": _power,
+}
+
+
+def _is_literal(function: str, place: int, value: Any) -> bool:
+    """Whether `value` is compiled in. Few numbers are: those that make a far cheaper kernel."""
+    if value is None or type(value) is str:
+        return True
+    if function == "pow" and place == 1 and type(value) in (int, float):
+        return value in (1, 2, 3, 4) or value in _ROOTS_AND_RECIPROCALS
+    divides = function in ("floordiv", "mod") and place == 1 and type(value) is int
+    return divides and value > 0 and value & (value - 1) == 0
+
+
+def apply(function: str, /, *args: Any, common: Any = None, **options: Any) -> Any:
+    """`function` is one of `rowfold.math` or an operator's name. See `Apply` for `common`."""
+    given = [*enumerate((*args, *options.values()))]
+    literals = tuple((n, type(v).__name__, v) for n, v in given if _is_literal(function, n, v))
+    arrays = tuple(v for n, v in given if not _is_literal(function, n, v))
+    return call(
+        APPLY,
+        args=arrays,
+        function=function,
+        names=tuple(options),
+        literals=literals,
+        common=common,
+    )
+
+
+class Apply(Operation):
+    """One function of arrays and numbers that broadcast together.
+
+    They are brought to the type `common`. Without one, the float arrays among them decide it, and
+    where there are none a formula's rules hold.
+    """
+
+    roles: ClassVar = {"args": Role.BROADCAST}
+    groups = ("args",)
+    options = ("function", "names", "literals", "common")
+
+    def axes(self, arguments: Arguments, rank: int) -> tuple[int, ...]:
+        return ()
+
+    def lower(self, job: Job, args: Sequence[Expression], **options: Any) -> Expression:
+        formula, dtype = formula_of(tuple((x.dtype, x.weak) for x in args), **options)
+        return mapped(formula, args, dtype)
+
+
+@lru_cache(4096)
+def formula_of(
+    kinds: tuple[tuple[DType, bool], ...], function: str, names: Any, literals: Any, common: Any
+) -> tuple[Formula, DType]:
+    """And its result's type, for arguments of these types and whether each is a Python number."""
+    tracer = Tracer()
+    args = [tracer.input(computed(dtype), weak) for dtype, weak in kinds]
+    conditions = int(function == "where" and "condition" not in names)
+    common = _float_type(kinds[conditions:]) if common is None else as_dtype(common, "dtype")
+    for n, (_, weak) in [*enumerate(kinds)][conditions:] if common is not None else ():
+        if function not in COMPARISONS:
+            args[n] = to_type(tracer, args[n], computed(common))
+        elif common.kind not in "biu":  # so that a float16 0.1 equals 0.1; integers go by value
+            args[n] = rounded(args[n], common if weak else computed(common))
+    for place, _, value in literals:
+        args.insert(place, value)
+    positional = len(args) - len(names)
+    options = dict(zip(names, args[positional:], strict=True))
+    formula = tracer.finish([_FUNCTIONS[function](*args[:positional], **options)])
+    return formula, formula.dtypes[0] if common is None else type_after(common, formula)
+
+
+def _float_type(kinds: Sequence[tuple[DType, bool]]) -> DType | None:
+    floats = {dtype for dtype, weak in kinds if not weak and dtype.kind not in "biu"}
+    if len(floats) > 1:
+        return np.result_type(*map(computed, floats))
+    return floats.pop() if floats else None
+
+
+def _to_integer(dtype: DType, x: Scalar) -> tuple[Scalar]:
+    return (truncated(x, dtype) if x.dtype.kind == "f" else cast(x, dtype),)
+
+
+class Astype(Operation):
+    roles: ClassVar = {"x": Role.DATA}
+    options = ("dtype",)
+
+    def axes(self, arguments: Arguments, rank: int) -> tuple[int, ...]:
+        return ()
+
+    def lower(self, job: Job, x: Expression, dtype: Any) -> Expression:
+        if dtype is None:
+            raise TypeError("dtype: got None, expected a dtype")
+        dtype = as_dtype(dtype, "dtype")
+        check_cast(x.dtype, dtype, "dtype")
+        if dtype.kind in "iu":
+            return mapped(bound(_to_integer, dtype), [x], dtype)
+        return converted(x, dtype)
+
+
+APPLY, ASTYPE = Apply("apply"), Astype("astype")

@@ -1,0 +1,68 @@
+"""A whole program as one operation, whose calls are lowered together and so share kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from rowfold.graph.operation import Arguments, Operation, Role
+from rowfold.graph.program import INPUTS, Call, Program, Ref
+from rowfold.planning.expressions import Expression
+from rowfold.planning.job import Job
+from rowfold.planning.tables import Encoded
+from rowfold.quantized import QuantizedTensor
+from rowfold.runtime.calls import execute
+from rowfold.runtime.lowering import lowered
+
+
+def lowered_call(job: Job, call: Call, values: dict[int, Sequence[Any]]) -> Any:
+    """`values` holds the results of each earlier call, and the inputs."""
+
+    def expression(ref: Ref, role: Role) -> Any:
+        value = values[ref.call][ref.number]
+        return Encoded(value, ref.format, ref.layout) if role is Role.TABLE else value
+
+    return lowered(job, call.filled(expression))
+
+
+def as_results(returned: Any) -> Any:
+    return returned if isinstance(returned, tuple | list) else [returned]
+
+
+class RunProgram(Operation):
+    """Returns a tuple of the program's outputs. An input that it does not read may be None."""
+
+    roles: ClassVar = {"inputs": Role.WHOLE}
+    groups = ("inputs",)
+    options = ("program",)
+
+    def lower(self, job: Job, inputs: Sequence[Expression], program: Program) -> Any:
+        values = {INPUTS: inputs}
+        for number, call in enumerate(program.calls):
+            values[number] = as_results(lowered_call(job, call, values))
+        return tuple(values[ref.call][ref.number] for ref in program.outputs)
+
+    def bad_indices(self, arguments: Arguments) -> IndexError:
+        """Runs each lookup alone, for the error that it gives outside a program."""
+        inputs, calls = arguments["inputs"], arguments["program"].calls
+
+        def array(ref: Ref, _: Role) -> Any:
+            if ref.call == INPUTS:
+                data = inputs[ref.number]
+            else:
+                program = Program(calls[: ref.call + 1], (ref,))
+                (data,) = execute(self, {"inputs": inputs, "program": program})
+            return (
+                QuantizedTensor(data, ref.format, layout=ref.layout or "") if ref.format else data
+            )
+
+        try:
+            for call in calls:
+                if Role.INDICES in call.node.roles.values():
+                    execute(*call.filled(array).replace(post=None, operands=()))
+        except IndexError as error:
+            return error
+        return IndexError("ids: got one out of range")
+
+
+PROGRAM = RunProgram("program")

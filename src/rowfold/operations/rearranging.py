@@ -1,0 +1,78 @@
+"""Operations of a fused function that only move elements. They change how a kernel indexes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from rowfold.graph.operation import Operation, Role
+from rowfold.planning import expressions
+from rowfold.planning.expressions import Expression
+from rowfold.planning.job import Job
+from rowfold.planning.views import Shape, checked_axes
+
+
+class Rearrangement(Operation):
+    """What gives a view in NumPy."""
+
+    roles: ClassVar = {"x": Role.DATA}
+
+
+class Reshape(Rearrangement):
+    options = ("shape",)
+
+    def lower(self, job: Job, x: Expression, shape: Shape) -> Expression:
+        known = math.prod(size for size in shape if size != -1)
+        sizes = tuple(x.size // (known or 1) if size == -1 else size for size in shape)
+        unknown = sum(size == -1 for size in shape)
+        if math.prod(sizes) != x.size or min(sizes, default=0) < 0 or unknown > bool(known):
+            raise ValueError(f"shape: got {shape}, which does not fit an array of shape {x.shape}")
+        return expressions.reshaped(x, sizes)
+
+
+class Transpose(Rearrangement):
+    options = ("order",)
+
+    def lower(self, job: Job, x: Expression, order: Shape) -> Expression:
+        rank = len(x.shape)
+        axes = tuple(checked_axes(axis, rank)[0] for axis in order)
+        if sorted(axes) != list(range(rank)):
+            raise ValueError(f"axes: got {order}, expected each of the array's {rank} axes once")
+        return expressions.transposed(x, axes)
+
+
+class Slice(Rearrangement):
+    """`start`, `stop` and `step` are those of a Python slice."""
+
+    options = ("axis", "start", "stop", "step")
+
+    def lower(self, job: Job, x: Expression, axis: int, start: Any, stop: Any, step: Any) -> Any:
+        return expressions.sliced(x, axis, *slice(start, stop, step).indices(x.shape[axis]))
+
+
+class Broadcast(Rearrangement):
+    options = ("shape",)
+
+    def lower(self, job: Job, x: Expression, shape: Shape) -> Expression:
+        return expressions.broadcast(x, shape, "x")
+
+
+class Concatenate(Operation):
+    """Of parts with one dtype."""
+
+    roles: ClassVar = {"parts": Role.DATA}
+    groups = ("parts",)
+    options = ("axis",)
+
+    def lower(self, job: Job, parts: Sequence[Expression], axis: int) -> Expression:
+        (axis,) = checked_axes(axis, len(parts[0].shape))
+        rests = [(len(x.shape), *x.shape[:axis], *x.shape[axis + 1 :]) for x in parts]
+        if any(rest != rests[0] for rest in rests):
+            shapes = ", ".join(str(x.shape) for x in parts)
+            raise ValueError(f"got shapes {shapes}, expected them to differ along axis {axis} only")
+        return expressions.concatenated(parts, axis)
+
+
+RESHAPE, TRANSPOSE, SLICE = Reshape("reshape"), Transpose("transpose"), Slice("slice")
+BROADCAST, CONCATENATE = Broadcast("broadcast"), Concatenate("concatenate")

@@ -1,0 +1,235 @@
+"""Finds what one kernel computes, by walking back from the expressions that it stores.
+
+The walk passes each expression the index at which it is needed, and stops at what is in memory. The
+first collective that it meets decides which axes of the space make up a row. Others join if they run
+over a row of that length and give one result for it. For anything else the walk asks for a cut: that
+expression is to be stored by another kernel.
+"""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Container
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from rowfold.numerics.bodies import Scan
+from rowfold.planning import indexing
+from rowfold.planning.expressions import (
+    Collective,
+    Concatenated,
+    Expression,
+    Load,
+    Mapped,
+    Reshaped,
+    Result,
+    Sliced,
+    Source,
+    Transposed,
+)
+from rowfold.planning.indexing import Coordinate, Index, Irregular, NeedsSplit, axes_in
+from rowfold.planning.views import View
+
+# Past these a kernel runs out of registers and parameters, and compiling it grows faster than it does.
+_MOST_ARRAYS, _MOST_VALUES, _MOST_PHASES = 24, 320, 6
+_TOO_LARGE = "the kernel would grow too large"
+
+Use = tuple[Expression, Index]
+Cuts = dict[Expression, str]  # with the reason for each
+
+
+class Target(NamedTuple):
+    expression: Expression
+    at: Index
+    view: View
+
+
+@dataclass
+class Kernel:
+    sizes: list[int]  # of its index space
+    targets: list[Target]
+    makes: frozenset[Expression]  # the cuts that it stores, in whole or in part
+    row: list[int] | None = None  # the axes of a row, once a collective has chosen them
+    # Each use of an expression and the uses that it reads; None for a load. Readers come first.
+    uses: dict[Use, list[Use] | None] = field(default_factory=dict)
+
+    @staticmethod
+    def of(expression: Expression, view: View, makes: frozenset[Expression]) -> Kernel:
+        sizes, index = indexing.identity(expression.shape)
+        return Kernel(sizes, [Target(expression, index, view)], makes)
+
+    def computed(self, kind: type) -> list[Use]:
+        return [
+            use
+            for use, reads in self.uses.items()
+            if reads is not None and isinstance(use[0], kind)
+        ]
+
+    @property
+    def reads(self) -> set[Expression]:
+        """What it takes from memory."""
+        loads = {expression for (expression, _), reads in self.uses.items() if reads is None}
+        return loads.union(*(source.inputs for source, _ in self.computed(Source)))
+
+    def split(self, axis: int, inner: int) -> Kernel:
+        sizes = [*self.sizes[:axis], self.sizes[axis] // inner, inner, *self.sizes[axis + 1 :]]
+        targets = [t._replace(at=indexing.after_split(t.at, axis, inner)) for t in self.targets]
+        row = self.row and [
+            new for a in self.row for new in range(a + (a > axis), a + 1 + (a >= axis))
+        ]
+        return replace(self, sizes=sizes, targets=targets, row=row)
+
+
+def fused(kernel: Kernel, stored: Container[Expression]) -> Kernel | Cuts:
+    """`kernel` with its `uses` and its row, or else what must be stored first."""
+    while True:
+        walk = _Walk(kernel, stored)
+        try:
+            walk.run()
+        except NeedsSplit as split:
+            kernel = kernel.split(split.axis, split.inner)
+            continue
+        choices = (_with_row_of(kernel, *use) for use in _largest_first(walk.waiting))
+        if (chosen := next(filter(None, choices), None)) is not None:
+            kernel = chosen
+            continue
+        return walk.cuts() or replace(kernel, uses=walk.uses)
+
+
+def _largest_first(uses: list[tuple[Collective, Index]]) -> list[tuple[Collective, Index]]:
+    return sorted(uses, key=lambda use: -math.prod(use[0].domain))
+
+
+def _with_row_of(kernel: Kernel, whole: Collective, index: Index) -> Kernel | None:
+    sizes = kernel.sizes
+    if isinstance(whole.step, Scan):
+        row = sorted(axes_in(index[whole.axes[0] :][:1]))
+        return replace(kernel, row=row) if _fits(whole, index, row, sizes) else None
+    row = [axis for axis in range(len(sizes)) if axis not in axes_in(index)]
+    if not row:  # the kernel stores one value for each row, whose axes its space still lacks
+        sizes = sizes + [whole.domain[axis] for axis in whole.axes if whole.domain[axis] != 1]
+        row = list(range(len(kernel.sizes), len(sizes)))
+    return replace(kernel, sizes=sizes, row=row) if _fits(whole, index, row, sizes) else None
+
+
+def _fits(whole: Collective, index: Index, row: list[int], sizes: list[int]) -> bool:
+    if isinstance(whole.step, Scan):
+        (axis,) = whole.axes
+        if len(row) > 1 or index[axis] != (indexing.along(row[0]) if row else Coordinate()):
+            return False
+        index = index[:axis] + index[axis + 1 :]
+    return axes_in(index).isdisjoint(row) and math.prod(sizes[a] for a in row) == whole.length
+
+
+class _Walk:
+    def __init__(self, kernel: Kernel, stored: Container[Expression]) -> None:
+        self.kernel, self.stored = kernel, stored
+        self.uses: dict[Use, list[Use] | None] = {}
+        self.waiting: list[tuple[Collective, Index]] = []  # met before the row was chosen
+        self._refused: Cuts = {}
+        self._phases: dict[Use, int] = {}  # collectives between each use and the targets
+        self._queue: list[tuple[int, Index, Expression]] = []
+        self._arrays = 0
+
+    def _in_memory(self, x: Expression) -> bool:
+        return isinstance(x, Load) or (x in self.stored and x not in self.kernel.makes)
+
+    def _need(self, x: Expression, index: Index, phases: int) -> None:
+        if (x, index) not in self._phases:
+            heapq.heappush(self._queue, (-x.serial, index, x))  # so all its readers come first
+            self._arrays += self._in_memory(x) and x.size > 1
+        self._phases[x, index] = max(phases, self._phases.get((x, index), 0))
+
+    def run(self) -> None:
+        for x, index, _ in self.kernel.targets:
+            self._need(x, index, 0)
+        while self._queue:
+            _, index, x = heapq.heappop(self._queue)
+            self.uses[x, index] = reads = None if self._in_memory(x) else self._reads(x, index)
+            for use in reads or ():
+                self._need(*use, self._phases[x, index] + isinstance(x, Collective))
+
+    def _refuse(self, x: Expression, reason: str) -> list[Use]:
+        self._refused[x] = reason
+        return []
+
+    def _is_target(self, x: Expression) -> bool:
+        return any(x is target.expression for target in self.kernel.targets)
+
+    def _reads(self, x: Expression, index: Index) -> list[Use]:
+        if isinstance(x, Mapped):
+            crowded = self._arrays > _MOST_ARRAYS or len(self.uses) > _MOST_VALUES
+            if (crowded or self._phases[x, index] >= _MOST_PHASES) and not self._is_target(x):
+                return self._refuse(x, _TOO_LARGE)
+            return [(arg, indexing.broadcast_from(index, arg.shape)) for arg in x.inputs]
+        if isinstance(x, Result):
+            return [(x.inputs[0], index)]
+        if isinstance(x, Collective):
+            return self._reads_of_collective(x, index)
+        if isinstance(x, Transposed):
+            return [(x.inputs[0], tuple(index[x.axes.index(a)] for a in range(len(index))))]
+        if isinstance(x, Sliced):
+            moved = index[x.axis].scaled(x.step, x.start)
+            return [(x.inputs[0], (*index[: x.axis], moved, *index[x.axis + 1 :]))]
+        if isinstance(x, Reshaped):
+            (source,) = x.inputs
+            try:
+                return [
+                    (
+                        source,
+                        indexing.reshaped_from(index, x.shape, source.shape, self.kernel.sizes),
+                    )
+                ]
+            except Irregular:
+                return self._refuse(x, "strides cannot express this reshape")
+        if isinstance(x, Concatenated):
+            return self._refuse(x, "a concatenation is reduced, scanned or reordered")
+        assert isinstance(x, Source)
+        for arg in x.inputs:
+            if not self._in_memory(arg):
+                self._refuse(arg, f"{x.name} reads it from memory")
+        return []
+
+    def _reads_of_collective(self, x: Collective, index: Index) -> list[Use]:
+        row, sizes = self.kernel.row, self.kernel.sizes
+        if row is None:
+            self.waiting.append((x, index))
+            return []
+        if not _fits(x, index, row, sizes):
+            return self._refuse(x, "")
+        own, lengths = tuple(map(indexing.along, row)), tuple(sizes[axis] for axis in row)
+        try:
+            reduced = tuple(x.domain[axis] for axis in x.axes)
+            inside = dict(
+                zip(x.axes, indexing.reshaped_from(own, lengths, reduced, sizes), strict=True)
+            )
+        except Irregular:
+            return self._refuse(x, "")
+        element = tuple(inside.get(axis, kept) for axis, kept in enumerate(index))
+        return [
+            (arg, indexing.broadcast_from(element if n < x.arity else index, arg.shape))
+            for n, arg in enumerate(x.inputs)
+        ]
+
+    def cuts(self) -> Cuts:
+        """The largest collectives first, since the rest may then be out of this kernel's sight."""
+        kernel = replace(self.kernel, uses=self.uses)
+        apart = [x for x in self._refused if isinstance(x, Collective)] + [
+            x for x, _ in self.waiting
+        ]
+        if apart:
+            largest = max(math.prod(x.domain) for x in apart)
+            return {
+                result: "it is reduced or scanned along other axes than its reader"
+                for result, _ in kernel.computed(Result)
+                if (x := result.inputs[0]) in apart and math.prod(x.domain) == largest
+            }
+        sources = kernel.computed(Source)
+        if not self._refused and kernel.row is None and len(kernel.targets) == 1:
+            own = (
+                use for use in sources if (kernel.sizes, use[1]) == indexing.identity(use[0].shape)
+            )
+            leader = next(own, None)
+            sources = [use for use in sources if use != leader]
+        return self._refused or {x: f"{x.name} has a kernel of its own" for x, _ in sources}  # type: ignore[attr-defined]

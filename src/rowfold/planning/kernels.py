@@ -1,0 +1,126 @@
+"""Turns the uses that a kernel's walk found into a `Body` and its views, and plans that."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from rowfold.numerics.bodies import Body, Map, Measure, Reduce, Step
+from rowfold.planning.bodies import plan_body
+from rowfold.planning.expressions import Collective, Expression, Load, Mapped, Result, Source
+from rowfold.planning.fusion import Kernel, Use
+from rowfold.planning.indexing import axes_in, view_at
+from rowfold.planning.job import Job, Summary
+from rowfold.planning.views import View
+from rowfold.scalars.tracing import bound
+from rowfold.scalars.values import Scalar
+from rowfold.support.dtypes import DType, computed
+
+Stored = Mapping[Expression, View]
+
+
+def _view_of(x: Expression, stored: Stored) -> View:
+    return x.view if isinstance(x, Load) else stored[x]
+
+
+def _loads(kernel: Kernel, stored: Stored) -> dict[Use, View]:
+    uses = [use for use, reads in kernel.uses.items() if reads is None][::-1]
+    return {(x, index): view_at(_view_of(x, stored), index, kernel.sizes) for x, index in uses}
+
+
+def arrays_read(kernel: Kernel, stored: Stored) -> set[View]:
+    return {view for view in _loads(kernel, stored).values() if view.kind == "memory"}
+
+
+def _elements(view: View) -> int:
+    """In memory, each counted once."""
+    sizes = (
+        size for size, stride in zip(view.shape, view.strides, strict=True) if stride or not size
+    )
+    return math.prod(sizes) if view.kind == "memory" else 0
+
+
+def _numbered(x: Collective, args: tuple[int, ...], results: tuple[int, ...]) -> Step:
+    step: Any = replace(x.step, args=args[: x.arity], results=results)
+    if isinstance(step, Measure):
+        return replace(step, eps=args[-1])
+    return replace(step, operands=args[x.arity :]) if isinstance(step, Reduce) else step
+
+
+def _body(kernel: Kernel, loads: Mapping[Use, View], views: Sequence[View]) -> Body:
+    """A source, if there is one, is the last load."""
+    row, places = set(kernel.row or ()), {view: n for n, view in enumerate(views)}
+    numbers: dict[Use, tuple[int, ...]] = {use: (places[view],) for use, view in loads.items()}
+    dtypes: list[DType] = [computed(view.dtype) for view in views]
+    for use in kernel.computed(Source):
+        numbers[use] = (len(dtypes),)
+        dtypes.append(computed(use[0].dtype))
+    count, steps = len(dtypes), dict[Step, tuple[int, ...]]()
+
+    def add(step: Step, types: Sequence[DType]) -> tuple[int, ...]:
+        """Equal steps, such as two means of one array, are done once."""
+        if step not in steps:
+            steps[step] = tuple(range(len(dtypes), len(dtypes) + len(types)))
+            dtypes.extend(map(computed, types))
+        return steps[step]
+
+    for use, reads in reversed(kernel.uses.items()):
+        if use in numbers or reads is None:
+            continue
+        x, args = use[0], tuple(numbers[read][0] for read in reads)
+        if isinstance(x, Mapped):
+            numbers[use] = add(Map(args, (), x.function), [x.dtype])
+        elif isinstance(x, Collective):
+            numbers[use] = add(_numbered(x, args, ()), x.dtypes)
+        else:
+            numbers[use] = (numbers[reads[0]][x.number],) if isinstance(x, Result) else args
+    varying = {numbers[use][0] for use in loads if kernel.row is None or row & axes_in(use[1])}
+    body = Body(
+        dtypes=tuple(dtypes),
+        loads=count,
+        row_loads=frozenset(range(len(views))) - varying,
+        steps=tuple(replace(step, results=results) for step, results in steps.items()),
+        outputs=tuple(numbers[x, index][0] for x, index, _ in kernel.targets),
+        row_outputs=(),
+    )
+    once = (
+        kernel.row is not None and number in body.row_values and not row & axes_in(target.at)
+        for number, target in zip(body.outputs, kernel.targets, strict=True)
+    )
+    return replace(body, row_outputs=tuple(once))
+
+
+def _after_source(body: Body, value: Scalar, *operands: Scalar) -> tuple[Scalar, ...]:
+    return body.evaluate(body.outputs, dict(enumerate([*operands, value])))
+
+
+def plan_kernel(job: Job, kernel: Kernel, stored: Stored, reasons: Sequence[str]) -> None:
+    loads, launches = _loads(kernel, stored), len(job.steps)
+    views = sorted(dict.fromkeys(loads.values()), key=lambda view: -_elements(view))
+    outputs = [view_at(view, index, kernel.sizes) for _, index, view in kernel.targets]
+    body, read = _body(kernel, loads, views), views
+    if sources := kernel.computed(Source):
+        source: Any = sources[0][0]
+        inputs = [_view_of(x, stored) for x in source.inputs]
+        output, *operands = (view.reshaped(source.shape) for view in (*outputs, *views))
+        formula = bound(_after_source, body) if body.steps else None
+        source.plan(job, inputs, formula, operands, output)
+        read = [*views, *inputs]
+    else:
+        axes = tuple(kernel.row or ())
+        if kernel.row == []:  # a row of one element
+            axes = (len(kernel.sizes),)
+            views, outputs = ([view.inserted(*axes) for view in each] for each in (views, outputs))
+        plan_body(job, body, views, outputs, axes)
+    job.kernels.append(
+        Summary(
+            steps=[type(step).__name__.lower() for step in body.steps if not isinstance(step, Map)]
+            + [source.name for source, _ in sources],  # type: ignore[attr-defined]
+            read=sum(_elements(view) * view.dtype.itemsize for view in read),
+            written=sum(_elements(view) * view.dtype.itemsize for view in outputs),
+            launches=len(job.steps) - launches,
+            reasons=reasons,
+        )
+    )
