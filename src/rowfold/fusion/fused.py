@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 from functools import partial, update_wrapper
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
+from rowfold.api.docstrings import public
 from rowfold.fusion.arguments import READERS, flatten
 from rowfold.fusion.explanation import explanation
 from rowfold.fusion.guards import Binder
@@ -37,7 +38,7 @@ class Fused(Generic[_Parameters, _Result]):
 
     def __call__(self, /, *args: _Parameters.args, **options: _Parameters.kwargs) -> _Result:
         leaves: Any = (*args, *options.values()) if options else args
-        key: list[Hashable] = [self._identity, *options]
+        key: list[Any] = [self._identity, *options]
         slots = []
         try:
             for leaf in leaves:
@@ -115,6 +116,7 @@ def _plan(function: TracedFunction, inputs: list[Any]) -> Plan | None:
         return None
 
 
+@public({})
 def fuse(function: Callable[_Parameters, _Result]) -> Fused[_Parameters, _Result]:
     """Run a function's maps, reductions, norms, scans and lookups as one kernel, or as few.
 
@@ -135,6 +137,3 @@ def fuse(function: Callable[_Parameters, _Result]) -> Fused[_Parameters, _Result
     if not callable(function):
         raise TypeError(f"function: got {type(function).__name__}, expected a function")
     return function if isinstance(function, Fused) else Fused(function)
-
-
-fuse.__module__ = "rowfold"
