@@ -14,6 +14,7 @@ from large_layouts import AFFINE, draw_call
 from triton.backends.compiler import GPUTarget
 
 import rowfold as rf
+from rowfold import math as m
 from rowfold.gpu.backend import GpuBackend
 from rowfold.gpu.runtime import compiler
 from rowfold.runtime import devices
@@ -61,6 +62,10 @@ def lookup(name, block_bytes, dtype):
     return rf.get_rows(table, empty(64, dtype=np.int64), out_dtype=dtype)
 
 
+def waves(x):
+    return m.floor(m.sin(x)) + m.ceil(m.cos(x)) + m.round(x)
+
+
 # Those whose main kernel must move 16 bytes at a time.
 WIDE = {
     "rms_norm": lambda: rf.rms_norm(empty(64, 4096, dtype=BF16), empty(4096)),
@@ -88,6 +93,9 @@ OTHERS = {
     "argmax": lambda: rf.argmax(empty(9, 33, dtype=np.complex64), 1),
     "any": lambda: rf.any(empty(9, 33), 0, where=empty(9, 1, dtype=bool)),
     "fractional norm": lambda: rf.vector_norm(empty(9, 33), 1, ord=1.5, out_dtype=np.int8),
+    "angles": lambda: rf.dequantize(empty(9, 64), post=waves, out_dtype=np.uint16),
+    "double angles": lambda: rf.sum(empty(9, dtype=float), post=waves, out_dtype=np.int32),
+    "to int8": lambda: rf.rms_norm(empty(64, 4096, dtype=BF16), post=m.round, out_dtype=np.int8),
     "recurrence": lambda: rf.linear_recurrence(0.5, empty(99_999, 3, dtype=np.float64), 0),
     "many norms": lambda: rf.l2_norm_many([empty(3, 50), empty(3, 50)]),
     "short odd rows": lambda: rf.std(empty(1 << 20, 9), 1),
@@ -126,6 +134,9 @@ def main(backend, architecture, warp):
         if backend == "cuda":
             ptx = "".join(kernel.asm["ptx"] for kernel in driver.kernels)
             assert name in OTHERS or ".v4.b32" in ptx, f"{name} has no 16-byte access"
+            if name == "to int8":
+                assert "cvt.rni.sat.s8" in ptx, "the conversion does not round"
+                assert "cvt.rni.f32" not in ptx, "it rounds twice"
             early = [kernel.metadata.launch_pdl for kernel in driver.kernels]
             assert ptx.count("griddepcontrol.wait") == sum(early), f"{name} does not wait"
             # ex2 and lg2 serve only for terms beside 1 in a sum, and for that sum.

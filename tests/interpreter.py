@@ -108,6 +108,17 @@ def _log(self, x):
     return interpreter.TensorHandle(np.log(x.data, dtype=np.float64).astype(x.data.dtype), x.dtype)
 
 
+def _in_long_double(function):
+    def apply(x):
+        data = x.handle.data
+        handle = interpreter.TensorHandle(
+            function(data, dtype=np.longdouble).astype(data.dtype), x.dtype
+        )
+        return tl.tensor(handle, x.type)
+
+    return apply
+
+
 def _checked_multiple_of(pointers, divisors):
     """A GPU trusts this hint, and faults where it is false."""
     addresses, size = pointers.handle.data, pointers.dtype.element_ty.primitive_bitwidth // 8
@@ -116,7 +127,12 @@ def _checked_multiple_of(pointers, divisors):
 
 
 tl.checked_multiple_of = _checked_multiple_of
-compiler.libdevice = SimpleNamespace(fmod=operator.mod)  # exact in the interpreter
+compiler.libdevice = SimpleNamespace(
+    fmod=operator.mod,  # exact in the interpreter
+    nearbyint=_in_long_double(np.rint),
+    sin=_in_long_double(np.sin),
+    cos=_in_long_double(np.cos),
+)
 # For speed: the interpreter's own go element by element.
 interpreter.ReduceOps.generic_reduce = _reduce_by_halves
 interpreter.ScanOps.generic_scan = _scan_by_doubling

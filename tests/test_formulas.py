@@ -4,6 +4,7 @@ import types
 import numpy as np
 import pytest
 import scipy.special
+import torch
 from devices import BF16, FLOATS, INTEGERS, assert_close, assert_same_bits, draw, host, wide
 
 import rowfold as rf
@@ -66,6 +67,8 @@ def samples(random, dtype, count):
         ("tanh", 3),
         ("erf", 3),
         ("sqrt", 0.51),
+        ("sin", 3),
+        ("cos", 3),
     ],
 )
 def test_elementary_functions(device, random, name, ulps, dtype):
@@ -77,6 +80,61 @@ def test_elementary_functions(device, random, name, ulps, dtype):
             else getattr(np, name)(x.astype(np.longdouble))
         )
     assert_within_ulps(mapped(device, getattr(m, name), x), expected, ulps)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_angles_next_to_quarter_turns(device, random, name, dtype):
+    count = device.size(50_000, 200)
+    turns = np.rint(np.exp2(random.uniform(0, 45, count))) * random.choice([-1, 1], count)
+    near = (turns * np.arccos(np.longdouble(0))).astype(dtype)
+    hardest = 6381956970095103 * 2.0**797 if dtype == np.float64 else 16367173 * 2.0**72
+    between = (turns * random.uniform(1, 2, count)).astype(dtype)
+    x = np.concatenate([near, np.nextafter(near, 0), between, [dtype(hardest)]])
+    expected = getattr(np, name)(x.astype(np.longdouble))
+    assert_within_ulps(mapped(device, getattr(m, name), x), expected, 3)
+
+
+def test_the_sine_of_one_huge_result(device):
+    got = rf.sum(device(np.float64([1e22, 0])), post=m.sin)
+    assert_close(got, -0.8522008497671888)
+
+
+def test_a_huge_angle_leaves_its_neighbours_alone(device, random):
+    x = random.uniform(-1e6, 1e6, 256).astype(np.float32)
+    alone = host(mapped(device, m.sin, x))
+    x[::2] = 1e30
+    assert_same_bits(host(mapped(device, m.sin, x))[1::2], alone[1::2])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int8, np.uint64])
+@pytest.mark.parametrize("name", ["round", "floor", "ceil", "sign", "isinf", "isfinite"])
+def test_exact_functions(device, random, name, dtype):
+    if np.dtype(dtype).kind == "f":
+        edge = 2.0 ** np.finfo(dtype).nmant
+        x = np.append(samples(random, dtype, 20), dtype([edge - 0.5, 0.5 - edge, edge + 1]))
+    else:
+        x = np.append(draw(random, 20, dtype), dtype([0, np.iinfo(dtype).min]))
+    whole = x.dtype.kind != "f" and name in ("round", "floor", "ceil")
+    expected = x if whole else getattr(np, name)(x)
+    got = host(mapped(device, getattr(m, name), x))
+    np.testing.assert_array_equal(got, expected, strict=True)
+    assert_same_bits(got[x == x], expected[x == x])
+
+
+@pytest.mark.parametrize("name", ["isinf", "isfinite"])
+def test_either_part_makes_a_complex_number_infinite(device, name):
+    parts = [0, 3e38, -np.inf, np.nan]
+    x = np.complex64([complex(a, b) for a in parts for b in parts])
+    assert_same_bits(mapped(device, getattr(m, name), x), getattr(np, name)(x))
+
+
+@pytest.mark.parametrize("name", ["sin", "cos", "round", "floor", "ceil", "sign"])
+def test_slopes_of_waves_and_steps(device, name):
+    x = torch.linspace(-4, 4, 33, device=device.torch_device, requires_grad=True)
+    ours = rf.dequantize(x, post=lambda y: y * getattr(m, name)(y))
+    slopes = (torch.autograd.grad(y.sum(), x) for y in (ours, x * getattr(torch, name)(x)))
+    torch.testing.assert_close(*slopes)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -191,6 +249,8 @@ def test_changed_captures_never_run_stale_code(monkeypatch):
 
 def test_functions_take_plain_numbers():
     assert m.sqrt(4.0) == 2
+    assert (m.floor(-0.5), m.ceil(7), m.sign(-3), m.isinf(1), m.cos(0)) == (-1, 7, -1, False, 1)
+    assert m.sin(1e22) == pytest.approx(-0.8522008497671888)
     assert m.gelu(1.0) == pytest.approx(scipy.special.ndtr(1))
     assert rf.sum(np.float32([2]), post=lambda y: y * m.exp(1.0)) == pytest.approx(2 * np.e)
 

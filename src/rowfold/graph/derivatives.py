@@ -10,10 +10,6 @@ from rowfold.scalars.tracing import Formula, Node
 from rowfold.scalars.values import Scalar, Value, nearest_integer, select
 
 
-def sign(x: Value) -> Value:
-    return (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
-
-
 def _extreme(g: Value, y: Value, a: Value, b: Value) -> tuple[Value, Value]:
     """Equals share the gradient, as in PyTorch."""
     share = select(a == b, 0.5 * g, g)
@@ -35,14 +31,18 @@ _RULES: dict[Any, Callable[..., Sequence[Scalar]]] = {
     "rem": lambda g, y, a, b: (g, -g * nearest_integer((a - y) / b)),
     "fma": lambda g, y, a, b, c: (g * b, g * a, g),
     "neg": lambda g, y, a: (-g,),
-    "abs": lambda g, y, a: (g * sign(a),),
+    "abs": lambda g, y, a: (g * elementary.sign(a),),
     "sqrt": lambda g, y, a: (0.5 * g / y,),
     "cast": lambda g, y, a: (g,),
     "where": lambda g, y, c, a, b: (None, select(c, g, 0), select(c, 0, g)),
     "minimum": _extreme,
     "maximum": _extreme,
     "bitcast": lambda g, y, a: (None,),
-    nearest_integer: lambda g, y, a: (None,),
+    "round": lambda g, y, a: (None,),
+    "floor": lambda g, y, a: (None,),
+    "ceil": lambda g, y, a: (None,),
+    "sin": lambda g, y, a: (g * m.cos(a),),
+    "cos": lambda g, y, a: (-g * m.sin(a),),
     elementary.exp: lambda g, y, a: (g * y,),
     elementary.expm1: lambda g, y, a: (g * m.exp(a),),
     elementary.log: lambda g, y, a: (g / a,),

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-from rowfold.graph.derivatives import sign
 from rowfold.graph.operation import Arguments
 from rowfold.numerics import elementary
 from rowfold.numerics import math as m
+from rowfold.numerics.elementary import sign
 from rowfold.scalars.tracing import Bound, bound
 from rowfold.scalars.values import Scalar
 

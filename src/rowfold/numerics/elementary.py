@@ -18,19 +18,24 @@ _LN2_HEAD = 0.693145751953125
 _LN2_TAIL = 1.4286068203094172321e-6
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     total: Scalar = coefficients[-1]
     for coefficient in reversed(coefficients[:-1]):
         total = fma(total, x, coefficient)
     return total
 
 
-def _by_precision(x: Value, single: int, double: int) -> int:
+def by_precision(x: Value, single: int, double: int) -> int:
     return single if x.dtype == FLOAT32 else double
 
 
 def _clamp(x: Value, low: float, high: float) -> Value:
     return select(x < low, low, select(x > high, high, x))
+
+
+def sign(x: Value) -> Value:
+    """-1, 0 or 1 in the type of `x`; 0 for NaN."""
+    return (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
 
 
 def power_of_two(exponent: Value) -> Value:
@@ -80,14 +85,14 @@ def _split_exp(x: Value, tail: Value | None = None) -> tuple[Value, Value]:
     whole = shifted - shift
     rest = fma(whole, -_LN2_TAIL, fma(whole, -_LN2_HEAD, x))
     rest = rest if tail is None else rest + tail
-    series = [1 / math.factorial(n) for n in range(2, _by_precision(x, 8, 14))]
+    series = [1 / math.factorial(n) for n in range(2, by_precision(x, 8, 14))]
     bits = signed(x.dtype.itemsize)
     exponent = shifted.view(bits) - np.asarray(shift, x.dtype).view(bits)[()]
-    return exponent, fma(rest * rest, _polynomial(rest, series), rest)
+    return exponent, fma(rest * rest, polynomial(rest, series), rest)
 
 
 def exp(x: Value, tail: Value | None = None) -> Value:
-    limit = _by_precision(x, 110, 760)
+    limit = by_precision(x, 110, 760)
     tail = None if tail is None else select(abs(x) < limit, tail, 0)
     exponent, fraction = _split_exp(_clamp(x, -limit, limit), tail)
     half = exponent >> 1  # two factors reach subnormals and infinity
@@ -104,7 +109,7 @@ def decay(x: Value) -> Value:
 
 def exp2_of_fraction(x: Value) -> Value:
     """2 ** x in float32 for x from 0 to 1, exact at 0."""
-    return fma(_polynomial(x, _exp2_series()), x, 1)
+    return fma(polynomial(x, _exp2_series()), x, 1)
 
 
 @cache
@@ -143,17 +148,15 @@ def _split_log(x: Value, for_power: bool = False) -> tuple[Value, Value]:
     s = f * inverse
     s_tail = fma(-s, f, fma(s, -2, f)) * inverse
     square = s * s
-    series = [2 / (2 * n + 3) for n in range(_by_precision(x, 5, 11))]
+    series = [2 / (2 * n + 3) for n in range(by_precision(x, 5, 11))]
     cube, tail = s * square, fma(square, 2, 2) * s_tail
     head = fma(whole, _LN2_HEAD, 2 * s)
     correction = fma(whole, _LN2_HEAD, -head) + 2 * s
     if not for_power:
-        return head, fma(
-            whole, _LN2_TAIL, fma(cube, _polynomial(square, series), tail) + correction
-        )
+        return head, fma(whole, _LN2_TAIL, fma(cube, polynomial(square, series), tail) + correction)
     # A large exponent magnifies the rounding of the cubic term, so that goes into the head too.
     weight = float(x.dtype.type(series[0]))
-    higher = _polynomial(square, [float(Fraction(2, 3) - Fraction(weight)), *series[1:]])
+    higher = polynomial(square, [float(Fraction(2, 3) - Fraction(weight)), *series[1:]])
     cube_tail = fma(s, fma(s, s, -square), fma(s, square, -cube))
     tail = fma(cube, higher, fma(cube_tail, weight, tail))
     total = fma(cube, weight, head)
@@ -206,7 +209,7 @@ def cube_root(x: Value) -> Value:
     info, bits = np.finfo(x.dtype), signed(x.dtype.itemsize)
     one = (info.maxexp - 1.045) * 2.0**info.nmant  # a float's bits are nearly its logarithm
     inverse = fma(x.view(bits).astype(x.dtype), -1 / 3, 4 / 3 * one).astype(bits).view(x.dtype)
-    for _ in range(_by_precision(x, 2, 3)):
+    for _ in range(by_precision(x, 2, 3)):
         inverse = fma(fma(x * inverse, -inverse * inverse, 1), inverse * (1 / 3), inverse)
     square = inverse * inverse
     root = x * square
@@ -238,8 +241,8 @@ def erf(x: Value) -> Value:
     square = size * size
     series = [
         2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1))
-        for n in range(_by_precision(x, 11, 19))
+        for n in range(by_precision(x, 11, 19))
     ]
-    scaled = _polynomial((size - 2.5) / (size + 2.5), _scaled_erfc_series(_by_precision(x, 7, 16)))
+    scaled = polynomial((size - 2.5) / (size + 2.5), _scaled_erfc_series(by_precision(x, 7, 16)))
     far = fma(-decay(-square), scaled, 1)
-    return copysign(select(size < 1, size * _polynomial(square, series), far), x)
+    return copysign(select(size < 1, size * polynomial(square, series), far), x)

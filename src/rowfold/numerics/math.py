@@ -20,7 +20,6 @@ from rowfold.scalars.values import (
     convert,
     float_type,
     is_weak,
-    nearest_integer,
     primitive,
     promoted_type,
     scope_of,
@@ -28,9 +27,10 @@ from rowfold.scalars.values import (
 from rowfold.support.dtypes import BOOL
 
 __all__ = [
-    "abs", "clip", "elu", "erf", "exp", "expm1", "gelu", "hardsigmoid", "hardswish", "isnan", "log",
-    "log1p", "maximum", "minimum", "mish", "pow", "relu", "round", "rsqrt", "sigmoid", "silu",
-    "softplus", "sqrt", "square", "swish", "tanh", "where",
+    "abs", "ceil", "clip", "cos", "elu", "erf", "exp", "expm1", "floor", "gelu", "hardsigmoid",
+    "hardswish", "isfinite", "isinf", "isnan", "log", "log1p", "maximum", "minimum", "mish", "pow",
+    "relu", "round", "rsqrt", "sigmoid", "sign", "silu", "sin", "softplus", "sqrt", "square", "swish",
+    "tanh", "where",
 ]  # fmt: skip
 
 
@@ -70,6 +70,16 @@ def isnan(x: Scalar) -> Scalar:
 
 
 @_formula
+def isinf(x: Scalar) -> Scalar:
+    return isinf(x.real) | isinf(x.imag) if x.dtype.kind == "c" else abs(x) == math.inf
+
+
+@_formula
+def isfinite(x: Scalar) -> Scalar:
+    return isfinite(x.real) & isfinite(x.imag) if x.dtype.kind == "c" else abs(x) < math.inf
+
+
+@_formula
 def minimum(x: Scalar, y: Scalar) -> Scalar:
     """The smaller one; NaN if either is."""
     dtype = promoted_type(x, y)
@@ -97,6 +107,19 @@ def clip(x: Scalar, low: Scalar, high: Scalar) -> Scalar:
 @_formula
 def abs(x: Scalar) -> Scalar:
     return builtins.abs(x)
+
+
+@_formula
+def sign(x: Scalar) -> Scalar:
+    """-1, 0 or 1 in the type of `x`; NaN for NaN."""
+    if x.dtype.kind == "c":
+        raise TypeError("sign is defined for real numbers, but got a complex one")
+    if x.dtype == BOOL:
+        return x
+    result = elementary.sign(x)
+    result = choose(isnan(x), math.nan, result) if x.dtype.kind == "f" else result
+    result.weak = x.weak
+    return result
 
 
 @_formula
@@ -145,9 +168,35 @@ def erf(x: Scalar) -> Scalar:
 
 
 @_formula
+def sin(x: Scalar) -> Scalar:
+    return primitive("sin", x, dtype=float_type(x))
+
+
+@_formula
+def cos(x: Scalar) -> Scalar:
+    return primitive("cos", x, dtype=float_type(x))
+
+
+def _whole(op: str, x: Scalar) -> Scalar:
+    return x if x.dtype.kind in "biu" else primitive(op, x)
+
+
+@_formula
 def round(x: Scalar) -> Scalar:
     """The nearest integer, ties to even."""
-    return x if x.dtype.kind in "biu" else expand(nearest_integer, x)
+    return _whole("round", x)
+
+
+@_formula
+def floor(x: Scalar) -> Scalar:
+    """The largest integer that is not above `x`, in the type of `x`."""
+    return _whole("floor", x)
+
+
+@_formula
+def ceil(x: Scalar) -> Scalar:
+    """The smallest integer that is not below `x`, in the type of `x`."""
+    return _whole("ceil", x)
 
 
 @_formula

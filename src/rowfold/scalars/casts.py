@@ -23,11 +23,7 @@ def _round_to_odd(x: Value) -> Value:
 
 def truncated(x: Value, dtype: DType) -> Value:
     """A float as an integer type. It saturates, and NaN gives 0."""
-    limits = np.iinfo(dtype)
-    above = x >= float(limits.max + 1)
-    inside = select(x > float(limits.min), x, select(x < 0, float(limits.min), 0))
-    whole = select(above, 0, inside).astype(dtype if dtype.itemsize >= 4 else INT32)
-    return select(above, limits.max, whole).astype(dtype)
+    return x.scope.apply("saturate", dtype, x)
 
 
 def stored(x: Scalar, dtype: DType) -> Scalar:

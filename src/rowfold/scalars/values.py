@@ -2,8 +2,9 @@
 
 An operator on a `Value` promotes types by NumPy's rules and hands one primitive to the value's
 `Scope`, which emits LLVM, emits Triton, records a graph or calls NumPy. The primitives are
-add sub mul div quot rem neg abs sqrt fma minimum maximum and or xor shl shr lt le eq ne where
-cast bitcast; `quot` and `rem` truncate, and `minimum` and `maximum` propagate NaN.
+add sub mul div quot rem neg abs sqrt fma minimum maximum round floor ceil sin cos and or xor shl shr
+lt le eq ne where cast saturate bitcast; `quot` and `rem` truncate, `minimum` and `maximum` propagate
+NaN, and `saturate` does what `saturated` does.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from rowfold.support.dtypes import (
     FLOAT32,
     FLOAT64,
     INT8,
+    INT32,
     INT64,
     UINT64,
     DType,
@@ -50,6 +52,7 @@ class HostScope(Scope):
         "add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide,
         "quot": lambda a, b: (a - np.fmod(a, b)) // b, "rem": np.fmod,
         "neg": np.negative, "abs": np.abs, "sqrt": np.sqrt,
+        "round": np.rint, "floor": np.floor, "ceil": np.ceil, "sin": np.sin, "cos": np.cos,
         "fma": lambda a, b, c: a.astype(np.longdouble) * b + c,
         "minimum": np.minimum, "maximum": np.maximum, "where": np.where, "cast": np.asarray,
         "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
@@ -64,6 +67,8 @@ class HostScope(Scope):
     def apply(self, op: str, dtype: DType, *args: Value) -> Value:
         if op == "bitcast":
             return Value(self, dtype, args[0].ref.view(dtype))
+        if op == "saturate":
+            return saturated(args[0], dtype)
         with np.errstate(all="ignore"):
             result = self._UFUNCS[op](*(arg.ref for arg in args))
             return Value(self, dtype, np.asarray(result).astype(dtype))
@@ -202,10 +207,19 @@ def _integer_range(arg: Scalar) -> tuple[int, int]:
 
 
 def nearest_integer(x: Value) -> Value:
-    """Round half to even, by pushing the fraction out of the significand."""
-    shift = 2.0 ** np.finfo(x.dtype).nmant
-    magnitude = abs(x)
-    return copysign(select(magnitude < shift, (magnitude + shift) - shift, magnitude), x)
+    """Ties go to the even one."""
+    return primitive("round", x)
+
+
+def saturated(x: Value, dtype: DType) -> Value:
+    """A float truncated to an integer type, and held within its range. NaN gives 0."""
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    x = select(x == x, x, 0) if low else x
+    x = select(x > float(low), x, float(low))
+    if dtype.itemsize < 4:
+        return select(x < high, x, high).astype(INT32).astype(dtype)
+    above = x >= float(high + 1)  # a float may not hold `high` itself
+    return select(above, high, select(above, 0, x).astype(dtype))
 
 
 def copysign(magnitude: Value, sign: Value) -> Value:

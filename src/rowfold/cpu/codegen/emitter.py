@@ -12,9 +12,18 @@ from llvmlite import binding, ir
 from numba.core import cgutils
 
 from rowfold.codegen.emitter import Emitter, Variable
-from rowfold.cpu.codegen import avx512, halves
+from rowfold.cpu.codegen import angles, avx512, halves
 from rowfold.numerics.accumulators import State
-from rowfold.scalars.values import Scalar, Value, convert, copysign, fma, primitive, select
+from rowfold.scalars.values import (
+    Scalar,
+    Value,
+    convert,
+    copysign,
+    fma,
+    primitive,
+    saturated,
+    select,
+)
 from rowfold.support.dtypes import (
     BOOL,
     FLOAT16,
@@ -38,6 +47,9 @@ _INSTRUCTIONS = {
     "div": ("fdiv", "", ""), "quot": ("", "sdiv", "udiv"), "rem": ("", "srem", "urem"),
     "and": ("", "and_", "and_"), "or": ("", "or_", "or_"), "xor": ("", "xor", "xor"),
     "shl": ("", "shl", "shl"), "shr": ("", "ashr", "lshr"), "neg": ("fneg", "neg", "neg"),
+}  # fmt: skip
+_INTRINSICS = {
+    "abs": "fabs", "sqrt": "sqrt", "fma": "fma", "round": "nearbyint", "floor": "floor", "ceil": "ceil",
 }  # fmt: skip
 _SUBNORMAL_CLASS = 0x20  # its bit in vfpclassps
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
@@ -116,6 +128,10 @@ class Instructions(Emitter):
         place = convert(self, index, INT32).ref
         return Value(self, value.dtype, self.builder.extract_element(value.ref, place))
 
+    def with_lane(self, vector: Value, index: Scalar, value: Value) -> Value:
+        place = convert(self, index, INT32).ref
+        return Value(self, vector.dtype, self.builder.insert_element(vector.ref, value.ref, place))
+
     def permute(self, value: Value, picks: Value) -> Value:
         """Lane n gets lane picks[n], for picks known only when the kernel runs."""
         result = value.ref  # LLVM turns this pattern into one instruction where there is one
@@ -150,6 +166,10 @@ class Instructions(Emitter):
         family = 0 if source.kind == "f" else 1 if source.kind == "i" else 2
         if op == "rem" and family == 0:
             return self._remainder(*args)
+        if op in ("sin", "cos"):
+            return angles.sine(args[0], is_cosine=op == "cos")
+        if op == "saturate":
+            return saturated(args[0], dtype)
         if op in _INSTRUCTIONS:
             ref = getattr(build, _INSTRUCTIONS[op][family])(*refs)
         elif op in _COMPARISONS:
@@ -161,9 +181,8 @@ class Instructions(Emitter):
             ref.fastmath.update(() if family else ("nsz",))  # ordering zeros would double the cost
         elif op == "abs" and family:
             return select(args[0] < 0, -args[0], args[0])
-        elif op in ("abs", "sqrt", "fma"):
-            name = {"abs": "fabs"}.get(op, op)
-            ref = self.intrinsic(f"llvm.{name}.{type_name(kind)}", kind, *refs)
+        elif op in _INTRINSICS:
+            return self._of_floats(_INTRINSICS[op], *args)
         elif op == "where":
             ref = build.select(*refs)
         elif op == "bitcast":
@@ -180,18 +199,28 @@ class Instructions(Emitter):
             return result if any(map(is_vector, args)) else self.lane(result, 0)
         return function(*args)
 
+    def _of_floats(self, name: str, *args: Value) -> Value:
+        kind = args[0].ref.type
+        ref = self.intrinsic(f"llvm.{name}.{type_name(kind)}", kind, *(arg.ref for arg in args))
+        return Value(self, args[0].dtype, ref)
+
+    def rarely(self, rare: Value, slow: Callable[[], State], usual: State) -> State:
+        """`slow()` in the `rare` lanes and `usual` in the rest. It runs only if a lane needs it."""
+        result = self.variable(*usual)
+        with self.builder.if_then(self.any(rare).ref, likely=False):
+            result.set([select(rare, *pair) for pair in zip(slow(), usual, strict=True)])
+        return result.get()
+
     def _remainder(self, a: Value, b: Value) -> Value:
         """Exact. The library's takes a lane at a time, so it serves only for huge quotients."""
-        kind, x, y = a.ref.type, abs(a), abs(b)
-        quotient = Value(
-            self, a.dtype, self.intrinsic(f"llvm.trunc.{type_name(kind)}", kind, (x / y).ref)
-        )
+        x, y = abs(a), abs(b)
+        quotient = self._of_floats("trunc", x / y)
         rest = fma(-quotient, y, x)
-        result = self.variable(copysign(abs(select(rest < 0, rest + y, rest)), a))
+        usual = copysign(abs(select(rest < 0, rest + y, rest)), a)
         huge = (quotient >= 2.0 ** np.finfo(a.dtype).nmant) | (y == math.inf)
-        with self.builder.if_then(self.any(huge).ref, likely=False):
-            result.set([Value(self, a.dtype, self.builder.frem(a.ref, b.ref))])
-        return result.get()[0]
+        return self.rarely(
+            huge, lambda: (Value(self, a.dtype, self.builder.frem(a.ref, b.ref)),), (usual,)
+        )[0]
 
     def _to_bfloat16(self, value: Value) -> Any:
         def by_hand() -> Value:
@@ -204,19 +233,12 @@ class Instructions(Emitter):
             return by_hand().ref
         # The instruction flushes subnormals, which are rare enough to branch on.
         words, bits = (ir.VectorType(ir.IntType(width), LANES) for width in (16, 1))
-        result = self.variable(
-            Value(
-                self,
-                UINT16,
-                self.intrinsic("llvm.x86.avx512bf16.cvtneps2bf16.512", words, value.ref),
-            )
-        )
+        usual = self.intrinsic("llvm.x86.avx512bf16.cvtneps2bf16.512", words, value.ref)
         subnormal = self.intrinsic(
             "llvm.x86.avx512.fpclass.ps.512", bits, value.ref, I32(_SUBNORMAL_CLASS)
         )
-        with self.builder.if_then(self.any(Value(self, BOOL, subnormal)).ref, likely=False):
-            result.set([by_hand()])
-        return result.get()[0].ref
+        rare = Value(self, BOOL, subnormal)
+        return self.rarely(rare, lambda: (by_hand(),), (Value(self, UINT16, usual),))[0].ref
 
     def _convert_float16(self, value: Value, kind: ir.Type) -> Any:
         """From float16 to float32, or back."""

@@ -17,8 +17,8 @@ from rowfold.codegen.emitter import Emitter, Variable
 from rowfold.gpu.codegen.offsets import Offsets
 from rowfold.numerics import elementary, scaled
 from rowfold.numerics.accumulators import State, tree
-from rowfold.scalars.values import Scalar, Value, convert, select
-from rowfold.support.dtypes import BOOL, FLOAT32, FLOAT64, DType, signed
+from rowfold.scalars.values import Scalar, Value, convert, saturated, select
+from rowfold.support.dtypes import BOOL, FLOAT32, FLOAT64, INT32, DType, signed
 
 _EXPRESSIONS = {
     "add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "div": "{} / {}",
@@ -26,6 +26,8 @@ _EXPRESSIONS = {
     "sqrt": "tl.sqrt({})", "fma": "tl.fma({}, {}, {})", "where": "tl.where({}, {}, {})",
     "minimum": "tl.minimum({}, {}, tl.PropagateNan.ALL)",
     "maximum": "tl.maximum({}, {}, tl.PropagateNan.ALL)",
+    "round": "libdevice.nearbyint({})", "floor": "tl.floor({})", "ceil": "tl.ceil({})",
+    "sin": "libdevice.sin({})", "cos": "libdevice.cos({})",
     "and": "{} & {}", "or": "{} | {}", "xor": "{} ^ {}", "shl": "{} << {}", "shr": "{} >> {}",
     "lt": "{} < {}", "le": "{} <= {}", "eq": "{} == {}", "ne": "{} != {}",
 }  # fmt: skip
@@ -66,6 +68,7 @@ class TritonEmitter(Emitter):
         self._functions: list[list[str]] = []
         self._lines: list[str] = []
         self._known: list[dict[str, str]] = [{}]  # pure expressions, by enclosing block
+        self._unrounded: dict[str, Value] = {}  # what each result of `round` was made from
         self._count = 0
 
     def source(self) -> str:
@@ -127,12 +130,16 @@ class TritonEmitter(Emitter):
         result = self._primitive(op, dtype, args)
         if dtype.kind == "i":
             self.offsets.record(result, op, args)
+        if op == "round":
+            self._unrounded[result.ref] = self._unrounded.get(args[0].ref, args[0])
         return result
 
     def _primitive(self, op: str, dtype: DType, args: Sequence[Value]) -> Value:
         if op in ("cast", "bitcast"):
             how = ", bitcast=True" if op == "bitcast" else ""
             return self.pure(dtype, f"{args[0].ref}.to({type_name(dtype)}{how})")
+        if op == "saturate":
+            return self._saturate(args[0], dtype)
         if op == "neg" and dtype.kind != "f":
             return 0 - args[0]
         if op in ("minimum", "maximum") and dtype == FLOAT64:  # Triton's take 15 instructions
@@ -142,6 +149,23 @@ class TritonEmitter(Emitter):
             return self.pure(dtype, f"libdevice.fmod({names(args)})")
         template = _ROUNDED[op] if dtype == FLOAT32 and op in _ROUNDED else _EXPRESSIONS[op]
         return self.pure(dtype, template.format(*(arg.ref for arg in args)))
+
+    def _saturate(self, x: Value, dtype: DType) -> Value:
+        """NVIDIA's conversion rounds and saturates too, but with 64 bits NaN does not give 0."""
+        if not self.is_nvidia or x.dtype != FLOAT32 or dtype.itemsize == 8:
+            return saturated(x, dtype)
+        rounding, target = (
+            "rni" if x.ref in self._unrounded else "rzi",
+            dtype.kind.replace("i", "s"),
+        )
+        code = f"cvt.{rounding}.sat.{target}{8 * dtype.itemsize}.f32 $0, $1;"
+        return self._instruction(code, INT32, self._unrounded.get(x.ref, x)).astype(dtype)
+
+    def _instruction(self, code: str, dtype: DType, x: Value) -> Value:
+        """A line of PTX that makes `$0` of `$1`. Both have 16 or 32 bits."""
+        result, argument = ("h" if each.itemsize == 2 else "r" for each in (dtype, x.dtype))
+        assembly = f"'{code}', '={result},{argument}', [{x.ref}], {type_name(dtype)}"
+        return self.pure(dtype, f"tl.inline_asm_elementwise({assembly}, True, 1)")
 
     def call(self, function: Callable[..., Value], *args: Value) -> Value:
         x = args[0]
@@ -163,10 +187,7 @@ class TritonEmitter(Emitter):
         """In one instruction, which takes subnormal numbers for 0."""
         if not self.is_nvidia:
             return self.pure(FLOAT32, f"tl.{name}({x.ref})")
-        code = f"'{_INSTRUCTIONS[name]}.approx.ftz.f32 $0, $1;', '=r,r'"
-        return self.pure(
-            FLOAT32, f"tl.inline_asm_elementwise({code}, [{x.ref}], tl.float32, True, 1)"
-        )
+        return self._instruction(f"{_INSTRUCTIONS[name]}.approx.ftz.f32 $0, $1;", FLOAT32, x)
 
     def splat(self, value: Value) -> Value:
         return self.pure(value.dtype, f"tl.broadcast_to({value.ref}, ({self.threads},))")
