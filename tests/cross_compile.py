@@ -4,12 +4,13 @@ It needs a process of its own, since Triton cannot compile once its interpreter 
 """
 
 import ctypes
+import operator
 import re
 import sys
 
 import numpy as np
 import torch
-from devices import BF16
+from devices import BF16, FLOAT8
 from large_layouts import AFFINE, draw_call
 from triton.backends.compiler import GPUTarget
 
@@ -20,6 +21,7 @@ from rowfold.gpu.runtime import compiler
 from rowfold.runtime import devices
 from rowfold.runtime.libraries import HOST
 
+E4M3, E5M2 = FLOAT8
 SHARED_BYTES = {"cuda": 99 << 10, "hip": 64 << 10}  # on sm_86 and sm_89; on gfx942
 FRESH_LOAD = {"cuda": ("ptx", r"ld\.volatile"), "hip": ("amdgcn", r"global_load\w+ .* sc0 sc1")}
 
@@ -72,6 +74,8 @@ WIDE = {
     "layer_norm": lambda: rf.layer_norm(empty(64, 768), empty(768), empty(768)),
     "streamed norm": lambda: rf.l2_norm(empty(2, 100_000, dtype=np.float16)),
     "norm of columns": lambda: rf.layer_norm(empty(4000, 256), axis=0),
+    "float8 norm": lambda: rf.rms_norm(empty(64, 4096, dtype=E4M3), out_dtype=E5M2),
+    "float8 scan": lambda: rf.cumulative_sum(empty(4096, 4096, dtype=E5M2), 1, dtype=E4M3),
     "dense lookup": lambda: rf.get_rows(empty(9, 64, dtype=BF16), empty(5, dtype=np.int32)),
     "Q4_K": lambda: lookup("Q4_K", 144, BF16),
     "Q6_K": lambda: lookup("Q6_K", 210, np.float32),
@@ -95,6 +99,7 @@ OTHERS = {
     "fractional norm": lambda: rf.vector_norm(empty(9, 33), 1, ord=1.5, out_dtype=np.int8),
     "angles": lambda: rf.dequantize(empty(9, 64), post=waves, out_dtype=np.uint16),
     "double angles": lambda: rf.sum(empty(9, dtype=float), post=waves, out_dtype=np.int32),
+    "float8 total": lambda: rf.sum(empty(9, 33, dtype=E4M3), post=operator.mul, operands=(0.5,)),
     "to int8": lambda: rf.rms_norm(empty(64, 4096, dtype=BF16), post=m.round, out_dtype=np.int8),
     "recurrence": lambda: rf.linear_recurrence(0.5, empty(99_999, 3, dtype=np.float64), 0),
     "many norms": lambda: rf.l2_norm_many([empty(3, 50), empty(3, 50)]),
@@ -137,6 +142,8 @@ def main(backend, architecture, warp):
             if name == "to int8":
                 assert "cvt.rni.sat.s8" in ptx, "the conversion does not round"
                 assert "cvt.rni.f32" not in ptx, "it rounds twice"
+            if name.startswith("float8"):
+                assert ("satfinite" in ptx) == (driver.target.arch >= 89), name
             early = [kernel.metadata.launch_pdl for kernel in driver.kernels]
             assert ptx.count("griddepcontrol.wait") == sum(early), f"{name} does not wait"
             # ex2 and lg2 serve only for terms beside 1 in a sum, and for that sum.

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 BF16 = np.dtype(ml_dtypes.bfloat16)
+FLOAT8 = [np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(ml_dtypes.float8_e5m2)]
 FLOATS = [np.dtype(np.float32), np.dtype(np.float16), BF16, np.dtype(np.float64)]
 INTEGERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
 COMPLEX = [np.dtype(np.complex64), np.dtype(np.complex128)]
@@ -57,11 +58,10 @@ def host(array):
     if not isinstance(array, torch.Tensor):
         return np.asarray(array)
     array = array.detach().cpu()
-    return (
-        array.view(torch.int16).numpy().view(BF16)
-        if array.dtype == torch.bfloat16
-        else array.numpy()
-    )
+    for dtype in (BF16, *FLOAT8):
+        if array.dtype == getattr(torch, dtype.name):
+            return array.view(getattr(torch, f"int{8 * dtype.itemsize}")).numpy().view(dtype)
+    return array.numpy()
 
 
 def wide(array):

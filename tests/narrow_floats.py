@@ -1,4 +1,4 @@
-"""Checks 16-bit conversions and every format. Prints a digest to compare targets by."""
+"""Checks narrow conversions and every format. Prints a digest to compare targets by."""
 
 import hashlib
 
@@ -30,6 +30,12 @@ for dtype in (np.float16, ml_dtypes.bfloat16):
     whole = random.integers(-9, 9, (37, 49)).astype(dtype)[:, ::5]
     check(rf.sum(whole.astype(np.float64), 0, dtype=dtype), whole.astype(int).sum(0))
     check(rf.cumulative_sum(whole, 1), whole.astype(int).cumsum(1))
+
+for dtype in (ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2):
+    every = np.arange(256, dtype=np.uint8).view(dtype)
+    check(rf.dequantize(every, out_dtype=np.float32), every)
+    between = np.arange(-448, 448, 2.0**-7, np.float32)
+    check(rf.dequantize(between, out_dtype=dtype), between.astype(dtype))
 
 for name in FORMATS:
     kind = gguf.GGMLQuantizationType.__members__.get(name)

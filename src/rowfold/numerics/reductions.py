@@ -38,6 +38,7 @@ from rowfold.support.dtypes import (
     UINT8,
     DType,
     computed,
+    is_float8,
     real_part,
 )
 
@@ -156,7 +157,8 @@ def mean(request: Request) -> Fold:
     if exact and wide:
         return of(Sums(bound(_halves), (INT64, INT64)), _mean_of_halves)
     unguarded = of(fold.accumulator, _plain_mean)
-    if exact or computed(dtype).kind not in "fc" or FLOAT16 in (dtype, request.dtype):
+    small = any(each == FLOAT16 or is_float8(each) for each in (dtype, request.dtype))
+    if exact or computed(dtype).kind not in "fc" or small:
         return unguarded
     dtypes = tuple(part.dtype for part in fold.accumulator.identity) * 2
     guarded = of(_GuardedSums(bound(_plain_and_scaled), dtypes), _guarded_mean)

@@ -28,7 +28,7 @@ from rowfold.runtime.libraries import (
     Redirecting,
     key_type,
 )
-from rowfold.support.dtypes import DType, as_dtype, is_bfloat16
+from rowfold.support.dtypes import DType, as_dtype, is_beyond_numpy, unsigned
 from rowfold.support.forks import import_module
 
 GPUS = ("cuda", "xpu")  # PyTorch calls AMD's GPUs "cuda" too
@@ -228,8 +228,9 @@ def as_tensor(array: Array, device: Any, non_blocking: bool = False) -> torch.Te
     if isinstance(array, np.ndarray):
         shareable = array.flags.writeable and min(array.strides, default=0) >= 0
         array = array if shareable else NUMPY.clone(array)
-        if is_bfloat16(array.dtype):
-            array = torch.from_numpy(array.view(np.uint16)).view(torch.bfloat16)
+        if is_beyond_numpy(array.dtype):
+            bits = torch.from_numpy(array.view(unsigned(array.itemsize)))
+            array = bits.view(torch_type(array.dtype))
         array = torch.as_tensor(array, device="cpu")
     elif not isinstance(array, torch.Tensor):
         array = torch.from_dlpack(array) if hasattr(array, "__dlpack__") else torch.tensor(array)

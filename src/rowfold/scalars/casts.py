@@ -13,7 +13,7 @@ def check_cast(source: DType, target: DType, argument: str) -> None:
 
 
 def _round_to_odd(x: Value) -> Value:
-    """To float32 in a way that a second rounding, to 16 bits, is the only one that counts."""
+    """To float32 in a way that a second rounding, to fewer bits, is the only one that counts."""
     wide = x.astype(FLOAT64)
     near = wide.astype(FLOAT32)
     back, bits = near.astype(FLOAT64), near.view(INT32)
@@ -27,7 +27,7 @@ def truncated(x: Value, dtype: DType) -> Value:
 
 
 def stored(x: Scalar, dtype: DType) -> Scalar:
-    """`x` ready to be written as `dtype`. The store itself rounds float32 to 16 bits."""
+    """`x` ready to be written as `dtype`. The store itself rounds float32 to fewer bits."""
     if dtype == BOOL:
         return x if x.dtype == BOOL else x != 0
     if dtype.kind == "c":

@@ -4,7 +4,7 @@ An operator on a `Value` promotes types by NumPy's rules and hands one primitive
 `Scope`, which emits LLVM, emits Triton, records a graph or calls NumPy. The primitives are
 add sub mul div quot rem neg abs sqrt fma minimum maximum round floor ceil sin cos and or xor shl shr
 lt le eq ne where cast saturate bitcast; `quot` and `rem` truncate, `minimum` and `maximum` propagate
-NaN, and `saturate` does what `saturated` does.
+NaN, and `saturate` does what `saturated` does. A cast to an 8-bit float saturates too.
 """
 
 from __future__ import annotations
@@ -27,6 +27,8 @@ from rowfold.support.dtypes import (
     DType,
     as_dtype,
     computed,
+    float_info,
+    is_float8,
     unsigned,
 )
 
@@ -71,6 +73,9 @@ class HostScope(Scope):
             return saturated(args[0], dtype)
         with np.errstate(all="ignore"):
             result = self._UFUNCS[op](*(arg.ref for arg in args))
+            if is_float8(dtype):
+                largest = float(float_info(dtype).max)
+                result = np.clip(result, -largest, largest)
             return Value(self, dtype, np.asarray(result).astype(dtype))
 
 

@@ -14,6 +14,7 @@ from numba.core import cgutils
 from rowfold.codegen.emitter import Emitter, Variable
 from rowfold.cpu.codegen import angles, avx512, halves
 from rowfold.numerics.accumulators import State
+from rowfold.scalars.narrow_floats import from_float8, to_float8
 from rowfold.scalars.values import (
     Scalar,
     Value,
@@ -34,6 +35,8 @@ from rowfold.support.dtypes import (
     UINT32,
     DType,
     is_bfloat16,
+    is_float8,
+    is_narrow_float,
 )
 
 LANES = 16
@@ -56,8 +59,8 @@ _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 
 
 def element_type(dtype: DType) -> ir.Type:
-    """16-bit floats are only moved and converted, so they travel as integers."""
-    if dtype.kind == "f" and dtype != FLOAT16:
+    """Narrow floats are only moved and converted, so they travel as integers."""
+    if dtype.kind == "f" and not is_narrow_float(dtype):
         return {4: ir.FloatType(), 8: ir.DoubleType()}[dtype.itemsize]
     return ir.IntType(1 if dtype == BOOL else 8 * dtype.itemsize)
 
@@ -252,6 +255,10 @@ class Instructions(Emitter):
 
     def _cast(self, value: Value, dtype: DType, kind: ir.Type) -> Any:
         build, source = self.builder, value.dtype
+        if is_float8(source):
+            return from_float8(value).astype(dtype).ref
+        if is_float8(dtype):
+            return to_float8(value, dtype).ref
         if is_bfloat16(source):
             return (value.view(UINT16).astype(UINT32) << 16).view(FLOAT32).astype(dtype).ref
         if is_bfloat16(dtype):

@@ -17,8 +17,21 @@ from rowfold.codegen.emitter import Emitter, Variable
 from rowfold.gpu.codegen.offsets import Offsets
 from rowfold.numerics import elementary, scaled
 from rowfold.numerics.accumulators import State, tree
+from rowfold.scalars.narrow_floats import from_float8, to_float8
 from rowfold.scalars.values import Scalar, Value, convert, saturated, select
-from rowfold.support.dtypes import BOOL, FLOAT32, FLOAT64, INT32, DType, signed
+from rowfold.support.dtypes import (
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    UINT8,
+    UINT16,
+    UINT32,
+    DType,
+    is_float8,
+    signed,
+)
 
 _EXPRESSIONS = {
     "add": "{} + {}", "sub": "{} - {}", "mul": "{} * {}", "div": "{} / {}",
@@ -34,10 +47,12 @@ _EXPRESSIONS = {
 # Triton's defaults for float32 are approximations.
 _ROUNDED = {"div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}
 _INSTRUCTIONS = {"exp2": "ex2", "log2": "lg2"}
+_FLOAT8_PAIRS = {"float8_e4m3fn": "e4m3x2", "float8_e5m2": "e5m2x2"}
 
 
 def type_name(dtype: DType) -> str:
-    return "tl.int1" if dtype == BOOL else f"tl.{dtype.name}"
+    """8-bit floats travel as bytes, since Triton's types for them differ from one GPU to another."""
+    return "tl.int1" if dtype == BOOL else "tl.uint8" if is_float8(dtype) else f"tl.{dtype.name}"
 
 
 class _Names:
@@ -62,8 +77,10 @@ class _Names:
 class TritonEmitter(Emitter):
     """Writes arithmetic and control flow. `MemoryEmitter` and `GpuEmitter` build on it."""
 
-    def __init__(self, threads: int, index_type: DType, is_nvidia: bool) -> None:
-        self.threads, self.index_type, self.is_nvidia = threads, index_type, is_nvidia
+    def __init__(self, threads: int, index_type: DType, capability: int) -> None:
+        """`capability` is NVIDIA's, such as 90 for sm_90, and 0 for other makers."""
+        self.threads, self.index_type = threads, index_type
+        self.is_nvidia, self._converts_float8 = capability > 0, capability >= 89
         self.offsets = Offsets()
         self._functions: list[list[str]] = []
         self._lines: list[str] = []
@@ -135,6 +152,10 @@ class TritonEmitter(Emitter):
         return result
 
     def _primitive(self, op: str, dtype: DType, args: Sequence[Value]) -> Value:
+        if op == "cast" and is_float8(args[0].dtype):
+            return self._from_float8(args[0]).astype(dtype)
+        if op == "cast" and is_float8(dtype):
+            return self._to_float8(args[0], dtype)
         if op in ("cast", "bitcast"):
             how = ", bitcast=True" if op == "bitcast" else ""
             return self.pure(dtype, f"{args[0].ref}.to({type_name(dtype)}{how})")
@@ -160,6 +181,20 @@ class TritonEmitter(Emitter):
         )
         code = f"cvt.{rounding}.sat.{target}{8 * dtype.itemsize}.f32 $0, $1;"
         return self._instruction(code, INT32, self._unrounded.get(x.ref, x)).astype(dtype)
+
+    def _from_float8(self, x: Value) -> Value:
+        if not self._converts_float8 or x.dtype.name == "float8_e5m2":  # which takes only a shift
+            return from_float8(x)
+        pair = self._instruction(
+            "cvt.rn.f16x2.e4m3x2 $0, $1;", UINT32, x.view(UINT8).astype(UINT16)
+        )
+        return pair.astype(UINT16).view(FLOAT16).astype(FLOAT32)
+
+    def _to_float8(self, x: Value, dtype: DType) -> Value:
+        if not self._converts_float8:
+            return to_float8(x, dtype)
+        code = f"cvt.rn.satfinite.{_FLOAT8_PAIRS[dtype.name]}.f32 $0, $1, $1;"
+        return self._instruction(code, UINT16, x).astype(UINT8).view(dtype)
 
     def _instruction(self, code: str, dtype: DType, x: Value) -> Value:
         """A line of PTX that makes `$0` of `$1`. Both have 16 or 32 bits."""

@@ -37,13 +37,13 @@ def write(
     registers: int | None,
     target: Any,
 ) -> Program:
-    is_nvidia = target.backend == "cuda"
-    starts_early = is_nvidia and target.arch >= 90
+    capability = target.arch if target.backend == "cuda" else 0
+    starts_early = capability >= 90
     holes: list[Number | Slot] = []
     substitute(pattern, holes.append)
     order = sorted(range(len(holes)), key=lambda n: isinstance(holes[n], Number))
     dtypes = [INT64 if wide or getattr(holes[n], "wide", True) else INT32 for n in order]
-    k, parameters = GpuEmitter(threads, INT64 if wide else INT32, is_nvidia), {}
+    k, parameters = GpuEmitter(threads, INT64 if wide else INT32, capability), {}
 
     def body(*values: Value) -> None:
         parameters.update({value.ref: f"i{8 * value.dtype.itemsize}" for value in values})

@@ -52,8 +52,28 @@ def real_only(*values: Any) -> None:
         raise NotImplementedError("derivatives of complex functions are not provided")
 
 
+def _is_float8(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize == 1
+
+
 def working_type(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
+    return torch.float32 if _is_float8(dtype) else torch.promote_types(dtype, torch.float32)
+
+
+class _ToFloat8(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dtype: torch.dtype) -> Tensor:
+        ctx.dtype = x.dtype
+        return rf.dequantize(x, out_dtype=dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        return converted(incoming(grad), ctx.dtype), None
+
+
+def converted(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x.to(dtype)`, which for 8-bit floats would not saturate."""
+    return _ToFloat8.apply(x, dtype) if _is_float8(dtype) and x.dtype != dtype else x.to(dtype)
 
 
 def mapped(formula: Callable[..., Any], dtype: torch.dtype, first: Tensor, *others: Any) -> Tensor:
@@ -102,7 +122,7 @@ def finished(y: Tensor, natural: torch.dtype, arguments: Arguments) -> Tensor:
         if len(operands):
             raise ValueError("operands: given without post")
         return (
-            y.to(dtype)
+            converted(y, dtype)
             if dtype.is_floating_point or dtype.is_complex
             else rf.dequantize(y.detach(), out_dtype=dtype)
         )

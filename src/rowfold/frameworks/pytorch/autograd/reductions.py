@@ -13,6 +13,7 @@ from torch import Tensor
 import rowfold as rf
 from rowfold.frameworks.pytorch.autograd.common import (
     NO_POST,
+    converted,
     finished,
     incoming,
     mapped,
@@ -83,7 +84,7 @@ class _Reduction(torch.autograd.Function):
         operation, arguments, shape, dtype = ctx.call
         if not (saved := ctx.saved_tensors):
             divisor = operation.slope.divisor(math.prod(shape[axis] for axis in arguments["axis"]))
-            return (grad / divisor).to(dtype).expand(shape), None, None, None
+            return converted(grad / divisor, dtype).expand(shape), None, None, None
         x, y, where, *extras = saved
         call = _Reduced(
             operation, arguments | {"where": where}, x, grad if y is None else y, extras
@@ -106,7 +107,7 @@ def differentiable(operation: Reduction, arguments: Arguments) -> Tensor:
         y = run(Node(operation, arguments | NO_POST), x=x.detach(), where=where)
         return finished(y, y.dtype, arguments)
     axes = operation.axes(arguments, x.ndim)
-    x = x.to(natural) if natural.itemsize <= x.dtype.itemsize else x
+    x = converted(x, natural) if natural.itemsize <= x.dtype.itemsize else x
     # The tensors go through `save_for_backward`, not through the arguments.
     plain = {"x": None, "where": None, "axis": axes, "keepdims": True}
     y = _Reduction.apply(

@@ -10,6 +10,7 @@ from torch import Tensor
 import rowfold as rf
 from rowfold import ops
 from rowfold.frameworks.pytorch.autograd.common import (
+    converted,
     incoming,
     mapped,
     real_only,
@@ -106,7 +107,7 @@ class _Scan(torch.autograd.Function):
         grad = way.late(grad) if options.get("include_initial") else grad
         if op is ops.add or grad.shape[way.axis] == 0:
             dx = rf.cumulative_sum(grad, way.axis, reverse=not way.reverse, exclusive=exclusive)
-            return dx.to(dtype), None, None, None
+            return converted(dx, dtype), None, None, None
         (x,) = ctx.saved_tensors
         if not exclusive:
             return _scan_gradient(op, way, grad, x), None, None, None
@@ -128,7 +129,7 @@ def differentiable(operation: Scan, arguments: Arguments) -> Any:
     dtype = x.dtype if chosen is None else torch_type(as_dtype(chosen, "dtype"))
     real_only(x, x.new_empty(0, dtype=dtype))
     x = x if x.ndim else x[None]
-    x = x.to(dtype) if dtype.is_floating_point and dtype.itemsize <= x.dtype.itemsize else x
+    x = converted(x, dtype) if dtype.is_floating_point and dtype.itemsize <= x.dtype.itemsize else x
     way = _Direction(*operation.axes(arguments, x.ndim), arguments["reverse"])
     return _Scan.apply(x, arguments["op"], way, arguments | {"x": None})
 
@@ -177,7 +178,7 @@ class _Recurrence(torch.autograd.Function):
             skipped = False if cuts is None else way.first(cuts)
             first = mapped(bound(_times), pull.dtype, way.first(pull), way.first(slopes), skipped)
             dinitial = summed_to(first.squeeze(way.axis), initial.shape, initial.dtype)
-        return da, pull.to(dtype), dinitial, None, None
+        return da, converted(pull, dtype), dinitial, None, None
 
 
 def differentiable_recurrence(operation: Scan, arguments: Arguments) -> Tensor:
