@@ -38,6 +38,10 @@ _IMPURE_NAMES = re.compile(
     r"load|save|file|txt|regex|memmap|^open|^[gs]et|^is_.*(enabled|available)|grad|mode$|autocast|"
     r"empty|attrgetter|methodcaller|synchronize|datetime"
 )
+# Of values that the function itself makes, which no guard follows.
+_IMPURE_METHODS = re.compile(
+    r"(uniform|normal|random|exponential|geometric|cauchy)_$|bernoulli|multinomial|^__|^tofile"
+)
 _UNSAFE = (
     "IMPORT_",
     "STORE_GLOBAL",
@@ -65,6 +69,8 @@ WHOLE = Uses(whole=True)
 
 def _loads(code: CodeType) -> Iterator[tuple[bool, str, list[str]]]:
     """Whether a global, its name, and the attributes that follow. Also of nested functions."""
+    if any(map(_IMPURE_METHODS.search, code.co_names)):
+        raise Unguardable
     instructions = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
     for n, instruction in enumerate(instructions):
         op, name = instruction.opname, instruction.argval

@@ -36,6 +36,9 @@ class Guards:
         self._constants[name] = value
         return name
 
+    def is_constant(self, name: str) -> bool:
+        return name in self._constants
+
     def let(self, expression: str) -> str:
         name = f"v{len(self._lines)}"
         self._lines.append(f"{name} = {expression}")

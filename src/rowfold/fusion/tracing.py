@@ -128,11 +128,18 @@ def _finished(trace: Trace, returned: Any) -> TracedFunction:
         )  # each call gets its own array
         return value
 
+    for dialect in {d for ref, d in trace.dialects.items() if _is_constant(trace, ref)}:
+        setting = f"{trace.guards.constant(dialect.default_float)}()"
+        trace.guards.require_equal(setting, dialect.default_float())
     pattern = _pattern(place, returned)
     program = Program(tuple(trace.calls), tuple(outputs))
     return TracedFunction(
         program, frozenset(trace.read), frozenset(trace.indices & trace.read), _assembler(pattern)
     )
+
+
+def _is_constant(trace: Trace, ref: Ref) -> bool:
+    return ref.call == INPUTS and trace.guards.is_constant(trace.names[ref.number])
 
 
 def _pattern(place: Callable[[Any], Any], returned: Any) -> Any:
