@@ -158,7 +158,7 @@ def _imports():
         lambda: eval("Holder.value"),
         lambda: globals()["Holder"].value,
         lambda kind=Holder: kind.value,
-        lambda holders=[Holder]: holders[0].value,  # noqa: B006
+        lambda holders=[Holder]: holders[0].value,
         lambda: [kind.value for kind in (Holder,)].pop(),
         lambda: (lambda: Holder.value)(),
     ],
@@ -174,7 +174,7 @@ def test_state_takes_effect_however_it_is_reached(read, monkeypatch):
     "draw",
     [
         lambda: random.random(),
-        lambda: np.random.rand(),  # noqa: NPY002
+        lambda: np.random.rand(),
         lambda: np.random.default_rng().random(),
         lambda: float(torch.rand(())),
         lambda: float(torch.ones(1).uniform_()),
