@@ -68,6 +68,24 @@ def waves(x):
     return m.floor(m.sin(x)) + m.ceil(m.cos(x)) + m.round(x)
 
 
+@rf.fuse
+def add_norm_int8(x, skip, weight):
+    total = x + skip
+    y = rf.rms_norm(total, weight)
+    scale = rf.max(abs(y), -1, keepdims=True) / 127
+    return rf.astype(rf.math.round(y / scale), np.int8), scale, total
+
+
+@rf.fuse
+def cdf(p, axis):
+    return rf.cumulative_sum(p / rf.sum(p, axis, keepdims=True), axis, reverse=True)
+
+
+@rf.fuse
+def beside_ordered(a, b):
+    return rf.rms_norm(b) - rf.reduce((a, b), AFFINE, 1, keepdims=True)[1]
+
+
 # Those whose main kernel must move 16 bytes at a time.
 WIDE = {
     "rms_norm": lambda: rf.rms_norm(empty(64, 4096, dtype=BF16), empty(4096)),
@@ -76,6 +94,9 @@ WIDE = {
     "norm of columns": lambda: rf.layer_norm(empty(4000, 256), axis=0),
     "float8 norm": lambda: rf.rms_norm(empty(64, 4096, dtype=E4M3), out_dtype=E5M2),
     "float8 scan": lambda: rf.cumulative_sum(empty(4096, 4096, dtype=E5M2), 1, dtype=E4M3),
+    "softmax": lambda: rf.softmax(empty(999, 1024, dtype=BF16)),
+    "three passes": lambda: add_norm_int8(*[empty(999, 768, dtype=BF16)] * 2, empty(768)),
+    "scan after a sum": lambda: cdf(empty(999, 5000), 1),
     "dense lookup": lambda: rf.get_rows(empty(9, 64, dtype=BF16), empty(5, dtype=np.int32)),
     "Q4_K": lambda: lookup("Q4_K", 144, BF16),
     "Q6_K": lambda: lookup("Q6_K", 210, np.float32),
@@ -93,6 +114,9 @@ WIDE = {
 }
 OTHERS = {
     "odd norm": lambda: rf.rms_norm(empty(9, 1001, dtype=np.float64), post=rf.math.gelu),
+    "streamed odd scan after a sum": lambda: cdf(empty(9, 50_001, dtype=np.float64), 1),
+    "column scan after a sum": lambda: cdf(empty(96, 4000), 0),
+    "norm beside an ordered reduction": lambda: beside_ordered(empty(9, 333), empty(9, 333)),
     "integer power": lambda: rf.sum(empty(9, dtype=int), post=lambda y, s: y**s, operands=(2,)),
     "argmax": lambda: rf.argmax(empty(9, 33, dtype=np.complex64), 1),
     "any": lambda: rf.any(empty(9, 33), 0, where=empty(9, 1, dtype=bool)),

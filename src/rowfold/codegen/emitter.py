@@ -195,6 +195,9 @@ class Cursor(NamedTuple):
     def part(self, start: int, stop: int | None = None) -> Cursor:
         return Cursor(self.operands[start:stop], self.offsets[start:stop])
 
+    def picked(self, places: Sequence[int]) -> Cursor:
+        return Cursor(*(tuple(own[n] for n in places) for own in self))
+
     def read(
         self, k: Emitter, axis: int, mask: Any = None, *, vector_width: int = 1, eviction: str = ""
     ) -> list[tuple[Any, ...]]:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from rowfold.codegen.arguments import Slot
 from rowfold.cpu import tuning
-from rowfold.cpu.kernels import bags, elementwise, normalize, reduce, scan
+from rowfold.cpu.kernels import bags, elementwise, reduce, rows, scan
 from rowfold.cpu.runtime.compiler import kernel_address
 from rowfold.cpu.runtime.float_mode import EXCEPTION_FLAGS
 from rowfold.cpu.runtime.threads import Pool
@@ -33,7 +33,7 @@ class CpuBackend:
     combine_bags = staticmethod(bags.plan)
     scan = staticmethod(scan.plan)
     reduce = staticmethod(reduce.plan)
-    normalize = staticmethod(normalize.plan)
+    rows = staticmethod(rows.plan)
     elementwise = staticmethod(elementwise.plan)
 
     def __init__(self) -> None:

@@ -8,22 +8,22 @@ from typing import Any
 
 from rowfold.codegen.arguments import Number, Slot
 from rowfold.gpu import tuning
-from rowfold.gpu.kernels import bags, elementwise, normalize, reduce, scan, sort_ids
+from rowfold.gpu.kernels import bags, elementwise, reduce, rows, scan, sort_ids
 from rowfold.gpu.kernels.launch import Step
 from rowfold.gpu.runtime import compiler
 from rowfold.gpu.runtime.driver import Driver, Launcher
-from rowfold.gpu.tuning import normalize as normalize_tuning
 from rowfold.gpu.tuning import reduce as reduce_tuning
+from rowfold.gpu.tuning import rows as row_tuning
 from rowfold.planning.job import Job, Runtime
 from rowfold.planning.views import View
 
 
 class GpuBackend:
-    longest_fused_row = 1 << 17  # longer rows are measured and mapped by separate kernels
+    longest_fused_row = 1 << 17  # longer rows go in stages
     longest_summed_row = 10240  # longer rows leave no registers for a gradient's column sums
     sums_segments = watches_range = False
 
-    longest_fused_column = staticmethod(normalize_tuning.longest_column)
+    longest_fused_column = staticmethod(row_tuning.longest_column)
     is_long_run = staticmethod(reduce_tuning.is_long_run)
     chunk_length = staticmethod(reduce.chunk_length)
     realigns = staticmethod(reduce.realigns)
@@ -33,7 +33,7 @@ class GpuBackend:
     combine_bags = staticmethod(bags.plan)
     scan = staticmethod(scan.plan)
     reduce = staticmethod(reduce.plan)
-    normalize = staticmethod(normalize.plan)
+    rows = staticmethod(rows.plan)
     elementwise = staticmethod(elementwise.plan)
 
     def __init__(self, driver: Driver) -> None:

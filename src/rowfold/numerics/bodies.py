@@ -11,10 +11,10 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from rowfold.numerics.accumulators import Accumulator
-from rowfold.numerics.norms import Norm
-from rowfold.scalars.tracing import Function
-from rowfold.scalars.values import Scalar
+from rowfold.numerics.accumulators import Accumulator, Product, State, Sums
+from rowfold.numerics.norms import Factors, Finalized, Norm, Rescale
+from rowfold.scalars.tracing import Function, bound
+from rowfold.scalars.values import Scalar, Value, fma, primitive
 from rowfold.support.dtypes import DType
 
 
@@ -60,6 +60,37 @@ class Measure(Step):
     @property
     def reads(self) -> tuple[int, ...]:
         return *self.args, self.eps
+
+    @property
+    def sum_count(self) -> int:
+        return 1 + self.norm.centered
+
+    @property
+    def sums(self) -> Accumulator:
+        """For a row that can be measured again. An element is the args, a scale and a shift."""
+        return Sums(bound(type(self).terms, self), (self.dtype,) * self.sum_count)
+
+    def terms(self, *values: Value) -> tuple[Scalar, ...]:
+        x, scale, shift = values
+        deviation = self.norm.deviation(x.astype(self.dtype), scale, shift)
+        return (Product(deviation, deviation), deviation)[: 1 + self.norm.centered]
+
+    def finalize(self, rescale: Rescale, sums: State, count: Value, eps: Value) -> Finalized:
+        factors, _, better = self.judged(rescale, sums, count, eps)
+        return Finalized.of(factors, better)
+
+    def judged(
+        self, rescale: Rescale, sums: State, count: Value, eps: Value
+    ) -> tuple[Factors, Value, Rescale]:
+        """The factors and the variance by one try's sums, and the rescale for the next."""
+        count, squares = count.astype(self.dtype), sums[0].astype(self.dtype)
+        reciprocal = 1 / count  # ready before the sums are, unlike a division of them
+        mean, variance = count.scope.constant(0, self.dtype), squares * reciprocal
+        if self.norm.centered:
+            mean = sums[1].astype(self.dtype) * reciprocal
+            variance = primitive("maximum", fma(-mean, mean, variance), 0)
+        factors = self.norm.factors(rescale, mean, variance, count, eps)
+        return factors, variance, self.norm.improve(factors, squares, variance)
 
 
 @dataclass(frozen=True)

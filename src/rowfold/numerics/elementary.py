@@ -95,8 +95,13 @@ def exp(x: Value, tail: Value | None = None) -> Value:
     limit = by_precision(x, 110, 760)
     tail = None if tail is None else select(abs(x) < limit, tail, 0)
     exponent, fraction = _split_exp(_clamp(x, -limit, limit), tail)
-    half = exponent >> 1  # two factors reach subnormals and infinity
-    return (fraction + 1) * power_of_two(half) * power_of_two(exponent - half)
+    return x.scope.call(scaled_exp, fraction + 1, exponent)
+
+
+def scaled_exp(x: Value, exponent: Value) -> Value:
+    """x * 2 ** exponent, for x near 1. Two factors reach subnormals and infinity."""
+    half = exponent >> 1
+    return x * power_of_two(half) * power_of_two(exponent - half)
 
 
 def decay(x: Value) -> Value:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from rowfold.graph.operation import Arguments, Operation, Role
 from rowfold.numerics.accumulators import total_of
 from rowfold.numerics.bodies import Measure
-from rowfold.numerics.norms import Factors, Forward, Norm
+from rowfold.numerics.norms import Factors, Norm, normalized_by
 from rowfold.planning.expressions import (
     Expression,
     Load,
@@ -29,7 +29,7 @@ from rowfold.planning.norm_shapes import (
     is_worth_keeping,
     per_channel,
 )
-from rowfold.planning.normalize import normalize_stack
+from rowfold.planning.norm_stacks import normalize_stack
 from rowfold.planning.views import Shape, View, reduced_axes
 from rowfold.runtime.calls import call
 from rowfold.runtime.options import checked_eps, checked_offset
@@ -119,7 +119,7 @@ class Normalization(Operation):
         for part, axes in rows:
             step, dtypes = Measure((), (), self.norm, dtype, 0), [dtype] * len(Factors._fields)
             factors = collective(step, [part], [eps], axes, dtypes, part.order)
-            y = mapped(bound(_normalized, self.norm), [part, *factors], x.dtype)
+            y = mapped(bound(normalized_by, self.norm), [part, *factors], x.dtype)
             channels = math.prod(part.shape[1:3])
             parts.append(y if part is x else reshaped(y, (x.shape[0], channels, *x.shape[2:])))
         weights = [] if weight is None else [self.parameter(weight, x, "weight", repeat)]
@@ -141,10 +141,6 @@ class Normalization(Operation):
 
 def _sum(x: Value, residual: Value) -> tuple[Value]:
     return (x + residual,)
-
-
-def _normalized(norm: Norm, x: Value, *factors: Value) -> tuple[Value]:
-    return (norm.normalized(x, Factors(*factors)),)
 
 
 def _affine(weights: int, y: Value, *parameters: Value) -> tuple[Value]:
@@ -211,9 +207,10 @@ class ManyNormalizations(Operation):
         for x, members in layouts.items():
             like = x.with_axes(0, 0, (len(members),), (max(map(abs, x.strides), default=0) + 1,))
             stack = job.new(like.shape, x.dtype, like)
-            formulas = Forward(self.single.norm, computed(x.dtype), None, 0, False, None)
             rows = [xs[n] if x.shape else xs[n].inserted(0) for n in members]
-            normalize_stack(job, formulas, eps, rows, stack if x.shape else stack.inserted(1))
+            normalize_stack(
+                job, self.single.norm, eps, rows, stack if x.shape else stack.inserted(1)
+            )
             for index, member in enumerate(members):
                 results[member] = Slice(stack, index)
         return results

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 from rowfold.graph.operation import OPERATIONS, Arguments, Operation, Role
-from rowfold.numerics.norms import Backward
+from rowfold.numerics.norm_gradients import Backward
 from rowfold.operations.norm import RMS_NORM, checked_floats
 from rowfold.planning.elementwise import clear
 from rowfold.planning.job import Job

@@ -1,9 +1,11 @@
-"""Chooses how the body of a kernel runs: in one launch, or in stages."""
+"""Chooses how the body of a kernel runs: in the row kernel, or in stages."""
 
 from collections.abc import Sequence
 
-from rowfold.numerics.bodies import Body
+from rowfold.numerics.bodies import Body, Map, Scan
+from rowfold.numerics.passes import depths_of, is_ordered
 from rowfold.planning.job import Job
+from rowfold.planning.normalize import arranged, fuses, lead_of
 from rowfold.planning.stages import in_stages
 from rowfold.planning.views import Shape, View
 
@@ -11,8 +13,34 @@ from rowfold.planning.views import Shape, View
 def plan_body(
     job: Job, body: Body, loads: Sequence[View], outputs: Sequence[View], axes: Shape
 ) -> None:
-    """All views have one shape, of which `axes` make up a row. The first load leads the layout.
+    """All views have one shape, of which `axes` make up a row. The largest load leads the layout.
 
     An output that is stored once for a row has stride 0 along `axes`.
     """
-    in_stages(job, body, loads, outputs, axes)
+    lead = lead_of([view for n, view in enumerate(loads) if n not in body.row_loads] or loads)
+    if (
+        job.skips(lead)
+        or _is_one_stage(body)
+        or _runs_both_ways(body)
+        or not fuses(job, lead, axes)
+    ):
+        in_stages(job, body, loads, outputs, axes)
+    else:
+        job.backend.rows(job, arranged(body, lead, [*loads, *outputs], axes))
+
+
+def _is_one_stage(body: Body) -> bool:
+    """Whether the reduce, scan or elementwise kernel does it all in one pass over memory."""
+    steps = [step for step in body.steps if not isinstance(step, Map)]
+    scans = [step for step in steps if isinstance(step, Scan)]
+    if scans:
+        scanned = {n for step in scans for n in step.results}
+        sources = body.maps_for((n for step in scans for n in step.args), ())[1]
+        kinds = {(step.reverse, step.exclusive) for step in scans}
+        return len(scans) == len(steps) and len(kinds) == 1 and scanned.isdisjoint(sources)
+    return not steps or (all(body.row_outputs) and max(depths_of(body)) == 1)
+
+
+def _runs_both_ways(body: Body) -> bool:
+    ordered = filter(is_ordered, body.steps)
+    return len({isinstance(step, Scan) and step.reverse for step in ordered}) > 1

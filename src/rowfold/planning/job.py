@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from rowfold.numerics.user_formulas import Traced
 from rowfold.planning.views import Shape, View, ceil_div, dense_strides
-from rowfold.planning.work import BagReduction, Elementwise, Normalization, Reduction, Scan
+from rowfold.planning.work import BagReduction, Elementwise, Reduction, Rows, Scan
 from rowfold.support.dtypes import DType
 
 OUT_OF_RANGE = 2  # what a job returns after a watched exception; bad indices give 1
@@ -114,7 +114,7 @@ class Runtime:
 class Backend(Protocol):
     longest_fused_row: int  # elements; longer rows are reduced, then mapped
     watches_range: bool  # see `Job.tries_unguarded`
-    sums_segments: bool  # whether `normalize` takes line sums where a row has several lines
+    sums_segments: bool  # whether `rows` takes segment sums where a row has several segments
     longest_summed_row: int  # elements; longer rows get their column sums from a second pass
 
     def longest_fused_column(self, size: int) -> int:
@@ -140,7 +140,7 @@ class Backend(Protocol):
         """Whether the last axis is read much faster if it is the only one reduced."""
 
     def reduce(self, job: Job, work: Reduction) -> None: ...
-    def normalize(self, job: Job, work: Normalization) -> list[View]:
+    def rows(self, job: Job, work: Rows) -> list[View]:
         """Returns each column sum in parts: a first axis still to be summed, then a row's axes."""
 
     def scan(self, job: Job, work: Scan) -> None: ...

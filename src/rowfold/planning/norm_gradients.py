@@ -1,7 +1,7 @@
 """Plans the gradients of a norm.
 
 dx needs sums along each row, and the parameters' gradients need sums across rows. Where rows fit the
-fused kernel, it writes dx, and the parameters' sums come in one of three ways:
+row kernel, it writes dx, and the parameters' sums come in one of three ways:
 
 - Where parameters are constant along a segment of a row (a channel of a group norm), the kernel
   stores a sum for each segment, and a small reduction adds those up.
@@ -12,28 +12,21 @@ Other rows go in stages: reductions for all the sums, then an elementwise pass f
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import takewhile
+from typing import Any
 
 from rowfold.numerics.accumulators import Product, State, Sums
-from rowfold.numerics.norms import Backward, Factors
-from rowfold.planning.elementwise import unchanged
+from rowfold.numerics.norm_gradients import Backward
+from rowfold.numerics.norms import Factors
+from rowfold.planning.elementwise import elementwise, unchanged
 from rowfold.planning.job import Job
-from rowfold.planning.normalize import (
-    apply,
-    fuses,
-    measure,
-    per_row,
-    repeat_innermost,
-    row_size,
-    unstacked,
-)
-from rowfold.planning.reduce import arrange, reduce, unfinished
+from rowfold.planning.normalize import arranged, fuses, repeat_innermost, row_size, unstacked
+from rowfold.planning.reduce import reduce, unfinished
 from rowfold.planning.views import Shape, View, number, outermost_first
-from rowfold.planning.work import Normalization
+from rowfold.planning.work import Rows
 from rowfold.scalars.tracing import Bound, bound
 from rowfold.scalars.values import Value
-from rowfold.support.dtypes import FLOAT64
+from rowfold.support.dtypes import FLOAT64, computed
 
 _WORTH_A_STAGE = 16  # elements of a row that share a weight; fewer do not repay storing their sum
 
@@ -59,7 +52,7 @@ def differentiate(
     sums_segments = segment and (
         job.backend.sums_segments or row_size(x, segment) == row_size(x, axes)
     )
-    # Segment sums that need a pass of their own can also stand in for the fused kernel's first one.
+    # Segment sums that need a pass of their own can also stand in for the row kernel's first one.
     if not fuses(job, x, axes) or (known and segment and not sums_segments):
         _in_stages(
             job,
@@ -73,24 +66,21 @@ def differentiate(
         )
         return
     shared = all(set(range(len(x.shape))) <= {*axes, *_repeated(view)} for view in wanted)
-    summing = replace(formulas, columns=tuple(view is not None for view in parameters))  # type: ignore[arg-type]
+    which = [view is not None for view in parameters]
 
-    def fused(formulas: Backward, others: Sequence[View]) -> tuple[Normalization, list[View]]:
-        views, kept = arrange([*inputs, dx, *(view.broadcast(x.shape) for view in others)], axes)
-        target, *rest = views[len(inputs) :]
-        return Normalization(
-            formulas=formulas,
-            eps=eps,
-            inputs=views[: len(inputs)],
-            outputs=[target],
-            factors=(),
-            kept=kept,
-        ), rest
+    def fused(others: Sequence[View], **outputs: Any) -> tuple[Rows, Sequence[View]]:
+        """The work that stores dx, and `others` in the same arrangement."""
+        loads = [*inputs, eps]
+        scalars = frozenset(n for n, view in enumerate(loads) if view.kind == "scalar")
+        dtypes = [computed(view.dtype) for view in loads]
+        body = formulas.body(dtypes, scalars | {len(inputs)}, **outputs)
+        work = arranged(body, x, [view.broadcast(x.shape) for view in (*loads, dx, *others)], axes)
+        return work._replace(outputs=work.outputs[:1]), work.outputs[1:]
 
     if sums_segments:
         sums = [job.scratch(_once(x, segment).shape, FLOAT64, x) for _ in wanted]
-        work, arranged = fused(summing, sums)
-        job.backend.normalize(job, work._replace(segment_sums=arranged))
+        work, targets = fused(sums, terms=which)
+        job.backend.rows(job, work._replace(segment_sums=targets))
         _parameter_sums(
             job,
             formulas,
@@ -99,14 +89,14 @@ def differentiate(
             parameters=[_once(v, segment) for v in wanted],
         )
     elif not wanted or (shared and row_size(x, axes) <= job.backend.longest_summed_row):
-        work, targets = fused(summing, wanted)
-        parts = job.backend.normalize(job, work)
+        work, targets = fused(wanted, terms=which)
+        parts = job.backend.rows(job, work)
         targets = [view.with_axes(0, work.kept, parts[0].shape[:1], (0,)) for view in targets]
         _parameter_sums(job, formulas, terms=bound(unchanged), sources=parts, parameters=targets)
     else:
-        factors = per_row(job, formulas, x, axes=axes, count=len(Factors._fields))
-        work, arranged = fused(formulas, factors)
-        job.backend.normalize(job, work._replace(factors=arranged))
+        factors = _per_row(job, formulas, x, axes=axes, count=len(Factors._fields))
+        work, targets = fused(factors, keeps_factors=True)
+        job.backend.rows(job, work._replace(outputs=[*work.outputs, *targets]))
         sources = [*inputs[:2], *(view.broadcast(x.shape) for view in factors)]
         terms = bound(_parameter_terms, formulas)
         if segment:  # along it the factors stay the same, and so are read once
@@ -119,7 +109,7 @@ def _segment_sums(
     job: Job, formulas: Backward, sources: Sequence[View], segment: Shape
 ) -> list[View]:
     """The terms of both parameters' gradients, summed over `segment`."""
-    sums = per_row(job, formulas, sources[0], axes=segment, count=2)
+    sums = _per_row(job, formulas, sources[0], axes=segment, count=2)
     accumulator, finish = (
         _adding(bound(_segment_terms, formulas), formulas, 2),
         bound(_finish_segment, formulas),
@@ -156,11 +146,9 @@ def _in_stages(
     axes: Shape,
     known: View | None,
 ) -> None:
-    """Without the fused kernel: factors, row sums, parameter sums, then dx."""
-    x, weights = inputs[0], inputs[2 : formulas.measured]
-    factors = (
-        unstacked(known) if known else measure(job, formulas, eps=eps, inputs=inputs, axes=axes)
-    )
+    """Without the row kernel: factors, row sums, parameter sums, then dx."""
+    x, weights = inputs[0], inputs[2 : 2 + formulas.weights]
+    factors = unstacked(known) if known else _measure(job, formulas, x, eps, axes)
     terms = bound(_parameter_terms, formulas)
     repeated = repeat_innermost(job, factors, x)
     sources = [*inputs[:2], *(view.broadcast(x.shape) for view in repeated)]
@@ -171,7 +159,7 @@ def _in_stages(
         terms, sources = bound(unchanged), _segment_sums(job, formulas, sources, inner)
         weights = [_once(view, inner) for view in weights]
         parameters = [view and _once(view, inner) for view in parameters]
-    corrections = per_row(job, formulas, x, axes=axes, count=formulas.extra_sums)
+    corrections = _per_row(job, formulas, x, axes=axes, count=formulas.correction_count)
     accumulator = _adding(bound(_weighted, formulas, terms, len(sources)), formulas, 2)
     extras = [number(row_size(x, axes)), eps, *factors]
     finish = bound(_corrections, formulas)
@@ -186,7 +174,29 @@ def _in_stages(
         batch_invariant=True,
     )
     _parameter_sums(job, formulas, terms=terms, sources=sources, parameters=parameters)
-    apply(job, formulas, coefficients=[*repeated, *corrections], inputs=inputs, outputs=[dx])
+    coefficients = repeat_innermost(job, [*repeated, *corrections], x)
+    elementwise(job, bound(_dx, formulas), inputs=[*inputs, *coefficients], outputs=[dx])
+
+
+def _per_row(job: Job, formulas: Backward, x: View, axes: Shape, count: int) -> list[View]:
+    """Scratch memory for `count` numbers of each row."""
+    return [job.scratch(_once(x, axes).shape, formulas.dtype, x) for _ in range(count)]
+
+
+def _measure(job: Job, formulas: Backward, x: View, eps: View, axes: Shape) -> list[View]:
+    """The `Factors` of every row."""
+    factors = _per_row(job, formulas, x, axes=axes, count=len(Factors._fields))
+    reduce(
+        job,
+        formulas.norm.accumulator(formulas.dtype),
+        inputs=[x],
+        axes=axes,
+        finish=bound(_factors, formulas),
+        operands=[number(row_size(x, axes)), eps],
+        outputs=factors,
+        batch_invariant=True,
+    )
+    return factors
 
 
 def _repeated(view: View) -> Shape:
@@ -240,6 +250,16 @@ def _sum_into(
         operands=(),
         outputs=list(map(_once, targets)),
     )
+
+
+def _factors(formulas: Backward, state: State, count: Value, eps: Value) -> Factors:
+    return formulas.norm.factors_of(state, count.astype(formulas.dtype), eps)
+
+
+def _dx(formulas: Backward, x: Value, grad: Value, *rest: Value) -> State:
+    weights, rest = rest[: formulas.weights], rest[formulas.weights :]
+    added, coefficients = rest[: formulas.adds], rest[formulas.adds :]
+    return formulas.dx(x, formulas.weighted(grad, weights), *coefficients, *added)
 
 
 def _parameter_terms(formulas: Backward, x: Value, grad: Value, *factors: Value) -> State:

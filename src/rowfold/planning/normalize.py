@@ -1,24 +1,22 @@
-"""Plans a norm: one fused kernel where a row stays in cache, otherwise a reduction and a map.
+"""Plans the row kernel, which reads a row from memory once however many passes a body makes.
 
-A row is the elements that are normalized together. To measure it is to find its `Factors`: its mean
-and scale. The fused kernel measures a row and maps it with one read from memory. The other way reads
-x twice: a reduction stores every row's factors, and an elementwise pass applies them.
+A row is the elements that are reduced or scanned together. It must stay in registers or in cache
+between the passes, and lie in memory so that it is read well on its own.
 """
 
 import math
 from collections.abc import Sequence
 
-from rowfold.numerics.accumulators import Element, Prepared, State
-from rowfold.numerics.norms import Factors, Pass
+from rowfold.numerics.bodies import Body, Scan
+from rowfold.numerics.passes import is_ordered
 from rowfold.planning.elementwise import elementwise, unchanged
 from rowfold.planning.job import Job
-from rowfold.planning.reduce import LONGEST_LANE_STEP, SHORT_RUN, arrange, has_short_runs, reduce
-from rowfold.planning.views import Shape, View, number, outermost_first
-from rowfold.planning.work import Normalization
+from rowfold.planning.reduce import LONGEST_LANE_STEP, SHORT_RUN, arrange, has_short_runs
+from rowfold.planning.views import Shape, View, outermost_first
+from rowfold.planning.work import Rows
 from rowfold.scalars.tracing import bound
-from rowfold.scalars.values import Value
+from rowfold.support.dtypes import BOOL
 
-STACK_SIZE = 16  # separate arrays that one launch takes
 _SCATTERED_RUNS = 16  # a row in this many short runs is read better by a reduction
 _SPARSE = 16  # elements of x for each repeated coefficient, at the least, so that copies stay cheap
 
@@ -36,126 +34,28 @@ def row_size(x: View, axes: Shape) -> int:
     return math.prod(x.shape[axis] for axis in axes)
 
 
-def normalize(
-    job: Job,
-    formulas: Pass,
-    eps: View,
-    inputs: Sequence[View],
-    outputs: Sequence[View],
-    axes: Shape,
-    kept_factors: View | None = None,
-) -> None:
-    if job.skips(inputs[0]):
-        return
-    if fuses(job, inputs[0], axes):
-        factors = (
-            [view.broadcast(inputs[0].shape) for view in unstacked(kept_factors)]
-            if kept_factors
-            else []
-        )
-        views, kept = arrange([*inputs, *outputs, *factors], axes)
-        count, end = len(inputs), len(inputs) + len(outputs)
-        work = Normalization(
-            formulas=formulas,
-            eps=eps,
-            inputs=views[:count],
-            outputs=views[count:end],
-            factors=views[end:],
-            kept=kept,
-        )
-        job.backend.normalize(job, work)
-    else:
-        apply(
-            job,
-            formulas,
-            coefficients=measure(
-                job, formulas, eps=eps, inputs=inputs, axes=axes, into=kept_factors
-            ),
-            inputs=inputs,
-            outputs=outputs,
-        )
+def lead_of(loads: Sequence[View]) -> View:
+    """The first of the largest arrays. A mask gives way to the data beside it."""
+
+    def rank(view: View) -> tuple[int, bool]:
+        moving = tuple(axis for axis, stride in enumerate(view.strides) if stride)
+        return row_size(view, moving) if view.kind == "memory" else 0, view.dtype != BOOL
+
+    return max(loads, key=rank)
 
 
-def normalize_stack(job: Job, formulas: Pass, eps: View, xs: Sequence[View], output: View) -> None:
-    """Arrays of one layout over their last axis, into `output`, which has one more first axis."""
-    axes = (len(xs[0].shape) - 1,)
-    if output.size == 0 or not fuses(job, xs[0], axes):
-        for x, target in zip(xs, unstacked(output), strict=True):
-            normalize(job, formulas, eps=eps, inputs=[x], outputs=[target], axes=axes)
-        return
-    (x, one), kept = arrange([xs[0], output.removed(0)], axes)
-    for start in range(0, len(xs), STACK_SIZE):
-        slots = [view.slot for view in xs[start : start + STACK_SIZE]]
-        target = one.with_axes(0, 0, (len(xs),), output.strides[:1]).sliced(
-            0, start, start + len(slots)
-        )
-        stack = (*slots, *slots[:1] * (STACK_SIZE - len(slots)))
-        work = Normalization(
-            formulas=formulas,
-            eps=eps,
-            inputs=[x.inserted(0, len(slots))],
-            outputs=[target],
-            factors=(),
-            kept=kept + 1,
-            stack=stack,
-        )
-        job.backend.normalize(job, work)
-
-
-def per_row(job: Job, formulas: Pass, x: View, axes: Shape, count: int) -> list[View]:
-    """Scratch memory for `count` numbers of each row."""
-    shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
-    return [job.scratch(shape, formulas.dtype, x) for _ in range(count)]
-
-
-def new_factors(job: Job, formulas: Pass, x: View, axes: Shape, in_segments: bool) -> View | None:
-    """A result to keep the `Factors` in, where measuring again would cost a pass over memory.
-
-    `in_segments` says that the parameters are constant along segments of a row, as in a group norm.
-    """
-    if job.skips(x):
-        return None
-    if fuses(job, x, axes) and not (
-        in_segments and row_size(x, axes) > job.backend.longest_summed_row
-    ):
-        return None
-    shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
-    like = x.with_axes(0, 0, (2,), (max(map(abs, x.strides)) + 1,))
-    return job.new((len(Factors._fields), *shape), formulas.dtype, like)
+def arranged(body: Body, lead: View, views: Sequence[View], axes: Shape) -> Rows:
+    """`views` are the body's loads and its outputs. Its scans must all run the same way."""
+    views = [lead, *views]
+    if any(isinstance(step, Scan) and step.reverse for step in body.steps):
+        views = [view.flipped(axes[0]) for view in views]
+    (lead, *views), kept = arrange(views, axes, reorder=not any(map(is_ordered, body.steps)))
+    return Rows(body, loads=views[: body.loads], outputs=views[body.loads :], lead=lead, kept=kept)
 
 
 def unstacked(view: View) -> list[View]:
     """One view for each index of the first axis."""
     return [view.sliced(0, n, n + 1).removed(0) for n in range(view.shape[0])]
-
-
-def measure(
-    job: Job,
-    formulas: Pass,
-    eps: View,
-    inputs: Sequence[View],
-    axes: Shape,
-    into: View | None = None,
-) -> list[View]:
-    """The `Factors` of every row."""
-    factors = (
-        unstacked(into)
-        if into
-        else per_row(job, formulas, inputs[0], axes=axes, count=len(Factors._fields))
-    )
-    accumulator = Prepared(formulas.norm.accumulator(formulas.dtype), bound(_subject, formulas))
-    extras, finish = [number(row_size(inputs[0], axes)), eps], bound(_factors, formulas)
-    reduce(
-        job,
-        accumulator,
-        inputs=inputs[: formulas.measured],
-        axes=axes,
-        finish=finish,
-        operands=extras,
-        outputs=factors,
-        batch_invariant=True,
-    )
-    return factors
 
 
 def repeat_innermost(job: Job, per_row: Sequence[View], x: View) -> list[View]:
@@ -175,31 +75,3 @@ def repeat_innermost(job: Job, per_row: Sequence[View], x: View) -> list[View]:
     if copies:
         elementwise(job, bound(unchanged), inputs=list(copies), outputs=list(copies.values()))
     return [copies.get(view, view) for view in per_row]
-
-
-def apply(
-    job: Job,
-    formulas: Pass,
-    coefficients: Sequence[View],
-    inputs: Sequence[View],
-    outputs: Sequence[View],
-) -> None:
-    coefficients = repeat_innermost(job, coefficients, inputs[0])
-    elementwise(
-        job,
-        bound(_applied, formulas, len(inputs)),
-        inputs=[*inputs, *coefficients],
-        outputs=outputs,
-    )
-
-
-def _factors(formulas: Pass, state: State, count: Value, eps: Value) -> Factors:
-    return formulas.norm.factors_of(state, count.astype(formulas.dtype), eps)
-
-
-def _applied(formulas: Pass, count: int, *values: Value) -> tuple[Value, ...]:
-    return formulas.apply(values[count:], values[:count])
-
-
-def _subject(formulas: Pass, element: Element) -> Element:
-    return Element((formulas.subject(element.values),), element.valid)

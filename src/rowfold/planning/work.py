@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 from rowfold.numerics.accumulators import Accumulator
 from rowfold.numerics.blocks import Format
-from rowfold.numerics.norms import Pass
+from rowfold.numerics.bodies import Body
+from rowfold.numerics.passes import Schedule
 from rowfold.planning.views import Shape, View
 from rowfold.scalars.tracing import Bound, Function
 
@@ -52,19 +53,31 @@ class Reduction(NamedTuple):
         return steps.index(1) if 1 in steps and not self.chunk_tail else None
 
 
-class Normalization(NamedTuple):
-    """Each row is measured (reduced to a few sums) and then mapped, in one kernel."""
+class Rows(NamedTuple):
+    """A body that makes several passes over each row, in one kernel.
 
-    formulas: Pass
-    eps: View
-    inputs: Sequence[View]  # x first, then what `formulas` lists
+    The body's outputs beyond `outputs` are not stored but summed: down the columns, unless there are
+    `segment_sums`.
+    """
+
+    body: Body
+    loads: Sequence[View]
     outputs: Sequence[View]
-    factors: Sequence[View]  # where to store each row's `Factors`; empty for nowhere
+    lead: View  # its layout decided the order of the axes
     kept: int  # how many of the first axes count rows; the rest lie within a row
-    stack: Shape = ()  # slots that the first input takes in turn, along the first axis
-    # In place of column sums: their terms, summed over each segment of a row along which the
-    # parameters are constant, such as one channel of a group norm.
+    stack: Shape = ()  # slots that the first load takes in turn, along the first axis
+    # Sums over each segment of a row along which the parameters are constant, such as one channel of
+    # a group norm.
     segment_sums: Sequence[View] = ()
+
+    @property
+    def column_sums(self) -> int:
+        return len(self.body.outputs) - len(self.outputs) - len(self.segment_sums)
+
+    def schedule(self, least_kept_cost: float) -> Schedule:
+        """Only an argument, not a new buffer, can be the same memory as a load."""
+        new = {n for n, view in enumerate(self.outputs) if view.slot < 0}
+        return Schedule(self.body, frozenset(range(len(self.body.outputs))) - new, least_kept_cost)
 
 
 class Scan(NamedTuple):

@@ -31,7 +31,7 @@ def _instruction(name: str, *vectors: Value, immediate: Any = None) -> Value:
 
 
 def _ldexp(x: Value, whole: Value) -> Value:
-    return _instruction("scalef", x, whole)
+    return _instruction("scalef", x, whole.astype(x.dtype))
 
 
 def _decay(x: Value) -> Value:
@@ -52,6 +52,6 @@ def _mantissa_of(x: Value, magnitude: Value) -> Value:
 
 SHORTCUTS: dict[tuple[Any, Any], Callable[..., Value]] = {(elementary.decay, FLOAT32): _decay}
 for _dtype in (FLOAT32, FLOAT64):
-    SHORTCUTS[elementary.ldexp, _dtype] = _ldexp
+    SHORTCUTS[elementary.ldexp, _dtype] = SHORTCUTS[elementary.scaled_exp, _dtype] = _ldexp
     SHORTCUTS[elementary.exponent_of, _dtype] = _exponent_of
     SHORTCUTS[elementary.mantissa_of, _dtype] = _mantissa_of

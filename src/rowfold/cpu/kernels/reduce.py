@@ -15,6 +15,7 @@ another launch.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -142,7 +143,7 @@ def fold(k: Cpu, accumulator: Accumulator, first: State, second: State) -> State
     return accumulator.combine(left, right)
 
 
-def _prefetch_distance(lead: Operand, lengths: Sequence[Scalar]) -> Scalar:
+def prefetch_distance(lead: Operand, lengths: Sequence[Scalar]) -> Scalar:
     """In bytes. A row may be several stretches of memory, with other rows' stretches in between.
 
     Those are not read for a long time, so there the prefetch aims at a later stretch of this row.
@@ -155,31 +156,28 @@ def _prefetch_distance(lead: Operand, lengths: Sequence[Scalar]) -> Scalar:
     return select(straight, _PREFETCH_BYTES, stretches * lead.strides[-2] * itemsize)
 
 
-def sweep_row(
-    k: Cpu,
-    accumulator: Accumulator,
-    cursor: Cursor,
-    lengths: Sequence[Scalar],
-    extra: tuple[Any, ...] = (),
-) -> State:
-    """Read one row into a state for each lane, not yet merged. `extra` is appended to each element."""
+def absorbed(k: Cpu, accumulator: Accumulator, state: State, tile: Sequence[Element]) -> State:
+    """A row's state for each lane, after the next few vectors of that row."""
+    if accumulator.commutative:
+        return accumulator.combine(state, accumulator.reduce_tile(tile))
+    # Order matters here, so only neighbouring lanes may be combined.
+    states = [accumulator.reduce_tile([element]) for element in tile]
+    return fold(k, accumulator, state, tree(lambda a, b: fold(k, accumulator, a, b), states))
+
+
+def sweep_row(k: Cpu, accumulator: Accumulator, cursor: Cursor, lengths: Sequence[Scalar]) -> State:
+    """Read one row into a state for each lane, not yet merged."""
     axis = len(cursor.operands[0].strides) - 1
     state, itemsize = k.variable(*k.identity(accumulator)), cursor.operands[0].dtype.itemsize
-    ahead = _prefetch_distance(cursor.operands[0], lengths)
+    ahead = prefetch_distance(cursor.operands[0], lengths)
     with each_position(k, cursor, axis + 1 - len(lengths), lengths[:-1]) as stretch:
 
         def absorb(starts: list[Value], mask: Value | None) -> None:
             for start in starts[:: max(4 // itemsize, 1)]:  # once for each cache line
                 prefetch(k, stretch.moved(axis, start), axis, ahead)
             reads = (stretch.moved(axis, start).read(k, axis, mask)[0] for start in starts)
-            tile = [Element((*values, *extra), mask) for values in reads]
-            if accumulator.commutative:
-                state.set(accumulator.combine(state.get(), accumulator.reduce_tile(tile)))
-                return
-            # Order matters here, so only neighbouring lanes may be combined.
-            states = [accumulator.reduce_tile([element]) for element in tile]
-            tile_state = tree(lambda a, b: fold(k, accumulator, a, b), states)
-            state.set(fold(k, accumulator, state.get(), tile_state))
+            tile = [Element(values, mask) for values in reads]
+            state.set(absorbed(k, accumulator, state.get(), tile))
 
         along(k, lengths[-1], TILE, absorb)
     return state.get()
@@ -191,23 +189,22 @@ class RowStates:
     def __init__(self, k: Cpu, accumulator: Accumulator) -> None:
         self._k, self._accumulator = k, accumulator
         self.rows = Stack(k, [part.dtype for part in accumulator.identity], LANES)
-        with k.loop(0, LANES) as row:
-            self.rows[row] = k.identity(accumulator)
 
-    def merged(self) -> State:
-        """Lane n holds the state of row n."""
-        k, rows = self._k, self.rows
+    def merged(self, count: Value) -> State:
+        """Lane n holds the state of row n, for the first `count`."""
+        k, rows, merge = self._k, self.rows, partial(fold, self._k, self._accumulator)
         if self._accumulator.tuning_size == 1:
-            return tree(
-                lambda a, b: fold(k, self._accumulator, a, b), [rows[n] for n in range(LANES)]
-            )
-        # One loop body in place of fifteen keeps compile time down for large states.
-        queue = Stack(k, [part.dtype for part in self._accumulator.identity], 2 * LANES)
-        for row in range(LANES):
-            queue[row] = rows[row]
-        with k.loop(0, LANES - 1) as n:
-            queue[LANES + n] = fold(k, self._accumulator, queue[2 * n], queue[2 * n + 1])
-        return queue[2 * LANES - 2]
+            with k.loop(count, LANES) as row:
+                rows[row] = k.identity(self._accumulator)
+            return tree(merge, [rows[n] for n in range(LANES)])
+        # One loop body in place of fifteen keeps compile time down, and few rows take few steps.
+        left = k.variable(count)
+        with k.loop(0, LANES.bit_length() - 1):
+            (count,) = left.get()
+            left.set([(count + 1) // 2])
+            with k.loop(0, left.get()[0]) as n:
+                rows[n] = merge(rows[2 * n], rows[lesser(2 * n + 1, count - 1)])
+        return rows[0]
 
 
 def reduce_rows(k: Cpu, task: Value, tiling: Tiling, params: ReduceParams) -> None:
@@ -218,7 +215,7 @@ def reduce_rows(k: Cpu, task: Value, tiling: Tiling, params: ReduceParams) -> No
             place = [*indices[:-1], indices[-1] + row]
             cursor = Cursor.start(params.inputs).at(place)
             states.rows[row] = sweep_row(k, params.accumulator, cursor, params.lengths_at(place))
-        params.store(k, indices, states.merged(), k.first_lanes(count))
+        params.store(k, indices, states.merged(count), k.first_lanes(count))
 
 
 def _load_tile(

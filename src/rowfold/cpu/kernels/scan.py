@@ -47,7 +47,7 @@ from rowfold.support.dtypes import FLOAT32, INT32
 
 _ORDER = np.arange(LANES)
 _MOST_INTERLEAVED = LANES // 2  # up to this many columns, several rows share a vector
-_BLOCK_STEPS = 128  # vectors or rows; a longer block rounds more, a shorter one moves the base more
+BLOCK_STEPS = 128  # vectors or rows; a longer block rounds more, a shorter one moves the base more
 _ROWS_AT_ONCE = 4  # for each load and store of a column's carry
 _TOTAL_VECTORS = 8  # that are totalled together
 
@@ -143,15 +143,22 @@ def _lanes_used(group: Scalar) -> Scalar:
     return LANES // group * group
 
 
-class _VectorScan:
-    """Scans within one vector."""
+class VectorScan:
+    """Scans within one vector. The options are those of `ScanParams`."""
 
-    def __init__(self, k: Cpu, params: ScanParams) -> None:
-        self._k, self._accumulator, self._interleaved = k, params.accumulator, params.interleaved
-        self.used = _lanes_used(params.packed_length if params.packed_span else params.interleaved)
-        self._span, self._position = params.packed_span or self.used, k.constant(_ORDER, INT32)
-        if params.packed_span:  # each lane's position restarts with its sequence
-            length = convert(k, params.packed_length, FLOAT32)  # vectors cannot divide integers
+    def __init__(
+        self,
+        k: Cpu,
+        accumulator: Accumulator,
+        interleaved: int = 1,
+        packed_span: int = 0,
+        packed_length: Scalar = 0,
+    ) -> None:
+        self._k, self._accumulator, self._interleaved = k, accumulator, interleaved
+        self.used = _lanes_used(packed_length if packed_span else interleaved)
+        self._span, self._position = packed_span or self.used, k.constant(_ORDER, INT32)
+        if packed_span:  # each lane's position restarts with its sequence
+            length = convert(k, packed_length, FLOAT32)  # vectors cannot divide integers
             rows = ((self._position.astype(FLOAT32) + 0.5) / length).astype(INT32)
             self._position -= rows * length.astype(INT32)
 
@@ -188,7 +195,12 @@ class _VectorScan:
 
 def scan_rows(k: Cpu, task: Value, tiling: Tiling, params: ScanParams) -> None:
     """The grid is (chunks, *kept axes), and a piece is one chunk of a few rows."""
-    accumulator, lanes = params.accumulator, _VectorScan(k, params)
+    accumulator, lanes = (
+        params.accumulator,
+        VectorScan(
+            k, params.accumulator, params.interleaved, params.packed_span, params.packed_length
+        ),
+    )
     combine, few, identity = accumulator.combine, accumulator.combine_few, k.identity(accumulator)
     unroll = 4 if accumulator.tuning_size <= 2 else 2  # large states need more registers
 
@@ -215,8 +227,8 @@ def scan_rows(k: Cpu, task: Value, tiling: Tiling, params: ScanParams) -> None:
         if params.chained_carry is None:
             return identity
         total = k.variable(*identity)
-        with k.loop(0, length, _BLOCK_STEPS * lanes.used) as first:
-            count = lesser(_BLOCK_STEPS * lanes.used, length - first)
+        with k.loop(0, length, BLOCK_STEPS * lanes.used) as first:
+            count = lesser(BLOCK_STEPS * lanes.used, length - first)
             total.set(combine(total.get(), block_total(cursor.moved(-1, first), count)))
         held = Stack(k, [part.dtype for part in identity], 1)
         held[0] = total.get()
@@ -229,7 +241,7 @@ def scan_rows(k: Cpu, task: Value, tiling: Tiling, params: ScanParams) -> None:
         cursor, length = params.open([*indices[:-1], indices[-1] + row])
         base = k.variable(*chunk_carry(cursor, length, indices[0]))
         two_levels = params.two_levels and not params.packed_span
-        block = _BLOCK_STEPS * lanes.used if two_levels else length
+        block = BLOCK_STEPS * lanes.used if two_levels else length
         with k.loop(0, length, block) as first:
             carry = k.variable(*identity) if two_levels else base
 
@@ -266,8 +278,8 @@ def scan_columns(k: Cpu, task: Value, tiling: Tiling, params: ScanParams) -> Non
 
         def sweep(visit: Callable[[Cursor, Value, State, Element], None] | None) -> None:
             """Advance `bases` over the chunk, showing `visit` the state for each place."""
-            with k.loop(0, length, _BLOCK_STEPS) as first:
-                stop = lesser(first + _BLOCK_STEPS, length)
+            with k.loop(0, length, BLOCK_STEPS) as first:
+                stop = lesser(first + BLOCK_STEPS, length)
                 tiled = stop - (stop - first) % _ROWS_AT_ONCE
                 for rows, top, bottom in ((_ROWS_AT_ONCE, first, tiled), (1, tiled, stop)):
                     with k.loop(top, bottom, rows) as row:

@@ -207,6 +207,8 @@ class TritonEmitter(Emitter):
         if x.dtype == FLOAT32:
             if function is elementary.log:
                 return self.pure(FLOAT32, f"tl.log({x.ref})")
+            if function is elementary.exp and self.is_nvidia:  # a third of the instructions
+                return self.pure(FLOAT32, f"libdevice.exp({x.ref})")
             if function is elementary.decay:
                 return self._approximate("exp2", x * math.log2(math.e))
             if function is elementary.log_of_total:

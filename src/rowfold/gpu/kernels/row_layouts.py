@@ -1,0 +1,82 @@
+"""Chooses the layout of a row: the width of its vectors, and how a thread group takes them."""
+
+from __future__ import annotations
+
+import math
+
+from rowfold.codegen.arguments import Number
+from rowfold.gpu import tuning
+from rowfold.gpu.kernels.indexing import index_space
+from rowfold.gpu.kernels.launch import vector_width_of
+from rowfold.gpu.kernels.row_places import RowLayout, is_flat
+from rowfold.gpu.tuning import rows as row_tuning
+from rowfold.numerics.bodies import Measure
+from rowfold.numerics.passes import Pass, Schedule
+from rowfold.planning.reduce import LONGEST_LANE_STEP
+from rowfold.planning.views import ceil_div, power_of_two_below, regroup
+from rowfold.planning.work import Rows
+
+
+def _may_straddle(work: Rows, first: Pass) -> bool:
+    """Whether the data is flat and each parameter is flat or constant within a segment."""
+    data = [work.lead, *(work.loads[n] for n in first.loads), *work.outputs]
+    flat = all(is_flat(view, work.kept) for view in data)
+    return flat and all(view.strides[-1] == 0 or is_flat(view, work.kept) for view in work.loads)
+
+
+def _vector_width(work: Rows, first: Pass) -> int:
+    x = work.lead
+    widths = [vector_width_of(x, -1)]
+    if _may_straddle(work, first):
+        (merged,), _ = regroup([x], range(work.kept, len(x.shape)))
+        widths.append(min(vector_width_of(merged, -1), power_of_two_below(x.shape[-1])))
+    return min(max(widths), row_tuning.WIDEST_VECTOR)
+
+
+def layout_of(work: Rows, schedule: Schedule) -> tuple[RowLayout, row_tuning.RowConfig]:
+    x, first, footprint = work.lead, schedule.passes[0], row_tuning.footprint_of(work, schedule)
+    row, is_column = x.shape[work.kept :], abs(x.strides[-1]) > LONGEST_LANE_STEP
+    width = math.prod(row)
+    grain = vector_width = _vector_width(work, first)
+    if footprint.ordered and len(row) == 1 and not is_column:
+        vector_width = row_tuning.run_length(width, vector_width, footprint)
+    vectors, dealt = ceil_div(width, vector_width), vector_width > grain
+    if is_column:
+        config = row_tuning.of_columns(vectors, footprint)
+    elif work.column_sums:
+        config = row_tuning.with_column_sums(vectors, vector_width, footprint, work.column_sums)
+    else:
+        config = row_tuning.of_rows(vectors, vector_width, footprint._replace(dealt=dealt))
+
+    size, loads = config.groups.size, config.loads
+    blocked = footprint.ordered and vector_width < row_tuning.SHORTEST_RUN
+    unmasked_loads = None
+    if vectors <= size * loads:
+        unmasked_loads = (
+            max(vectors - (size - 1) * loads, 0) if blocked else width // vector_width // size
+        )
+    straddles = not dealt and row[-1] % vector_width != 0
+    measures = [step for step in work.body.steps if isinstance(step, Measure)]
+    varies = all(step.norm.varying_width for step in measures) and footprint.held == 1
+    if (
+        varies
+        and not footprint.ordered
+        and x.size <= tuning.FEW_ELEMENTS
+        and unmasked_loads is not None
+    ):
+        # To compile less, small jobs share one kernel for each group size, with spare loads and all
+        # of them masked. A masked load adds the identity, so the result has the same bits.
+        loads, unmasked_loads = row_tuning.most_loads(loads, vector_width), 0
+        config = config._replace(loads=loads, registers=None)
+        straddles = vector_width > 1 and len(row) > 1 and _may_straddle(work, first)
+    layout = RowLayout(
+        row=index_space(row)._replace(total=Number(vectors), vector_width=vector_width),
+        groups=config.groups,
+        loads=loads,
+        unmasked_loads=unmasked_loads,
+        blocked=blocked,
+        segment_length=Number(row[-1]) if straddles else None,
+        dealt_length=Number(width) if dealt else None,
+        grain=grain,
+    )
+    return layout, config
