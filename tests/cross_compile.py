@@ -51,6 +51,8 @@ class CompilingDriver:
             assert re.search(fresh, kernel.asm[language]), (
                 "the waiting load may be served from a cache"
             )
+        if "sem='acquire'" in program.source and self.target.backend == "cuda":  # stages of panels
+            assert all(order in kernel.asm["ptx"] for order in (".acquire", ".release"))
         self.kernels.append(kernel)
         return (lambda *arguments: None), ()
 
@@ -92,6 +94,8 @@ WIDE = {
     "layer_norm": lambda: rf.layer_norm(empty(64, 768), empty(768), empty(768)),
     "streamed norm": lambda: rf.l2_norm(empty(2, 100_000, dtype=np.float16)),
     "norm of columns": lambda: rf.layer_norm(empty(4000, 256), axis=0),
+    "long softmax": lambda: rf.softmax(empty(8, 1 << 18, dtype=BF16), 1),
+    "channels last": lambda: rf.group_norm(empty(2, 4096, 128).transpose(0, 2, 1), 32, empty(128)),
     "float8 norm": lambda: rf.rms_norm(empty(64, 4096, dtype=E4M3), out_dtype=E5M2),
     "float8 scan": lambda: rf.cumulative_sum(empty(4096, 4096, dtype=E5M2), 1, dtype=E4M3),
     "softmax": lambda: rf.softmax(empty(999, 1024, dtype=BF16)),
@@ -113,6 +117,7 @@ WIDE = {
     "lookup gradient": lambda: rf.get_rows_backward(torch.empty(999, 64), torch.arange(999), 5000),
 }
 OTHERS = {
+    "long odd rows": lambda: rf.layer_norm(empty(3, 200_001, dtype=np.float64)),
     "odd norm": lambda: rf.rms_norm(empty(9, 1001, dtype=np.float64), post=rf.math.gelu),
     "streamed odd scan after a sum": lambda: cdf(empty(9, 50_001, dtype=np.float64), 1),
     "column scan after a sum": lambda: cdf(empty(96, 4000), 0),

@@ -39,6 +39,8 @@ CALLS = [
     lambda: rf.cumulative_max(odd(5003, 21), 0),
     lambda: rf.layer_norm(odd(37, 1001), odd(1001)),
     lambda: rf.rms_norm(odd(3, 40_001)),
+    lambda: rf.softmax(odd(3, 140_001), 1),
+    lambda: rf.group_norm(odd(2, 601, 70).transpose(1, 2), 7, odd(70)),
     lambda: rf.layer_norm(odd(45, 131), axis=0),
     lambda: rf.layer_norm_backward(odd(37, 143), odd(37, 143), odd(143), odd(143)),
     lambda: rf.group_norm_backward(odd(3, 4, 9, 9), odd(3, 4, 9, 9), 4, odd(4), odd(4)),

@@ -22,6 +22,7 @@ class CpuBackend:
     longest_fused_row = longest_summed_row = tuning.LONGEST_CACHED_ROW
     sums_segments = True
     watches_range = bool(EXCEPTION_FLAGS)
+    panel_limits, batch_bytes = None, tuning.BATCH_BYTES
 
     is_long_run = staticmethod(tuning.is_long_run)
     longest_lane_row = staticmethod(tuning.longest_lane_row)

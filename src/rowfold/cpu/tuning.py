@@ -20,6 +20,7 @@ _TASKS_PER_JOB = 256  # beyond this many, tasks grow instead
 THREAD_BYTES = 1 << 17  # the least work that repays handing it to another thread
 
 LONGEST_CACHED_ROW = 1 << 18  # elements; a norm expects to find such a row in cache a second time
+BATCH_BYTES = 1 << 23  # of input, for all stages in turn; 4 MB was as fast, and 16 MB 15% slower
 
 TILE = 8  # vectors that are reduced together
 _SHORT_RUN_TILES = 8  # so few, added to one state, need no wider type

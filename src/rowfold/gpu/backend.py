@@ -8,10 +8,11 @@ from typing import Any
 
 from rowfold.codegen.arguments import Number, Slot
 from rowfold.gpu import tuning
-from rowfold.gpu.kernels import bags, elementwise, reduce, rows, scan, sort_ids
+from rowfold.gpu.kernels import bags, elementwise, panels, reduce, rows, scan, sort_ids
 from rowfold.gpu.kernels.launch import Step
 from rowfold.gpu.runtime import compiler
 from rowfold.gpu.runtime.driver import Driver, Launcher
+from rowfold.gpu.tuning import panels as panel_tuning
 from rowfold.gpu.tuning import reduce as reduce_tuning
 from rowfold.gpu.tuning import rows as row_tuning
 from rowfold.planning.job import Job, Runtime
@@ -35,6 +36,8 @@ class GpuBackend:
     reduce = staticmethod(reduce.plan)
     rows = staticmethod(rows.plan)
     elementwise = staticmethod(elementwise.plan)
+    panel_limits, in_panels = panel_tuning.LIMITS, staticmethod(panels.plan)
+    batch_bytes = 0
 
     def __init__(self, driver: Driver) -> None:
         self.driver = driver

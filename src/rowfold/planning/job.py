@@ -11,7 +11,6 @@ from rowfold.planning.work import BagReduction, Elementwise, Reduction, Rows, Sc
 from rowfold.support.dtypes import DType
 
 OUT_OF_RANGE = 2  # what a job returns after a watched exception; bad indices give 1
-_SCRATCH_ALIGNMENT = 256
 
 
 class NeedsCopy(Exception):
@@ -36,6 +35,9 @@ class Job:
 
     Buffers are numbered from the end, as they may be asked for before `post` is traced.
     """
+
+    scratch_alignment = 256
+    in_tiles = False  # it plans one panel, whose reductions are cut by `Backend.tile_length`
 
     def __init__(self, backend: Backend, arguments: int = 0, guarded: bool = False) -> None:
         self.backend = backend
@@ -70,8 +72,8 @@ class Job:
             self.scratch_slot = self.new((), dtype).slot
         offset = self.scratch_bytes // dtype.itemsize
         view = View(self.scratch_slot, dtype, shape, dense_strides(shape, like), offset)
-        pieces = ceil_div(view.size * dtype.itemsize, _SCRATCH_ALIGNMENT)
-        self.scratch_bytes += pieces * _SCRATCH_ALIGNMENT
+        pieces = ceil_div(view.size * dtype.itemsize, self.scratch_alignment)
+        self.scratch_bytes += pieces * self.scratch_alignment
         return view
 
     def result(
@@ -114,6 +116,8 @@ class Runtime:
 class Backend(Protocol):
     longest_fused_row: int  # elements; longer rows are reduced, then mapped
     watches_range: bool  # see `Job.tries_unguarded`
+    panel_limits: Any  # `PanelLimits`, if it has `in_panels`; else None
+    batch_bytes: int  # of input that stays in cache from one launch to the next; 0 for no batches
     sums_segments: bool  # whether `rows` takes segment sums where a row has several segments
     longest_summed_row: int  # elements; longer rows get their column sums from a second pass
 

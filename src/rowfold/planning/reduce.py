@@ -70,7 +70,9 @@ def reduce(
     )
     if job.backend.is_long_run(work.count, work.by_columns or has_short_runs(views[0], kept)):
         work = work._replace(accumulator=accumulator.for_long_runs())
-    if _defers_last_axis(work):
+    if job.in_tiles:
+        _in_tiles(job, work)
+    elif _defers_last_axis(work):
         _in_two_stages(job, work, work.inputs, tuple(range(kept, len(work.shape) - 1)))
     elif _outputs_split_columns(work):
         _in_two_stages(job, work, work.inputs, tuple(range(kept, len(work.shape))))
@@ -249,22 +251,55 @@ def _with_rows_folded(job: Job, work: Reduction, fold: int) -> None:
     _merge(job, work, states)
 
 
-def _in_chunks(job: Job, work: Reduction, length: int) -> None:
-    """Cut one reduced axis. It and those outside it are kept until the merge."""
+def _cut_axis(work: Reduction, length: int) -> tuple[int, int]:
+    """The reduced axis to cut for pieces of `length`, and the elements for each of its indices."""
     axis, inner = len(work.shape) - 1, 1
-    while inner * work.shape[axis] <= length:
+    while axis > work.kept and inner * work.shape[axis] <= length:
         axis, inner = axis - 1, inner * work.shape[axis]
+    return axis, inner
+
+
+def _in_tiles(job: Job, work: Reduction) -> None:
+    """For a panel: chunks of one fixed size, and a single merge even where runs are short."""
+    first, kept, last = work, work.kept, len(work.shape) - 1
+    if has_short_runs(work.inputs[0], kept) and not isinstance(work.accumulator, Merged):
+        # Each vector of a run is a column of the first stage, with a state of its own.
+        width = job.backend.vector_width(work.inputs[0], last)  # type: ignore[attr-defined]
+        inputs = [
+            v.removed(last).with_axes(kept, kept, (v.shape[last],), (v.strides[last],))
+            for v in (view.split(last, width) for view in work.inputs)
+        ]
+        first = work._replace(inputs=inputs, kept=kept + 1, by_columns=True)
+    length = job.backend.tile_length(first)  # type: ignore[attr-defined]
+    if first is work and work.count <= length:
+        job.backend.reduce(job, work)
+        return
+    axis, inner = _cut_axis(first, length)
+    lanes = range(first.kept if first.by_columns else 0)
+    _merge(job, work, _chunk_states(job, first, axis, length // inner, lanes))
+
+
+def _in_chunks(job: Job, work: Reduction, length: int) -> None:
+    axis, inner = _cut_axis(work, length)
     pieces = max(1, work.shape[axis] * inner // length)
     # Equal chunks, of whole vectors where they run along memory.
     grain = 1 if inner > 1 else _COLUMN_GRAIN if work.by_columns else _ROW_GRAIN
     chunk = ceil_div(work.shape[axis], pieces * grain) * grain
+    states = _chunk_states(job, work, axis, chunk, [work.kept - 1] * work.by_columns)
+    _merge(job, work, states, work.by_columns if work.batch_invariant else None)
+
+
+def _chunk_states(
+    job: Job, work: Reduction, axis: int, chunk: int, lanes: Sequence[int]
+) -> list[View]:
+    """Cut one reduced axis, and keep it and those outside it. Lanes run along the axes given."""
     start = positions(work.shape, (axis,)).split(axis, chunk)
     inputs = [view.split(axis, chunk) for view in work.inputs]
     reduced = range(axis + 1, len(start.shape))
     states = _partial_states(job, work, inputs[0], reduced, work.by_columns)
 
     # Lanes keep their own axis even where it has size 1: across chunks they would differ in length.
-    lanes = [work.kept - 1] * work.by_columns
+    inner = math.prod(work.shape[axis + 1 :])
     kept = list(filter(None, ([a for a in range(axis + 1) if a not in lanes], lanes)))
     views = [*inputs, *(view.broadcast(start.shape) for view in states), start]
     views, counts = regroup(views, *kept, reduced[:1], *([reduced[1:]] if inner > 1 else []))
@@ -278,4 +313,4 @@ def _in_chunks(job: Job, work: Reduction, length: int) -> None:
         chunk_tail=ChunkTail(start=views[-1], end=work.shape[axis]),
     )
     job.backend.reduce(job, stage)
-    _merge(job, work, states, work.by_columns if work.batch_invariant else None)
+    return states

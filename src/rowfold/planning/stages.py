@@ -2,12 +2,15 @@
 
 Each stage takes all the reductions, or all the scans of one direction, whose elements follow from what
 is in memory by then. It stores what later stages need, and every output that it can finish. So a body
-with one level of reductions or scans takes a single stage, and a norm takes two.
+with one level of reductions or scans takes a single stage, and a norm takes two. Where stages
+read the same arrays, a device may run them panel by panel, so that only the first reads memory.
 """
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import partial
 from functools import reduce as fold_left
 from typing import Any
 
@@ -16,11 +19,13 @@ from rowfold.numerics.bodies import Body, Map, Measure, Reduce, Scan, Step
 from rowfold.planning.elementwise import elementwise
 from rowfold.planning.job import Job
 from rowfold.planning.normalize import repeat_innermost, row_size
+from rowfold.planning.panels import cut_into_batches, cut_into_panels
 from rowfold.planning.reduce import is_along_rows, reduce
 from rowfold.planning.scan import scan
 from rowfold.planning.views import Shape, View, number
 from rowfold.scalars.tracing import bound
 from rowfold.scalars.values import Scalar
+from rowfold.support.dtypes import is_real_float
 
 Numbers = tuple[int, ...]
 
@@ -28,7 +33,47 @@ Numbers = tuple[int, ...]
 def in_stages(
     job: Job, body: Body, loads: Sequence[View], outputs: Sequence[View], axes: Shape
 ) -> None:
-    stages = _Stages(job, body, loads, outputs, axes)
+    views, plan = [*loads, *outputs], partial(_plan, body, axes)
+    if job.backend is None or not (reread := _read_again(body)):
+        plan(views, job)
+        return
+    # The row decides before the size does, so that it has the same lead alone and in a batch.
+    lead = max((loads[n] for n in reread), key=lambda v: (_rank(v, axes), _rank(v)))
+    limits = job.backend.panel_limits
+    if limits and (parts := cut_into_panels(lead, views, axes, limits)):
+        for panels in parts:
+            job.backend.in_panels(job, panels, partial(plan, panels.views))  # type: ignore[attr-defined]
+    else:
+        for batch in cut_into_batches(lead, views, axes, job.backend.batch_bytes):
+            plan(batch, job)
+
+
+def _rank(view: View, axes: Shape | None = None) -> tuple[int, bool, int]:
+    """Its claim to lead: most elements along `axes`, then data before masks and wider weights."""
+    along = range(len(view.shape)) if axes is None else axes
+    moving = tuple(axis for axis in along if view.strides[axis])
+    elements = row_size(view, moving) if view.kind == "memory" else 0
+    return elements, is_real_float(view.dtype), -view.dtype.itemsize
+
+
+def _read_again(body: Body) -> list[int]:
+    """The loads that several stages read. None count unless every step can be cut into tiles."""
+    depths = dict.fromkeys(range(body.loads), 0)  # how many reductions in turn lead to a value
+    full = [n for n, is_row in zip(body.outputs, body.row_outputs, strict=True) if not is_row]
+    wanted = {-1: full}  # by each stage; the last map counts as -1
+    for step in body.steps:
+        depth = max((depths[n] for n in step.reads), default=0)
+        depths.update(dict.fromkeys(step.results, depth + (not isinstance(step, Map))))
+        if isinstance(step, Reduce | Measure) and _of(step).commutative:
+            wanted.setdefault(depth, []).extend(step.args)
+        elif not isinstance(step, Map):
+            return []
+    reads = Counter(n for values in wanted.values() for n in body.maps_for(values, ())[1])
+    return [n for n in range(body.loads) if reads[n] > 1 and n not in body.row_loads]
+
+
+def _plan(body: Body, axes: Shape, views: Sequence[View], job: Job) -> None:
+    stages = _Stages(job, body, views[: body.loads], views[body.loads :], axes)
     while stages.pending:
         ready = [step for step in stages.pending if stages.follows(step.reads)]
         if reductions := [step for step in ready if not isinstance(step, Scan)]:
@@ -66,13 +111,7 @@ class _Stages:
 
     def led(self, numbers: Numbers) -> Numbers:
         """With the largest array first, since the first decides the order of the axes."""
-
-        def elements(number: int) -> int:
-            view = self.stored[number]
-            moving = tuple(axis for axis, stride in enumerate(view.strides) if stride)
-            return row_size(view, moving) if view.kind == "memory" else 0
-
-        first = max(numbers, key=elements)
+        first = max(numbers, key=lambda number: _rank(self.stored[number]))
         return first, *(number for number in numbers if number != first)
 
     def take(
@@ -148,7 +187,8 @@ class _Stages:
         views = [self.stored[n] for n in inputs]
         if rows:
             views, targets = [*map(self.once, views)], (*map(self.once, targets),)
-        elif staged := [n for n in inputs if n >= self.body.loads and n in self.body.row_values]:
+        elif not self.job.in_tiles:  # in a panel, one more stage costs more than it saves
+            staged = [n for n in inputs if n >= self.body.loads and n in self.body.row_values]
             per_row = [self.once(self.stored[n]) for n in staged]
             repeated = dict(
                 zip(staged, repeat_innermost(self.job, per_row, self.lead), strict=True)

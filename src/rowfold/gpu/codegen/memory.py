@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from rowfold.codegen.arguments import Operand
@@ -29,6 +30,9 @@ class PrefixMask(NamedTuple):
 class MemoryEmitter(TritonEmitter):
     """Adds loads and stores, and the numbers of the thread and its block."""
 
+    _stand_in: Value | None = None
+    _evictions: Mapping[str, str] = {}
+
     @property
     def thread(self) -> Value:
         number = self.pure(INT32, f"tl.arange(0, {self.threads})")
@@ -37,7 +41,20 @@ class MemoryEmitter(TritonEmitter):
 
     @property
     def block(self) -> Value:
+        if self._stand_in is not None:
+            return self._stand_in
         return self.index(self.pure(INT32, "tl.program_id(0)"))
+
+    @contextmanager
+    def as_block(self, number: Value, evictions: Mapping[str, str]) -> Iterator[None]:
+        """Emit another kernel's block `number`, with cache hints for the addresses so named."""
+        self._stand_in, self._evictions = number, evictions
+        yield
+        self._stand_in, self._evictions = None, {}
+
+    def _cache_hint(self, vector: Vector) -> str:
+        eviction = vector.eviction or self._evictions.get(vector.base.ref)
+        return f", eviction_policy='{eviction}'" if eviction else ""
 
     def lanes(
         self, offset: Scalar, step: Scalar, dtype: DType, vector_width: int = 1
@@ -107,7 +124,7 @@ class MemoryEmitter(TritonEmitter):
 
     def load(self, vector: Vector, mask: Any) -> list[Value]:
         width, accesses = self._accesses(vector, mask)
-        hint = f", eviction_policy='{vector.eviction}'" if vector.eviction else ""
+        hint = self._cache_hint(vector)
         tiles = [
             self.let(vector.dtype, f"tl.load({where}, {flags}{hint})") for where, flags in accesses
         ]
@@ -124,7 +141,8 @@ class MemoryEmitter(TritonEmitter):
         for n, (where, flags) in enumerate(accesses):
             tile = self._joined(values[n * width : (n + 1) * width])
             target = self.let(INT64, where).ref
-            self.line(f"tl.store({target}, tl.reshape({tile.ref}, {target}.shape), {flags})")
+            shaped = f"tl.reshape({tile.ref}, {target}.shape)"
+            self.line(f"tl.store({target}, {shaped}, {flags}{self._cache_hint(vector)})")
 
     def read(
         self,

@@ -127,3 +127,19 @@ class GpuEmitter(MemoryEmitter):
 
     def barrier(self) -> None:
         self.line("tl.debug_barrier()")
+
+    def take_ticket(self, counter: Value) -> Value:
+        """This block's number in the order of starting, which its own number need not be."""
+        return self.index(self.let(INT32, f"tl.atomic_add({counter.ref}, 1, sem='relaxed')"))
+
+    def count_done(self, counter: Value) -> None:
+        """Add 1. A block that has waited for the count sees all that this one wrote before."""
+        self.barrier()
+        self.line(f"tl.atomic_add({counter.ref}, 1, sem='release')")
+
+    def wait_for_count(self, counter: Value, count: Value) -> None:
+        waiting = self.variable(self.constant(True, BOOL))
+        with self.repeat_while(waiting):
+            seen = self.let(INT32, f"tl.atomic_add({counter.ref}, 0, sem='acquire')")
+            waiting.set([self.index(seen) < count])
+        self.barrier()

@@ -21,7 +21,8 @@ from rowfold.gpu.codegen.decode import VectorDecoder
 from rowfold.gpu.codegen.memory import WIDEST_ACCESS
 from rowfold.gpu.codegen.thread_groups import GpuEmitter
 from rowfold.gpu.kernels.launch import operands, submit, vector_width_of
-from rowfold.gpu.kernels.thread_map import MapConfig, map_config, within_blocks
+from rowfold.gpu.kernels.thread_map import MapConfig, in_tiles, map_config, within_blocks
+from rowfold.gpu.tuning import panels as panel_tuning
 from rowfold.numerics.accumulators import tree
 from rowfold.planning.job import Job
 from rowfold.planning.views import View
@@ -131,8 +132,19 @@ def _reusing_axis(work: Elementwise) -> int | None:
     return max(range(len(saved)), key=lambda axis: (saved[axis], axis)) if any(saved) else None
 
 
+def plan_tiles(job: Job, work: Elementwise) -> None:
+    """As a stage of the panel kernel."""
+    shape, axis = work.outputs[0].shape, _reusing_axis(work)
+    vector_width = vector_width_of(work.outputs[0], -1)
+    if axis is None and len(shape) > 1 and shape[-1] < tuning.THREADS * vector_width:
+        axis = shape.index(max(shape[:-1]))
+    along = -1 if axis is None else axis
+    config = in_tiles(shape, vector_width, panel_tuning.map_loads(work, vector_width, along), axis)
+    _submit(job, work, config, panel_tuning.registers(work.inputs, vector_width, along))
+
+
 def plan(job: Job, work: Elementwise) -> None:
-    sources, decodes = len(work.decoding.planes) if work.decoding else 1, work.decoding is not None
+    decodes = work.decoding is not None
     vector_width, axis = (
         lookup_vector_width(work.inputs[0], work.outputs[0], work.decoding),
         _reusing_axis(work),
@@ -147,6 +159,11 @@ def plan(job: Job, work: Elementwise) -> None:
         config = map_config(
             shape, vector_width, in_blocks=decodes, most_loads=most_loads, axis=axis
         )
+    _submit(job, work, config)
+
+
+def _submit(job: Job, work: Elementwise, config: MapConfig, registers: int | None = None) -> None:
+    sources, vector_width = len(work.decoding.planes) if work.decoding else 1, config.vector_width
     params = ElementwiseParams(
         formula=work.formula,
         table=table_of(job, work.inputs[:sources], work.decoding, work.lookup, vector_width),
@@ -164,6 +181,7 @@ def plan(job: Job, work: Elementwise) -> None:
         views,
         params,
         extra_reach=lookup_reach(work.lookup),
+        registers=registers,
     )
 
 

@@ -31,13 +31,17 @@ class IndexSpace(NamedTuple):
     """A grid of vectors, numbered in C order."""
 
     total: Any  # how many vectors
-    inner: tuple[Divisor, ...]  # every size but the first
+    inner: tuple[Any, ...]  # a `Divisor` for every size but the first; None for a known size of 1
     vector_width: int  # along the last axis
 
     def indices(self, k: GpuEmitter, flat: Value) -> list[Value]:
         """Of the first element of vector number `flat`."""
-        indices = []
-        for size, magic, shift in reversed(self.inner):
+        indices: list[Any] = []
+        for axis in reversed(self.inner):
+            if axis is None:
+                indices.append(0)
+                continue
+            size, magic, shift = axis
             if k.index_type == INT64:
                 outer = primitive("quot", flat, size)
             else:

@@ -59,7 +59,7 @@ class Lookback(NamedTuple):
     def take_ticket(self, k: GpuEmitter) -> tuple[Value, Value]:
         """This block's tile along the axis, and its place across the sequences."""
         counter = k.pointer(self.tile_status.base, INT32, 2 * self.tile_status.offset)
-        ticket = k.index(k.let(INT32, f"tl.atomic_add({counter.ref}, 1, sem='relaxed')"))
+        ticket = k.take_ticket(counter)
         tile = primitive("quot", ticket, self.blocks)
         return tile, ticket - tile * self.blocks
 

@@ -26,8 +26,9 @@ from rowfold.gpu.codegen.thread_groups import GpuEmitter
 from rowfold.gpu.kernels.indexing import IndexSpace, index_space
 from rowfold.gpu.kernels.launch import operands, submit, vector_width_of
 from rowfold.gpu.kernels.states import StateArray, flattened, picked
+from rowfold.gpu.tuning import panels as panel_tuning
 from rowfold.gpu.tuning import reduce as reduce_tuning
-from rowfold.numerics.accumulators import Accumulator, Element, State, tree
+from rowfold.numerics.accumulators import Accumulator, Element, Merged, State, tree
 from rowfold.planning.job import Job
 from rowfold.planning.views import ceil_div
 from rowfold.planning.work import ChunkTail, Reduction
@@ -50,7 +51,7 @@ class ReduceParams(NamedTuple):
     operands: tuple[Operand, ...]  # one value for each result
     outputs: tuple[Operand, ...]
     kept: IndexSpace  # its vectors are wider than 1 only when reducing down columns
-    reduced: IndexSpace  # its vectors are wider than 1 only when reducing along rows
+    reduced: IndexSpace  # its vectors are wider than 1 only where those of `kept` are not
     config: reduce_tuning.ReduceConfig
     transposed: Transposed | None
     chunk_tail: Any  # a `ChunkTail`, if rows are chunks of longer ones and the last may be short
@@ -96,6 +97,26 @@ def _transposed(work: Reduction) -> Transposed | None:
     return Transposed(axis, Number(work.shape[axis]))
 
 
+def _row_vector_width(work: Reduction) -> int:
+    flat = len(work.shape) == work.kept + 1
+    ends = [work.chunk_tail.end] if work.chunk_tail and flat else []
+    return vector_width_of(work.inputs[0], -1, *ends)
+
+
+def plan_tiles(job: Job, work: Reduction) -> None:
+    """As a stage of the panel kernel."""
+    lead, across, along, registers = work.inputs[0], 1, 1, None
+    if not isinstance(work.accumulator, Merged):  # states are few, and are read one by one
+        if work.by_columns and lead.strides[-1] != 1:
+            most = max(panel_tuning.COLUMN_BYTES // lead.dtype.itemsize, 1)
+            across = min(_column_vector_width(work), most)
+        else:
+            along = _row_vector_width(work)
+        size = across * work.accumulator.tuning_size
+        registers = panel_tuning.registers(work.inputs, across * along, work.kept, size)
+    _submit(job, work, panel_tuning.tile_config(work, across * along), across, along, registers)
+
+
 def plan(job: Job, work: Reduction) -> None:
     kept, reduced, lead = work.shape[: work.kept], work.shape[work.kept :], work.inputs[0]
     transposed, unaligned, blocked = _transposed(work), None, None
@@ -109,14 +130,30 @@ def plan(job: Job, work: Reduction) -> None:
     elif not work.batch_invariant and tuning.is_tiny(math.prod(kept), work.count):
         config = reduce_tuning.TINY
     else:
-        along = vector_width_of(
-            lead, -1, *[work.chunk_tail.end] if work.chunk_tail and not reduced[1:] else []
-        )
+        along = _row_vector_width(work)
         config = reduce_tuning.along_rows(work, along, realigned=False)
         if work.batch_invariant and len(work.inputs) == 1 and lead.size <= tuning.FEW_ELEMENTS:
             config, blocked, along = reduce_tuning.by_elements(config, along), Number(along), 1
+    registers = reduce_tuning.registers(work, across)
+    _submit(job, work, config, across, along, registers, transposed, unaligned, blocked)
+
+
+def _submit(
+    job: Job,
+    work: Reduction,
+    config: reduce_tuning.ReduceConfig,
+    across: int,
+    along: int,
+    registers: int | None,
+    transposed: Transposed | None = None,
+    unaligned: Number | None = None,
+    blocked: Number | None = None,
+) -> None:
+    kept, reduced = work.shape[: work.kept], work.shape[work.kept :]
     result_vectors = work.kept - 1, across
-    inputs = operands(work.inputs, *(result_vectors if work.by_columns else (-1, along)))
+    inputs = operands(
+        work.inputs, *(result_vectors if work.by_columns and along == 1 else (-1, along))
+    )
     if unaligned:
         inputs = (inputs[0]._replace(alignment=WIDEST_ACCESS), *inputs[1:])
     if transposed:
@@ -130,6 +167,9 @@ def plan(job: Job, work: Reduction) -> None:
     if work.chunk_tail:
         (start,) = operands([work.chunk_tail.start], work.kept - 1, 1)
         chunk_tail = ChunkTail(start=start, end=Number(work.chunk_tail.end))
+    row = index_space(reduced, along)
+    if work.by_columns and reduced[-1] == along > 1 and row.inner:  # a run is one vector
+        row = row._replace(inner=(*row.inner[:-1], None))
     params = ReduceParams(
         accumulator=work.accumulator,
         finish=work.finish,
@@ -137,7 +177,7 @@ def plan(job: Job, work: Reduction) -> None:
         operands=operands(work.operands, *result_vectors),
         outputs=operands(work.outputs, *result_vectors),
         kept=index_space(kept, across),
-        reduced=index_space(reduced, along),
+        reduced=row,
         config=config,
         transposed=transposed,
         chunk_tail=chunk_tail,
@@ -149,7 +189,6 @@ def plan(job: Job, work: Reduction) -> None:
         params.kept.total.value, config.groups.count * (1 if transposed else config.rows)
     )
     views = [*work.inputs, *work.operands, *work.outputs]
-    registers = reduce_tuning.registers(work, across)
     submit(job, reduce, blocks, config.groups.threads, views, params, registers=registers)
 
 
@@ -236,6 +275,7 @@ def _round_state(
     if in_order and groups.axis and not work.reduced.inner:
         return _blocked_round_state(k, work, row, first, loads, unmasked_loads)
     vector_width = work.kept.vector_width * work.reduced.vector_width
+    across = groups.axis == 0 and work.reduced.vector_width == 1  # a vector has several results
     vectors: list[list[Element]] = []
     for load in range(loads):
         ahead: Scalar = load * (1 if in_order else groups.size)
@@ -249,15 +289,15 @@ def _round_state(
         masks = [
             None if all(is_fixed(s, 0) for s in o.strides[kept:]) else fetched for o in work.inputs
         ]
-        axis = kept - 1 if groups.axis == 0 else -1
+        axis = kept - 1 if across else -1
         loaded = (
             cursor.part(n, n + 1).read(k, axis, mask, vector_width=vector_width)
             for n, mask in enumerate(masks)
         )
         elements = [Element(flattened(values), valid) for values in zip(*loaded, strict=True)]
-        vectors += [elements] if groups.axis == 0 else [[element] for element in elements]
+        vectors += [elements] if across else [[element] for element in elements]
     array = StateArray(work.accumulator, work.kept.vector_width)
-    size = work.config.tile * vector_width or len(vectors)
+    size = work.config.tile * work.reduced.vector_width or len(vectors)
     tiles = [array.reduce_tile(vectors[n : n + size]) for n in range(0, len(vectors), size)]
     return functools.reduce(array.combine, tiles)
 

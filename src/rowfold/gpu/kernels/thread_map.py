@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 from rowfold.codegen.arguments import Number
 from rowfold.gpu.codegen.thread_groups import GpuEmitter
 from rowfold.gpu.kernels.indexing import IndexSpace, index_space
-from rowfold.gpu.tuning import COALESCED_VECTORS
+from rowfold.gpu.tuning import COALESCED_VECTORS, WARP
 from rowfold.planning.views import Shape, ceil_div
-from rowfold.scalars.values import Value, select
+from rowfold.scalars.values import Value, primitive, select
 
 _STRIPE = 128  # vectors that neighbouring threads take side by side on a long axis
 _FEWEST_TILES = 16  # of stripes on an axis, so that a partly idle last one matters little
+_FEWEST_OVERLAPPING = 4  # the same, where the last one repeats loads in place of idle ones
 # Large quantized blocks pack so many values, so far apart, into the same bytes.
 _PACKED_TOGETHER, _PACKED_GAP = 4, 32
 
@@ -32,6 +33,7 @@ class MapConfig(NamedTuple):
     gap: Any  # between them, in indices along `axis`
     end: Any  # the length of `axis`
     stripe: int = 0  # on a long axis, `loads` stripes of this length lie together
+    overlaps: bool = False  # the last such tile is moved back to fit, so that loads need no checks
 
     def blocks(self, threads: int) -> int:
         return ceil_div(self.starts.total.value * max(self.group_size, 1), threads)
@@ -49,10 +51,15 @@ class MapConfig(NamedTuple):
         first += [k.index(k.thread % group_size * self.vector_width)] if self.group_size else []
         start, places = first[self.axis], []
         if self.stripe:
-            start = start // self.stripe * (self.stripe * self.loads) + start % self.stripe
+            span = self.stripe * self.loads
+            tile = start // self.stripe * span
+            moved = primitive("minimum", tile, self.end - span) if self.overlaps else tile
+            start = moved + start % self.stripe
         for load in range(self.loads):
             index, real = start + load * self.gap, exists
-            if not self.in_block and (load or self.stripe):
+            if self.overlaps:
+                real = exists & (tile - start <= load * self.gap)
+            elif not self.in_block and (load or self.stripe):
                 inside = index < self.end
                 index, real = select(inside, index, 0 if self.stripe else start), exists & inside
             places.append(([*first[: self.axis], index, *first[self.axis + 1 :]], real))
@@ -72,6 +79,15 @@ def within_blocks(shape: Shape, vector_width: int) -> MapConfig:
         end=None,
         stripe=_PACKED_GAP,
     )
+
+
+def in_tiles(shape: Shape, vector_width: int, loads: int, axis: int | None) -> MapConfig:
+    """Blocks pass through memory in order. Vectors lie along `axis`, or if None along the row."""
+    stripe = WARP * vector_width if axis is None else 1
+    along = len(shape) - 1 if axis is None else axis
+    if shape[along] < _FEWEST_OVERLAPPING * stripe * loads:
+        return _along(shape, vector_width, 0, along, min(loads, 8), 0)
+    return _along(shape, vector_width, 0, along, loads, stripe)._replace(overlaps=True)
 
 
 def map_config(
@@ -105,11 +121,16 @@ def map_config(
                 if fallback
                 else (last, 1)
             )
-    grain = stripe or (unit if axis == last else 1)
+    return _along(shape, vector_width, group_size, axis, loads, stripe)
+
+
+def _along(
+    shape: Shape, vector_width: int, group_size: int, axis: int, loads: int, stripe: int
+) -> MapConfig:
+    unit = 1 if group_size else vector_width
+    grain = stripe or (unit if axis == len(shape) - 1 else 1)
     share = ceil_div(shape[axis], loads * grain) * grain
-    starts = index_space(
-        (*shape[:axis], share, *shape[axis + 1 :]), 1 if in_blocks else vector_width
-    )
+    starts = index_space((*shape[:axis], share, *shape[axis + 1 :]), unit)
     return MapConfig(
         starts=starts,
         vector_width=vector_width,
