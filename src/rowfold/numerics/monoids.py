@@ -52,7 +52,8 @@ class Fold(NamedTuple):
     results: tuple[DType, ...]
     needs_elements: bool = False  # there is no result for an empty axis
     batch_invariant: bool = False  # a result's bits must not depend on how many results there are
-    unguarded: Fold | None = None  # a cheaper form, right unless it overflows or underflows
+    unguarded: Fold | None = None  # a cheaper form, right unless it raises one of `exceptions`
+    exceptions: tuple[str, ...] = ("overflow", "underflow")
 
 
 @dataclass(frozen=True)

@@ -162,7 +162,7 @@ def mean(request: Request) -> Fold:
         return unguarded
     dtypes = tuple(part.dtype for part in fold.accumulator.identity) * 2
     guarded = of(_GuardedSums(bound(_plain_and_scaled), dtypes), _guarded_mean)
-    return guarded._replace(unguarded=unguarded)
+    return guarded._replace(unguarded=unguarded, exceptions=("overflow",))
 
 
 def count_nonzero(request: Request) -> Fold:

@@ -37,7 +37,7 @@ class RunProgram(Operation):
     options = ("program",)
 
     def lower(self, job: Job, inputs: Sequence[Expression], program: Program) -> Any:
-        values = {INPUTS: inputs}
+        values, job.is_program = {INPUTS: inputs}, True
         for number, call in enumerate(program.calls):
             values[number] = as_results(lowered_call(job, call, values))
         return tuple(values[ref.call][ref.number] for ref in program.outputs)

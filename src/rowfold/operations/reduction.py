@@ -74,7 +74,7 @@ class Reduction(Operation):
         chosen = None if dtype is None else as_dtype(dtype, "dtype")
         selective = skips_nan or where is not None
         fold = self.recipe(recipes.Request(x.dtype, chosen, selective, count, lp))
-        if fold.unguarded and job.tries_unguarded():
+        if fold.unguarded and job.tries_unguarded(*fold.exceptions):
             fold = fold.unguarded
         inputs = [x]
         if isinstance(fold.accumulator, ArgExtreme):

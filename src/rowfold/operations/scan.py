@@ -38,7 +38,7 @@ class Scan(Operation):
         self, job: Job, x: Expression, op: Operator, dtype: Any, return_indices: bool, **manner: Any
     ) -> Any:
         fold = op.fold((x.dtype,), None if dtype is None else as_dtype(dtype, "dtype"))
-        if fold.unguarded and job.tries_unguarded():
+        if fold.unguarded and job.tries_unguarded(*fold.exceptions):
             fold = fold.unguarded
         if not return_indices:
             return _scanned(job, fold, [x], **manner)[0]
@@ -110,7 +110,8 @@ class Recurrence(Scan):
             outside = reshaped(broadcast(initial, before + after, "initial"), (*before, 1, *after))
             steps = positions(b.shape, [axis])
             inputs += [outside, load(steps.flipped(axis) if reverse else steps)]
-        guarded = dtype.kind in "iu" or not job.tries_unguarded("invalid")  # as 0 * inf is
+        exceptions = ("overflow", "underflow", "invalid")  # 0 * inf is invalid
+        guarded = dtype.kind in "iu" or not job.tries_unguarded(*exceptions)
         affine = Affine(computed(dtype), reset is not None, initial is not None, guarded)
         step = bodies.Scan((), (), affine, bound(Affine.offset, affine), reverse, False)
         return collective_of(job)(step, inputs, (), (axis,), [dtype], b.order)[0]

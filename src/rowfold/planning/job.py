@@ -50,6 +50,7 @@ class Job:
         self.stage: Any = None  # set where an axis is spread over ranks
         self.guarded = guarded  # a first try left the range of its floats
         self.watched: tuple[str, ...] = ()  # the floating-point exceptions that fail a first try
+        self.is_program = False  # any arithmetic may share its kernels, and raise those too
         self.indexed = False  # its kernels report bad ids after the fact
         self.post_arguments: tuple[Any, ...] = ()
         self.traced: Traced | None = None
@@ -91,14 +92,17 @@ class Job:
         self.outs.append(out)
         return out
 
-    def tries_unguarded(self, *more_exceptions: str) -> bool:
-        """Whether to plan a cheaper form, which is right unless it overflows or underflows.
+    def tries_unguarded(self, *exceptions: str) -> bool:
+        """Whether to plan a cheaper form, which is right unless it raises one of `exceptions`.
 
-        A CPU notices that at no cost. The call is then planned again, with `guarded` set.
+        A CPU notices that at no cost. The call is then planned again, with `guarded` set. A program
+        watches for overflow only: in ordinary use, a softmax beside it underflows on every call.
         """
         if self.guarded or self.stage or self.backend is None or not self.backend.watches_range:
             return False
-        self.watched = ("overflow", "underflow", *more_exceptions)
+        if self.is_program and exceptions != ("overflow",):
+            return False
+        self.watched = tuple(sorted({*self.watched, *exceptions}))
         return True
 
     def skips(self, result: View) -> bool:
