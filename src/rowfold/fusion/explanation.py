@@ -26,7 +26,7 @@ def explanation(node: Node) -> str:
 
 def _line(kernel: Summary) -> str:
     steps = ", ".join(f"{n} x {s}" if n > 1 else s for s, n in Counter(kernel.steps).items())
-    parts = [steps or "map", f"reads {_size(kernel.read)}, writes {_size(kernel.written)}"]
+    parts = [steps or "elementwise", f"reads {_size(kernel.read)}, writes {_size(kernel.written)}"]
     parts += [f"takes {kernel.launches} launches"] if kernel.launches > 1 else []
     return "; ".join([*parts, *(f"cut because {reason}" for reason in kernel.reasons)])
 

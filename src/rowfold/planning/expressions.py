@@ -106,6 +106,12 @@ class Reshaped(Expression):
 @dataclass(eq=False, repr=False)
 class Concatenated(Expression):
     axis: int
+    leaves: int  # its parts, with those of concatenations among them
+
+    @property
+    def has_halves(self) -> bool:
+        """A kernel can then compute both for each element, and choose one."""
+        return len(self.inputs) == 2 and self.inputs[0].shape == self.inputs[1].shape
 
     def parts(self) -> list[tuple[Expression, int, int]]:
         """Each input, and where along the axis it starts and stops."""
@@ -137,7 +143,7 @@ def mapped(
     order = whole[0].order if whole else None
     for x in whole:
         # Mapped part by part, a concatenation needs no memory of its own.
-        if isinstance(x, Concatenated) and len(x.inputs) <= _MOST_MAPPED_PARTS:
+        if isinstance(x, Concatenated) and x.leaves <= _MOST_MAPPED_PARTS:
             wide, axis = [broadcast(other, shape) for other in inputs], x.axis
             parts = (
                 [sliced(other, axis, start, stop) for other in wide] for _, start, stop in x.parts()
@@ -235,4 +241,5 @@ def concatenated(parts: Sequence[Expression], axis: int, order: Shape | None = N
         return parts[0]
     first, size = parts[0].shape, sum(part.shape[axis] for part in parts)
     shape = (*first[:axis], size, *first[axis + 1 :])
-    return Concatenated(shape, parts[0].dtype, (*parts,), order, axis)
+    leaves = sum(part.leaves if isinstance(part, Concatenated) else 1 for part in parts)
+    return Concatenated(shape, parts[0].dtype, (*parts,), order, axis, leaves)

@@ -27,13 +27,19 @@ from rowfold.planning.expressions import (
     Sliced,
     Source,
     Transposed,
+    load,
 )
 from rowfold.planning.indexing import Coordinate, Index, Irregular, NeedsSplit, axes_in
-from rowfold.planning.views import View
+from rowfold.planning.lineage import Lineage
+from rowfold.planning.views import View, positions
 
 # Past these a kernel runs out of registers and parameters, and compiling it grows faster than it does.
 _MOST_ARRAYS, _MOST_VALUES, _MOST_PHASES = 24, 320, 6
+_SHORT_BRANCH = 32  # steps back to the loads
+# From this many elements on, a launch costs less than doing a collective again for every row.
+_LARGE_SPACE, _MOST_REPEATS = 1 << 20, 16
 _TOO_LARGE = "the kernel would grow too large"
+_HALF = load(positions((2,), [0]))
 
 Use = tuple[Expression, Index]
 Cuts = dict[Expression, str]  # with the reason for each
@@ -81,28 +87,41 @@ class Kernel:
         return replace(self, sizes=sizes, targets=targets, row=row)
 
 
-def fused(kernel: Kernel, stored: Container[Expression]) -> Kernel | Cuts:
+def fused(kernel: Kernel, stored: Container[Expression], lineage: Lineage) -> Kernel | Cuts:
     """`kernel` with its `uses` and its row, or else what must be stored first."""
     while True:
-        walk = _Walk(kernel, stored)
+        walk = _Walk(kernel, stored, lineage)
         try:
             walk.run()
         except NeedsSplit as split:
             kernel = kernel.split(split.axis, split.inner)
             continue
-        choices = (_with_row_of(kernel, *use) for use in _largest_first(walk.waiting))
+        choices = (_with_row_of(kernel, *use) for use in _best_first(walk.waiting, lineage))
         if (chosen := next(filter(None, choices), None)) is not None:
             kernel = chosen
             continue
         return walk.cuts() or replace(kernel, uses=walk.uses)
 
 
-def _largest_first(uses: list[tuple[Collective, Index]]) -> list[tuple[Collective, Index]]:
-    return sorted(uses, key=lambda use: -math.prod(use[0].domain))
+def _best_first(
+    uses: list[tuple[Collective, Index]], lineage: Lineage
+) -> list[tuple[Collective, Index]]:
+    """The largest. One that feeds another comes last: if their rows differ, it is cut anyway."""
+
+    def rank(use: tuple[Collective, Index]) -> tuple[bool, int]:
+        return any(lineage.feeds(use[0], other) for other, _ in uses), -math.prod(use[0].domain)
+
+    return sorted(uses, key=rank)
+
+
+def _is_repeated(whole: Collective, sizes: list[int]) -> bool:
+    return math.prod(sizes) >= max(_LARGE_SPACE, _MOST_REPEATS * math.prod(whole.domain))
 
 
 def _with_row_of(kernel: Kernel, whole: Collective, index: Index) -> Kernel | None:
     sizes = kernel.sizes
+    if _is_repeated(whole, sizes):
+        return None
     if isinstance(whole.step, Scan):
         row = sorted(axes_in(index[whole.axes[0] :][:1]))
         return replace(kernel, row=row) if _fits(whole, index, row, sizes) else None
@@ -123,29 +142,40 @@ def _fits(whole: Collective, index: Index, row: list[int], sizes: list[int]) -> 
 
 
 class _Walk:
-    def __init__(self, kernel: Kernel, stored: Container[Expression]) -> None:
-        self.kernel, self.stored = kernel, stored
+    def __init__(self, kernel: Kernel, stored: Container[Expression], lineage: Lineage) -> None:
+        self.kernel, self.stored, self.lineage = kernel, stored, lineage
         self.uses: dict[Use, list[Use] | None] = {}
         self.waiting: list[tuple[Collective, Index]] = []  # met before the row was chosen
         self._refused: Cuts = {}
         self._phases: dict[Use, int] = {}  # collectives between each use and the targets
-        self._queue: list[tuple[int, Index, Expression]] = []
-        self._arrays = 0
+        self._queue: list[tuple[int, int, Index, Expression]] = []
+        self._targets = {target.expression for target in kernel.targets}
+        self._arrays = 0  # that it reads, and outputs that it passes, since it may store those too
+        # A large kernel is cut across its trunk. Short branches, such as the terms of a long sum,
+        # stay with it, so room is set aside for them.
+        self._trunk = min(max(lineage.height[x] for x in self._targets) // 2, _SHORT_BRANCH)
+        self._branch_arrays = self._branch_values = self._reached = 0
 
     def _in_memory(self, x: Expression) -> bool:
         return isinstance(x, Load) or (x in self.stored and x not in self.kernel.makes)
 
     def _need(self, x: Expression, index: Index, phases: int) -> None:
         if (x, index) not in self._phases:
-            heapq.heappush(self._queue, (-x.serial, index, x))  # so all its readers come first
-            self._arrays += self._in_memory(x) and x.size > 1
+            height = self.lineage.height.get(x, 0)
+            heapq.heappush(self._queue, (-height, -x.serial, index, x))  # its readers come first
+            if self._in_memory(x) or x in self.lineage.outputs:
+                self._arrays += x.size > 1
+            elif height < self._trunk:
+                self._branch_arrays += bool(self.lineage.arrays[x] & ~self._reached)
+                self._branch_values += 2 * height
+                self._reached |= self.lineage.arrays[x]
         self._phases[x, index] = max(phases, self._phases.get((x, index), 0))
 
     def run(self) -> None:
         for x, index, _ in self.kernel.targets:
             self._need(x, index, 0)
         while self._queue:
-            _, index, x = heapq.heappop(self._queue)
+            _, _, index, x = heapq.heappop(self._queue)
             self.uses[x, index] = reads = None if self._in_memory(x) else self._reads(x, index)
             for use in reads or ():
                 self._need(*use, self._phases[x, index] + isinstance(x, Collective))
@@ -154,14 +184,22 @@ class _Walk:
         self._refused[x] = reason
         return []
 
-    def _is_target(self, x: Expression) -> bool:
-        return any(x is target.expression for target in self.kernel.targets)
+    def _has_room(self, x: Expression, index: Index) -> bool:
+        if self._phases[x, index] >= _MOST_PHASES and self.lineage.nearest[x]:
+            return False
+        if isinstance(x, Result):
+            return True
+        arrays, values = self._arrays, len(self._phases)
+        if self.lineage.height[x] < self._trunk:
+            return arrays <= 3 * _MOST_ARRAYS and values <= 3 * _MOST_VALUES
+        arrays, values = arrays + self._branch_arrays, values + self._branch_values
+        return arrays <= _MOST_ARRAYS and values <= _MOST_VALUES
 
     def _reads(self, x: Expression, index: Index) -> list[Use]:
+        may_be_cut = isinstance(x, Mapped | Result | Concatenated) and x not in self._targets
+        if may_be_cut and not self._has_room(x, index):
+            return self._refuse(x, _TOO_LARGE)
         if isinstance(x, Mapped):
-            crowded = self._arrays > _MOST_ARRAYS or len(self.uses) > _MOST_VALUES
-            if (crowded or self._phases[x, index] >= _MOST_PHASES) and not self._is_target(x):
-                return self._refuse(x, _TOO_LARGE)
             return [(arg, indexing.broadcast_from(index, arg.shape)) for arg in x.inputs]
         if isinstance(x, Result):
             return [(x.inputs[0], index)]
@@ -184,12 +222,28 @@ class _Walk:
             except Irregular:
                 return self._refuse(x, "strides cannot express this reshape")
         if isinstance(x, Concatenated):
-            return self._refuse(x, "a concatenation is reduced, scanned or reordered")
+            return self._reads_of_halves(x, index) or self._refuse(
+                x, "a concatenation is reduced, scanned or reordered"
+            )
         assert isinstance(x, Source)
         for arg in x.inputs:
             if not self._in_memory(arg):
                 self._refuse(arg, f"{x.name} reads it from memory")
         return []
+
+    def _reads_of_halves(self, x: Concatenated, index: Index) -> list[Use]:
+        """Which half an element is in, and its place in both."""
+        if not x.has_halves:
+            return []
+        axis, size = x.axis, x.shape[x.axis]
+        try:
+            half, place = indexing.reshaped_from(
+                (index[axis],), (size,), (2, size // 2), self.kernel.sizes
+            )
+        except Irregular:
+            return []
+        within = (*index[:axis], place, *index[axis + 1 :])
+        return [(_HALF, (half,)), *((part, within) for part in x.inputs)]
 
     def _reads_of_collective(self, x: Collective, index: Index) -> list[Use]:
         row, sizes = self.kernel.row, self.kernel.sizes
@@ -215,13 +269,14 @@ class _Walk:
     def cuts(self) -> Cuts:
         """The largest collectives first, since the rest may then be out of this kernel's sight."""
         kernel = replace(self.kernel, uses=self.uses)
-        apart = [x for x in self._refused if isinstance(x, Collective)] + [
-            x for x, _ in self.waiting
-        ]
+        apart = {x for x in self._refused if isinstance(x, Collective)}
+        apart.update(x for x, _ in self.waiting)
         if apart:
             largest = max(math.prod(x.domain) for x in apart)
             return {
-                result: "it is reduced or scanned along other axes than its reader"
+                result: "a small result serves many rows"
+                if _is_repeated(x, kernel.sizes)
+                else "the next step runs along other axes"
                 for result, _ in kernel.computed(Result)
                 if (x := result.inputs[0]) in apart and math.prod(x.domain) == largest
             }

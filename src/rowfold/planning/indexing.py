@@ -7,7 +7,6 @@ reshape may need an axis of the space split in two, or fit no such form at all.
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -56,14 +55,17 @@ def axes_in(index: Index) -> set[int]:
 def broadcast_from(index: Index, shape: Shape) -> Index:
     """For an input of `shape`, which broadcasts to what `index` is of."""
     own = index[len(index) - len(shape) :]
+    if 1 not in shape:
+        return own
     return tuple(Coordinate() if size == 1 else c for size, c in zip(shape, own, strict=True))
 
 
 def flat(index: Index, strides: Shape) -> Coordinate:
-    offset, terms = 0, Counter[int]()
+    offset, terms = 0, dict[int, int]()
     for coordinate, stride in zip(index, strides, strict=True):
         offset += coordinate.offset * stride
-        terms.update({axis: multiple * stride for axis, multiple in coordinate.terms})
+        for axis, multiple in coordinate.terms:
+            terms[axis] = terms.get(axis, 0) + multiple * stride
     return Coordinate(offset, tuple(sorted(terms.items())))
 
 

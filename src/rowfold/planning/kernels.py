@@ -3,22 +3,33 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from rowfold.numerics.bodies import Body, Map, Measure, Reduce, Step
+from rowfold.numerics.bodies import Body, Map, Measure, Reduce, Scan, Step
 from rowfold.planning.bodies import plan_body
-from rowfold.planning.expressions import Collective, Expression, Load, Mapped, Result, Source
+from rowfold.planning.expressions import (
+    Collective,
+    Concatenated,
+    Expression,
+    Load,
+    Mapped,
+    Result,
+    Source,
+)
 from rowfold.planning.fusion import Kernel, Use
 from rowfold.planning.indexing import axes_in, view_at
 from rowfold.planning.job import Job, Summary
 from rowfold.planning.views import View
+from rowfold.scalars.complexes import choose
 from rowfold.scalars.tracing import bound
-from rowfold.scalars.values import Scalar
+from rowfold.scalars.values import Scalar, Value
 from rowfold.support.dtypes import DType, computed
 
 Stored = Mapping[Expression, View]
+_NAMES = {Reduce: "reduction", Measure: "norm", Scan: "scan"}
 
 
 def _view_of(x: Expression, stored: Stored) -> View:
@@ -40,6 +51,30 @@ def _elements(view: View) -> int:
         size for size, stride in zip(view.shape, view.strides, strict=True) if stride or not size
     )
     return math.prod(sizes) if view.kind == "memory" else 0
+
+
+def _bytes(views: Sequence[View]) -> int:
+    """Views of one array, such as its halves and the whole, count for no more than they span."""
+    arrays = defaultdict(list)
+    for view in filter(_elements, views):
+        arrays[view.slot, view.dtype.itemsize].append(view)
+    total = 0
+    for (_, itemsize), own in arrays.items():
+        span = max(view.reach[1] for view in own) - min(view.reach[0] for view in own)
+        total += min(sum(map(_elements, own)), span) * itemsize
+    return total
+
+
+def _bytes_looked_up(table: View, ids: View | None = None, *others: View) -> int:
+    """A row for each id, or the whole table if that is less."""
+    if ids is None:
+        return _bytes([table])
+    rows = math.prod(table.shape[:-1])
+    return _bytes([table]) * min(ids.size, rows) // max(rows, 1) + _bytes([ids, *others])
+
+
+def _either(half: Value, first: Scalar, second: Scalar) -> tuple[Scalar]:
+    return (choose(half == 0, first, second),)
 
 
 def _numbered(x: Collective, args: tuple[int, ...], results: tuple[int, ...]) -> Step:
@@ -72,6 +107,8 @@ def _body(kernel: Kernel, loads: Mapping[Use, View], views: Sequence[View]) -> B
         x, args = use[0], tuple(numbers[read][0] for read in reads)
         if isinstance(x, Mapped):
             numbers[use] = add(Map(args, (), x.function), [x.dtype])
+        elif isinstance(x, Concatenated):
+            numbers[use] = add(Map(args, (), bound(_either)), [x.dtype])
         elif isinstance(x, Collective):
             numbers[use] = add(_numbered(x, args, ()), x.dtypes)
         else:
@@ -100,14 +137,14 @@ def plan_kernel(job: Job, kernel: Kernel, stored: Stored, reasons: Sequence[str]
     loads, launches = _loads(kernel, stored), len(job.steps)
     views = sorted(dict.fromkeys(loads.values()), key=lambda view: -_elements(view))
     outputs = [view_at(view, index, kernel.sizes) for _, index, view in kernel.targets]
-    body, read = _body(kernel, loads, views), views
+    body, read = _body(kernel, loads, views), _bytes(views)
     if sources := kernel.computed(Source):
         source: Any = sources[0][0]
         inputs = [_view_of(x, stored) for x in source.inputs]
         output, *operands = (view.reshaped(source.shape) for view in (*outputs, *views))
         formula = bound(_after_source, body) if body.steps else None
         source.plan(job, inputs, formula, operands, output)
-        read = [*views, *inputs]
+        read += _bytes_looked_up(*inputs)
     else:
         axes = tuple(kernel.row or ())
         if kernel.row == []:  # a row of one element
@@ -116,9 +153,9 @@ def plan_kernel(job: Job, kernel: Kernel, stored: Stored, reasons: Sequence[str]
         plan_body(job, body, views, outputs, axes)
     job.kernels.append(
         Summary(
-            steps=[type(step).__name__.lower() for step in body.steps if not isinstance(step, Map)]
+            steps=[_NAMES[type(step)] for step in body.steps if not isinstance(step, Map)]
             + [source.name for source, _ in sources],  # type: ignore[attr-defined]
-            read=sum(_elements(view) * view.dtype.itemsize for view in read),
+            read=read,
             written=sum(_elements(view) * view.dtype.itemsize for view in outputs),
             launches=len(job.steps) - launches,
             reasons=reasons,

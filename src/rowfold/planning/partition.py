@@ -1,20 +1,21 @@
 """Cuts a graph of expressions into few kernels, and plans them.
 
 Each output first gets a kernel of its own, and so does each cut that a kernel asks for. Then kernels
-that read the same memory and do not wait for each other are merged, where one walk serves both.
+that use the same memory are merged, where one walk serves both and no third kernel comes between.
 """
 
 from __future__ import annotations
 
+import heapq
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from graphlib import TopologicalSorter
+from itertools import islice
 
 from rowfold.planning import indexing
 from rowfold.planning.expressions import (
-    Collective,
     Concatenated,
     Converted,
     Expression,
@@ -27,10 +28,14 @@ from rowfold.planning.fusion import Kernel, Target, fused
 from rowfold.planning.indexing import Index, Irregular, NeedsSplit, axes_in
 from rowfold.planning.job import Job
 from rowfold.planning.kernels import arrays_read, plan_kernel
+from rowfold.planning.lineage import Lineage
 from rowfold.planning.views import View, dense_strides
 from rowfold.support.dtypes import computed
 
 _MOST_TRIES = 4  # ways to line one kernel up with another, and kernels to try that with
+_MOST_TARGETS = 32
+_MOST_MOVES = 32  # maps that a cut may be moved past
+_SHORTEST_HALF = 8  # elements; shorter ones would leave most lanes idle
 
 
 def plan_expressions(job: Job, outputs: Sequence[tuple[Expression, View]]) -> None:
@@ -43,67 +48,83 @@ def plan_expressions(job: Job, outputs: Sequence[tuple[Expression, View]]) -> No
         plan_kernel(job, kernel, partition.stored, why)
 
 
-def _stores(x: Expression, view: View) -> Iterator[tuple[Expression, View]]:
+def _stores(x: Expression, view: View, lineage: Lineage) -> Iterator[tuple[Expression, View]]:
     """What to store where, once a store has done the conversions, reshapes and concatenations."""
-    if view.size == 0:
-        return
-    if (
-        isinstance(x, Converted)
-        and x.dtype == view.dtype
-        and not isinstance(x.inputs[0], Converted)
-    ):
-        yield from _stores(x.inputs[0], view)
-    elif isinstance(x, Reshaped) and (same := view.reshaped(x.inputs[0].shape)) is not None:
-        yield from _stores(x.inputs[0], same)
-    elif isinstance(x, Concatenated):
-        for part, start, stop in x.parts():
-            yield from _stores(part, view.sliced(x.axis, start, stop))
-    else:
-        yield x, view
+    pending = [(x, view)]
+    while pending:
+        x, view = pending.pop()
+        if view.size == 0:
+            continue
+        converts = isinstance(x, Converted) and x.dtype == view.dtype
+        if converts and not isinstance(x.inputs[0], Converted):
+            pending.append((x.inputs[0], view))
+        elif isinstance(x, Reshaped) and (same := view.reshaped(x.inputs[0].shape)) is not None:
+            pending.append((x.inputs[0], same))
+        elif isinstance(x, Concatenated) and not _is_one_row(x, lineage):
+            pending += [(part, view.sliced(x.axis, *ends)) for part, *ends in x.parts()][::-1]
+        else:
+            yield x, view
+
+
+def _is_one_row(x: Concatenated, lineage: Lineage) -> bool:
+    """Whether its halves share a collective that runs over both, as in a rotation after a norm."""
+    size = x.shape[x.axis]
+    if not x.has_halves or size < 2 * _SHORTEST_HALF:
+        return False
+    shared = lineage.nearest[x.inputs[0]] & lineage.nearest[x.inputs[1]]
+    return any(math.prod(whole.domain) == x.size and whole.length % size == 0 for whole in shared)
 
 
 class _Partition:
     def __init__(self, job: Job, outputs: Sequence[tuple[Expression, View]]) -> None:
         self.job, self.outputs = job, outputs
+        self.lineage = Lineage(x for x, _ in outputs)
         self.stored: dict[Expression, View] = {}
         self.reasons: dict[Expression, str] = {}
-        self._readers: dict[Expression, set[Expression]] = defaultdict(set)
-        seen = [*{x: None for x, _ in outputs}]
-        for x in seen:
-            for arg in x.inputs:
-                seen += [] if arg in self._readers else [arg]
-                self._readers[arg].add(x)
-        # For each expression, the row lengths of the collectives that reach it through no other.
-        self._lengths: dict[Expression, frozenset[int]] = {}
-        for x in sorted(seen, key=lambda x: x.serial):
-            nearest = (
-                [{x.length}] if isinstance(x, Collective) else map(self._lengths.get, x.inputs)
-            )
-            self._lengths[x] = frozenset().union(*nearest)
+        # An output that is not rounded can be read back, so a cut there takes no other memory.
+        self._homes = {
+            x: view for x, view in outputs if view.dtype == computed(x.dtype) and view.slot < 0
+        }
+
+    def _starts(self, x: Expression, view: View, *makes: Expression) -> list[Kernel]:
+        return [Kernel.of(*store, frozenset(makes)) for store in _stores(x, view, self.lineage)]
 
     def separate(self) -> list[Kernel]:
-        """One for each store. A later cut may shorten an earlier kernel, so all are walked again."""
-        starts = [Kernel.of(*s, frozenset()) for output in self.outputs for s in _stores(*output)]
-        while True:
-            cuts, kernels = len(self.stored), []
-            for start in starts:
-                while not isinstance(kernel := fused(start, self.stored), Kernel):
-                    for x, reason in kernel.items():
-                        starts += self._cut(self._cheapest(x, start), reason)
-                kernels.append(kernel)
-            if len(self.stored) == cuts:
-                return self._needed(kernels)
+        """One for each store. The last go first, so that the others can stop at their cuts."""
+        starts = [start for output in self.outputs for start in self._starts(*output)]
+        kernels: dict[int, Kernel] = {}
+
+        def turn(n: int) -> tuple[int, int]:
+            return -starts[n].targets[0].expression.serial, n
+
+        queue = sorted(map(turn, range(len(starts))))
+        while queue:
+            n = heapq.heappop(queue)[1]
+            while not isinstance(kernel := fused(starts[n], self.stored, self.lineage), Kernel):
+                for x, reason in kernel.items():
+                    for start in self._cut(self._cheapest(x, starts[n]), reason):
+                        starts.append(start)
+                        heapq.heappush(queue, turn(len(starts) - 1))
+            kernels[n] = kernel
+            queue = queue or sorted(turn(n) for n, k in kernels.items() if self._repeats_a_cut(k))
+        homes = {view.slot for x, view in self._homes.items() if x in self.stored}
+        ordered = (kernels[n] for n in range(len(starts)))
+        return self._needed([k for k in ordered if k.makes or k.targets[0].view.slot not in homes])
+
+    def _repeats_a_cut(self, kernel: Kernel) -> bool:
+        return any(x in self.stored and x not in kernel.makes for x, _ in kernel.computed(object))
 
     def _cheapest(self, x: Expression, reader: Kernel) -> Expression:
         """`x`, or a map of it that the kernel before the cut can do, and that takes no more memory."""
-        best, size, lengths = x, x.size, self._lengths[x]
-        while len(self._readers[x]) == 1 and not any(x is output for output, _ in self.outputs):
-            (x,) = self._readers[x]
-            alike = isinstance(x, Mapped | Reshaped) and (x.size, self._lengths[x]) == (
-                size,
-                lengths,
-            )
-            if not (alike and lengths) or x in self.stored or x is reader.targets[0].expression:
+        lineage, own = self.lineage, reader.targets[0].expression
+        best, size, lengths = x, x.size, lineage.lengths(x)
+        for _ in range(_MOST_MOVES if lengths else 0):
+            if len(lineage.readers[x]) != 1 or x in lineage.outputs:
+                break
+            (x,) = lineage.readers[x]
+            if not isinstance(x, Mapped | Reshaped) or x in self.stored or x is own:
+                break
+            if x.size != size or lineage.lengths(x) != lengths:
                 break
             best = x if computed(x.dtype).itemsize <= computed(best.dtype).itemsize else best
         return best
@@ -111,58 +132,74 @@ class _Partition:
     def _cut(self, x: Expression, reason: str) -> list[Kernel]:
         if x in self.stored:
             return []
-        self.reasons[x], dtype = reason, computed(x.dtype)
-        # Its memory is taken once it is known to be read.
-        self.stored[x] = View(0, dtype, x.shape, dense_strides(x.shape, x.like))
-        return [Kernel.of(*store, frozenset([x])) for store in _stores(x, self.stored[x])]
+        # Scratch memory is taken once it is known to be read.
+        unplaced = View(0, computed(x.dtype), x.shape, dense_strides(x.shape, x.like))
+        self.reasons[x], self.stored[x] = reason, self._homes.get(x, unplaced)
+        return self._starts(x, self.stored[x], x)
 
     def _needed(self, kernels: list[Kernel]) -> list[Kernel]:
         """Without those whose readers found a later cut, and with memory for the other cuts."""
         makers = _makers(kernels)
-        needed, places = [n for n, kernel in enumerate(kernels) if not kernel.makes], {}
+        places = {x: view for x, view in self._homes.items() if x in self.stored}
+        needed = [n for n, kernel in enumerate(kernels) if kernel.makes <= places.keys()]
         for n in needed:
-            for x in sorted(kernels[n].reads & self.stored.keys(), key=lambda x: x.serial):
-                if x not in places:
-                    places[x] = self.job.scratch(x.shape, self.stored[x].dtype, x.like)
-                    needed += makers[x]
-        self.stored |= places
-        for kernel in (kernels[n] for n in needed if kernels[n].makes):
-            (place,), (target,) = map(places.__getitem__, kernel.makes), kernel.targets
-            view = target.view._replace(slot=place.slot, offset=place.offset + target.view.offset)
-            kernel.targets = [target._replace(view=view)]
+            for x in sorted(kernels[n].reads, key=lambda x: x.serial):
+                if x in places or isinstance(x, Load):
+                    continue
+                place = places[x] = self.job.scratch(x.shape, self.stored[x].dtype, x.like)
+                needed += makers[x]
+                for maker in (kernels[m] for m in makers[x]):
+                    ((part, index, view),) = maker.targets
+                    view = view._replace(slot=place.slot, offset=place.offset + view.offset)
+                    maker.targets = [Target(part, index, view)]
+        self.stored = places
         return [kernels[n] for n in needed]
 
     def in_order(self, kernels: list[Kernel]) -> list[Kernel]:
         return [kernels[n] for n in TopologicalSorter(_waits(kernels)).static_order()]
 
     def merged(self, kernels: list[Kernel]) -> list[Kernel]:
-        """Kernels as far from the start merge, since none of them waits for another."""
-        waits, depths, levels = _waits(kernels), dict[int, int](), defaultdict(list)
+        """Each joins a host that is on a later level than all else that it waits for, or is one."""
+        waits, depths = _waits(kernels), dict[int, int]()
         for n in TopologicalSorter(waits).static_order():
             depths[n] = 1 + max((depths[m] for m in waits[n]), default=0)
-            levels[depths[n]].append(kernels[n])
-        done: list[Kernel] = []
-        for level in levels.values():
-            hosts: list[Kernel] = []
-            for guest in sorted(level, key=lambda k: (k.row is None, -math.prod(k.sizes))):
-                near = [n for n, host in enumerate(hosts) if _arrays(host) & _arrays(guest)]
-                tries = ((n, self._together(hosts[n], guest)) for n in near[-_MOST_TRIES:])
-                n, both = next(((n, both) for n, both in tries if both), (len(hosts), guest))
-                hosts[n : n + 1] = [both]
-            done += hosts
-        return done
+
+        def turn(n: int) -> tuple[float, bool, int]:
+            """Nothing waits for those that make no cut, so they can choose among all hosts."""
+            kernel = kernels[n]
+            depth = depths[n] if kernel.makes else math.inf
+            return depth, kernel.row is None, -math.prod(kernel.sizes)
+
+        hosts: list[Kernel] = []
+        levels: list[int] = []
+        host_of: dict[int, int] = {}
+        users: dict[object, dict[int, None]] = defaultdict(dict)  # the hosts that use each array
+        for n in sorted(range(len(kernels)), key=turn):
+            guest, before = kernels[n], {host_of[m] for m in waits[n]}
+            arrays = _arrays(guest)
+            near = {h for array in arrays for h in islice(reversed(users[array]), _MOST_TRIES)}
+            free = [h for h in sorted(near) if all(levels[m] < levels[h] for m in before - {h})]
+            for h in free[: -_MOST_TRIES - 1 : -1]:
+                if both := self._together(hosts[h], guest):
+                    hosts[h], host_of[n] = both, h
+                    break
+            else:
+                host_of[n] = len(hosts)
+                hosts.append(guest)
+                levels.append(1 + max((levels[m] for m in before), default=0))
+            for array in (*arrays, *guest.makes):
+                users[array][host_of[n]] = None
+        return hosts
 
     def _together(self, host: Kernel, guest: Kernel) -> Kernel | None:
         """If one kernel can do both, and then reads less."""
-        if host.computed(Source) or guest.computed(Source):
+        if host.computed(Source) or guest.computed(Source) or len(host.targets) >= _MOST_TARGETS:
             return None
         ((x, _, view),) = guest.targets
         apart = sum(len(arrays_read(kernel, self.stored)) for kernel in (host, guest))
         for index in _alignments(host, x):
-            targets = [*host.targets, Target(x, index, view)]
-            both = fused(
-                replace(host, targets=targets, makes=host.makes | guest.makes), self.stored
-            )
+            targets, makes = [*host.targets, Target(x, index, view)], host.makes | guest.makes
+            both = fused(replace(host, targets=targets, makes=makes), self.stored, self.lineage)
             if isinstance(both, Kernel) and len(arrays_read(both, self.stored)) < apart:
                 return both
         return None
