@@ -237,6 +237,8 @@ def reshaped(x: Expression, shape: Shape) -> Expression:
 
 def concatenated(parts: Sequence[Expression], axis: int, order: Shape | None = None) -> Expression:
     """Of parts with one dtype, whose other axes match."""
+    if len(parts) > 1:
+        parts = [part for part in parts if part.shape[axis]] or parts[:1]
     if len(parts) == 1:
         return parts[0]
     first, size = parts[0].shape, sum(part.shape[axis] for part in parts)

@@ -31,7 +31,7 @@ from rowfold.planning.expressions import (
 )
 from rowfold.planning.indexing import Coordinate, Index, Irregular, NeedsSplit, axes_in
 from rowfold.planning.lineage import Lineage
-from rowfold.planning.views import View, positions
+from rowfold.planning.views import Shape, View, positions
 
 # Past these a kernel runs out of registers and parameters, and compiling it grows faster than it does.
 _MOST_ARRAYS, _MOST_VALUES, _MOST_PHASES = 24, 320, 6
@@ -147,6 +147,7 @@ class _Walk:
         self.uses: dict[Use, list[Use] | None] = {}
         self.waiting: list[tuple[Collective, Index]] = []  # met before the row was chosen
         self._refused: Cuts = {}
+        self._scans = False
         self._phases: dict[Use, int] = {}  # collectives between each use and the targets
         self._queue: list[tuple[int, int, Index, Expression]] = []
         self._targets = {target.expression for target in kernel.targets}
@@ -164,7 +165,7 @@ class _Walk:
             height = self.lineage.height.get(x, 0)
             heapq.heappush(self._queue, (-height, -x.serial, index, x))  # its readers come first
             if self._in_memory(x) or x in self.lineage.outputs:
-                self._arrays += x.size > 1
+                self._arrays += not isinstance(x, Load) or x.view.kind == "memory"
             elif height < self._trunk:
                 self._branch_arrays += bool(self.lineage.arrays[x] & ~self._reached)
                 self._branch_values += 2 * height
@@ -212,15 +213,9 @@ class _Walk:
             return [(x.inputs[0], (*index[: x.axis], moved, *index[x.axis + 1 :]))]
         if isinstance(x, Reshaped):
             (source,) = x.inputs
-            try:
-                return [
-                    (
-                        source,
-                        indexing.reshaped_from(index, x.shape, source.shape, self.kernel.sizes),
-                    )
-                ]
-            except Irregular:
+            if (moved_to := self._reshaped(index, x.shape, source.shape)) is None:
                 return self._refuse(x, "strides cannot express this reshape")
+            return [(source, moved_to)]
         if isinstance(x, Concatenated):
             return self._reads_of_halves(x, index) or self._refuse(
                 x, "a concatenation is reduced, scanned or reordered"
@@ -231,17 +226,23 @@ class _Walk:
                 self._refuse(arg, f"{x.name} reads it from memory")
         return []
 
+    def _reshaped(self, index: Index, shape: Shape, source: Shape) -> Index | None:
+        try:
+            return indexing.reshaped_from(index, shape, source, self.kernel.sizes)
+        except Irregular:
+            return None
+        except NeedsSplit as split:
+            if self._scans and self.kernel.row == [split.axis]:  # a scan runs along one axis
+                return None
+            raise
+
     def _reads_of_halves(self, x: Concatenated, index: Index) -> list[Use]:
         """Which half an element is in, and its place in both."""
-        if not x.has_halves:
-            return []
         axis, size = x.axis, x.shape[x.axis]
-        try:
-            half, place = indexing.reshaped_from(
-                (index[axis],), (size,), (2, size // 2), self.kernel.sizes
-            )
-        except Irregular:
+        found = x.has_halves and self._reshaped((index[axis],), (size,), (2, size // 2))
+        if not found:
             return []
+        half, place = found
         within = (*index[:axis], place, *index[axis + 1 :])
         return [(_HALF, (half,)), *((part, within) for part in x.inputs)]
 
@@ -253,13 +254,10 @@ class _Walk:
         if not _fits(x, index, row, sizes):
             return self._refuse(x, "")
         own, lengths = tuple(map(indexing.along, row)), tuple(sizes[axis] for axis in row)
-        try:
-            reduced = tuple(x.domain[axis] for axis in x.axes)
-            inside = dict(
-                zip(x.axes, indexing.reshaped_from(own, lengths, reduced, sizes), strict=True)
-            )
-        except Irregular:
+        if (found := self._reshaped(own, lengths, tuple(x.domain[a] for a in x.axes))) is None:
             return self._refuse(x, "")
+        self._scans |= isinstance(x.step, Scan)
+        inside = dict(zip(x.axes, found, strict=True))
         element = tuple(inside.get(axis, kept) for axis, kept in enumerate(index))
         return [
             (arg, indexing.broadcast_from(element if n < x.arity else index, arg.shape))
@@ -267,18 +265,18 @@ class _Walk:
         ]
 
     def cuts(self) -> Cuts:
-        """The largest collectives first, since the rest may then be out of this kernel's sight."""
+        """Of collectives with one length, the largest first: its cut may take the others in."""
         kernel = replace(self.kernel, uses=self.uses)
         apart = {x for x in self._refused if isinstance(x, Collective)}
         apart.update(x for x, _ in self.waiting)
         if apart:
-            largest = max(math.prod(x.domain) for x in apart)
+            largest = {x.length: x.size for x in sorted(apart, key=lambda x: x.size)}
             return {
                 result: "a small result serves many rows"
                 if _is_repeated(x, kernel.sizes)
                 else "the next step runs along other axes"
                 for result, _ in kernel.computed(Result)
-                if (x := result.inputs[0]) in apart and math.prod(x.domain) == largest
+                if (x := result.inputs[0]) in apart and x.size == largest[x.length]
             }
         sources = kernel.computed(Source)
         if not self._refused and kernel.row is None and len(kernel.targets) == 1:
