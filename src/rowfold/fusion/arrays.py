@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import math
 import operator
+import sys
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
+from rowfold.api.lookups import get_rows
 from rowfold.fusion.dialects import NUMPY, TORCH, Dialect, Kind
 from rowfold.fusion.trace import STAND_INS, StandIn, Trace, fixed, is_number
 from rowfold.graph.program import INPUTS, Ref
 from rowfold.operations.elementwise import ARITHMETIC, ASTYPE, COMPARISONS, apply
-from rowfold.operations.rearranging import RESHAPE, SLICE
+from rowfold.operations.rearranging import RESHAPE, SLICE, TRANSPOSE
 from rowfold.runtime.calls import call
 from rowfold.runtime.libraries import LIBRARIES, SEQUENCES, as_numpy
-from rowfold.support.dtypes import DType, as_dtype
+from rowfold.support.dtypes import INT64, DType, as_dtype
 
 
 def refused(what: str, advice: str = "") -> TypeError:
@@ -50,7 +53,8 @@ class TracedArray(StandIn):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._trace.expression(self._ref).shape
+        shape = self._trace.expression(self._ref).shape
+        return sys.modules["torch"].Size(shape) if self._dialect is TORCH else shape
 
     @property
     def ndim(self) -> int:
@@ -64,7 +68,7 @@ class TracedArray(StandIn):
         return next((device for device in own if str(device) != "cpu"), own[0])
 
     def __repr__(self) -> str:
-        return f"<traced array of shape {self.shape}, dtype {self.dtype}>"
+        return f"<traced array of shape {tuple(self.shape)}, dtype {self.dtype}>"
 
     def __len__(self) -> int:
         if not self.shape:
@@ -92,7 +96,7 @@ class TracedArray(StandIn):
         return apply("neg", self)
 
     def __pos__(self) -> TracedArray:
-        return self
+        return self if self._dialect is TORCH else apply("copy", self)
 
     def __abs__(self) -> TracedArray:
         return apply("abs", self)
@@ -100,23 +104,84 @@ class TracedArray(StandIn):
     def __invert__(self) -> TracedArray:
         return apply("invert", self)
 
+    def __divmod__(self, other: Any) -> tuple[TracedArray, TracedArray]:
+        return operate("floordiv", self, other), operate("mod", self, other)
+
     def __getitem__(self, index: Any) -> TracedArray:
-        x, shape, axis = self, list[int](), 0
-        for item in _one_for_each_axis(index if type(index) is tuple else (index,), self.ndim):
+        items = _one_for_each_axis(index if type(index) is tuple else (index,), self.ndim)
+        x, shape, axis, lookups = self, list[int](), 0, []
+        for item in items:
             if item is None:
                 shape.append(1)
                 continue
-            picked = item if type(item) is slice else _slice_of_one(item, x.shape[axis])
-            start, stop, step = (_position(n) for n in (picked.start, picked.stop, picked.step))
-            if (start, stop, step) != (None, None, None):
-                x = call(SLICE, x=x, axis=axis, start=start, stop=stop, step=step)
-            shape += [x.shape[axis]] if picked is item else []
+            if type(item) is slice:
+                if any(n is not None for n in (item.start, item.stop, item.step)):
+                    x = sliced(x, axis, item.start, item.stop, item.step)
+            elif _is_integer(item):
+                x = sliced(x, axis, *_range_of_one(item, x.shape[axis]))
+            else:
+                lookups.append((_as_ids(x, item), len(shape)))
+            shape += [] if _is_integer(item) else [x.shape[axis]]
             axis += 1
-        return x if len(shape) == x.ndim and (*shape,) == x.shape else reshape(x, shape)
+        x = x if (*shape,) == x.shape else reshape(x, shape)
+        # Beside an integer, NumPy may move the axes of the ids to the front and PyTorch does not.
+        if len(lookups) > 1 or (lookups and lookups[0][1] and any(map(_is_integer, items))):
+            raise refused("indexing with an array beside other arrays or integers", "take two steps")
+        return take(x, *lookups[0], wraps=True) if lookups else x
+
+    if TYPE_CHECKING:  # these are set below, and by `twins`
+
+        def __getattr__(self, name: str) -> Any: ...
+        def __mul__(self, other: Any) -> TracedArray: ...
 
 
 def reshape(x: Any, shape: Any) -> TracedArray:
     return call(RESHAPE, x=x, shape=tuple(map(operator.index, shape)))
+
+
+def transpose(x: TracedArray, order: Any) -> TracedArray:
+    return call(TRANSPOSE, x=x, order=tuple(order))
+
+
+def sliced(x: TracedArray, axis: int, start: Any, stop: Any, step: Any = None) -> TracedArray:
+    start, stop, step = map(_position, (start, stop, step))
+    return call(SLICE, x=x, axis=axis, start=start, stop=stop, step=step)
+
+
+def converted(x: TracedArray, dtype: Any) -> TracedArray:
+    """`x` itself if it has that dtype."""
+    dtype = as_dtype(dtype, "dtype")
+    return x if x._dtype == dtype else call(ASTYPE, x=x, dtype=dtype)
+
+
+def take(x: TracedArray, ids: TracedArray, axis: int, wraps: bool) -> TracedArray:
+    """`ids` pick along `axis`. With `wraps`, negative ones count from the end."""
+    before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    if ids._ref.call == INPUTS:
+        x._trace.indices.add(ids._ref.number)
+    if wraps and ids._dtype.kind == "i":
+        ids = apply("from_start", ids, size, common=INT64)
+    if axis:
+        x = transpose(x, [axis, *range(axis), *range(axis + 1, x.ndim)])
+    rows = get_rows(x if x.ndim == 2 else reshape(x, [size, math.prod(before + after)]), ids)
+    if x.ndim == 2 and not axis:
+        return rows
+    rows, last = reshape(rows, (*ids.shape, *before, *after)), ids.ndim + axis
+    order = [*range(ids.ndim, last), *range(ids.ndim), *range(last, rows.ndim)]
+    return apply("copy", transpose(rows, order))  # which, unlike a view, may be changed in place
+
+
+def _is_integer(item: Any) -> bool:
+    return isinstance(item, int | np.integer) and not isinstance(item, bool)
+
+
+def _as_ids(x: TracedArray, item: Any) -> TracedArray:
+    if is_number(item) or (type(item) is list and x._dialect is TORCH and np.ndim(fixed(item)) > 1):
+        raise refused(f"indexing with {item!r}")
+    ids = x._trace.array(item)
+    if ids._dtype.kind not in "iu" or (x._dialect is TORCH and ids._dtype == np.uint8):
+        raise refused(f"indexing with a mask or an array of {ids.dtype}", "use rf.math.where")
+    return ids
 
 
 def _position(number: Any) -> int | None:
@@ -133,15 +198,11 @@ def _one_for_each_axis(items: tuple[Any, ...], rank: int) -> list[Any]:
     return [*items[:at], *[slice(None)] * missing, *items[at + 1 :]]
 
 
-def _slice_of_one(item: Any, size: int) -> slice:
-    if isinstance(item, bool | np.bool_) or not isinstance(item, int | np.integer):
-        raise refused(
-            "indexing with an array, a list or a mask", "use rf.get_rows or rf.math.where"
-        )
+def _range_of_one(item: Any, size: int) -> tuple[int, int]:
     position = operator.index(item)
     if not -size <= position < size:
         raise IndexError(f"got index {position} for an axis of size {size}")
-    return slice(position % size, position % size + 1)
+    return position % size, position % size + 1
 
 
 def _kind(value: Any) -> Kind:
@@ -165,16 +226,14 @@ def operate(name: str, *args: Any) -> TracedArray:
     dialect = next((d for d in dialects if d is not NUMPY), NUMPY)
     kinds = [*map(_kind, args)]
     common = dialect.result_type("mul" if name in COMPARISONS else name, *kinds)
-    floats = [k for k in kinds if not isinstance(k, type) and k[0].kind not in "biu"]
-    if dialect is not NUMPY and common.kind not in "biu" and not floats:
-        guards = next(arg for arg in args if isinstance(arg, StandIn))._trace.guards
-        guards.require_equal(f"{guards.constant(dialect.default_float)}()", dialect.default_float())
+    trace = next(arg for arg in args if isinstance(arg, StandIn))._trace
+    trace.note_promotion(dialect, [k[0] for k in kinds if not isinstance(k, type)], common)
     if common.kind in "iu" and name not in COMPARISONS:
-        _check_integers(name, args, common, wraps=dialect is TORCH)
+        check_integers(name, args, common, wraps=dialect is TORCH)
     return apply(name, *args, common=common)
 
 
-def _check_integers(name: str, args: tuple[Any, ...], dtype: DType, wraps: bool) -> None:
+def check_integers(name: str, args: tuple[Any, ...], dtype: DType, wraps: bool) -> None:
     """Python's own, as the libraries check them. On a stand-in, each test is a guard."""
     for number in args:
         if (
@@ -225,8 +284,7 @@ def overwritten(x: TracedArray, result: TracedArray, what: str) -> TracedArray:
         own, new = (next(n for n, k in enumerate(order) if a._dtype.kind in k) for a in (x, result))
         if new > own:
             raise TypeError(f"{what}: got a result of dtype {result.dtype}, expected {x.dtype}")
-        result = call(ASTYPE, x=result, dtype=x._dtype)
-    x._ref = result._ref
+    x._ref = converted(result, x._dtype)._ref
     return x
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import operator
 import sys
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -13,6 +15,33 @@ import numpy as np
 from rowfold.support.dtypes import DType, as_dtype
 
 Kind = tuple[DType, bool] | type  # an array's dtype and whether it has axes; or a number's class
+_ARRAY_TYPES = {"numpy": "ndarray", "torch": "Tensor", "jax": "Array"}
+
+
+def nested(function: Callable[[Any], Any], value: Any) -> Any:
+    """With `function` of each item, however deep in plain tuples, lists and dicts."""
+    if type(value) in (tuple, list):
+        return type(value)(nested(function, item) for item in value)
+    if type(value) is dict:
+        return {key: nested(function, item) for key, item in value.items()}
+    if isinstance(value, tuple) and type(value).__module__ == "torch.return_types":
+        return nested(function, tuple(value))
+    return function(value)
+
+
+def within(value: Any, kind: type) -> list[Any]:
+    """The items of this kind that `nested` meets."""
+    items: list[Any] = []
+    nested(items.append, value)
+    return [item for item in items if isinstance(item, kind)]
+
+
+@dataclass(eq=False)
+class Sample:
+    """Stands for an array of ones, which takes no memory."""
+
+    shape: tuple[int, ...]
+    dtype: DType
 
 
 @dataclass(frozen=True)
@@ -23,6 +52,10 @@ class Dialect:
     def of(array: Any) -> Dialect:
         packages = {base.__module__.partition(".")[0] for base in type(array).__mro__}
         return TORCH if "torch" in packages else JAX if packages & {"jax", "jaxlib"} else NUMPY
+
+    @property
+    def array_type(self) -> type:
+        return getattr(sys.modules[self.name], _ARRAY_TYPES[self.name])
 
     def own(self, dtype: DType) -> Any:
         return getattr(sys.modules["torch"], dtype.name) if self is TORCH else dtype
@@ -37,13 +70,25 @@ class Dialect:
         """Of the operator `name`. Where the library refuses such operands, this raises its error."""
         return _probed(self, self.default_float(), name, repr(kinds), kinds)
 
-    def sample(self, kind: Kind) -> Any:
-        if isinstance(kind, type):
-            return kind(1)
-        shape = (1,) * kind[1]
+    def called(self, function: Callable[..., Any], args: Any, options: dict[str, Any]) -> Any:
+        """With an array of the library for each `Sample`. Only the result's form has meaning."""
+        samples = within((args, options), Sample)
+
+        def on(*arrays: Any) -> Any:
+            array_for = dict(zip(samples, arrays, strict=True))
+            given = nested(lambda v: array_for[v] if type(v) is Sample else v, (args, options))
+            return function(*given[0], **given[1])
+
+        with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+            if self is JAX:
+                return sys.modules["jax"].eval_shape(on, *map(self._ones, samples))
+            return on(*map(self._ones, samples))
+
+    def _ones(self, sample: Sample) -> Any:
         if self is TORCH:
-            return sys.modules["torch"].ones(shape, dtype=self.own(kind[0]), device="cpu")
-        return np.ones(shape, kind[0])
+            one = sys.modules["torch"].ones((), dtype=self.own(sample.dtype), device="cpu")
+            return one.expand(sample.shape)
+        return np.broadcast_to(np.ones((), sample.dtype), sample.shape)
 
 
 NUMPY, TORCH, JAX = Dialect("numpy"), Dialect("torch"), Dialect("jax")
@@ -52,7 +97,5 @@ NUMPY, TORCH, JAX = Dialect("numpy"), Dialect("torch"), Dialect("jax")
 @lru_cache(4096)
 def _probed(dialect: Dialect, setting: Any, name: str, text: str, kinds: tuple[Kind, ...]) -> DType:
     """`setting` and `text` are for the cache: a dtype equals the Python class that it holds."""
-    function, samples = getattr(operator, f"__{name}__"), map(dialect.sample, kinds)
-    if dialect is JAX:
-        return as_dtype(sys.modules["jax"].eval_shape(function, *samples).dtype, name)
-    return as_dtype(function(*samples).dtype, name)
+    samples = [k(1) if isinstance(k, type) else Sample((1,) * k[1], k[0]) for k in kinds]
+    return as_dtype(dialect.called(getattr(operator, f"__{name}__"), samples, {}).dtype, name)

@@ -32,7 +32,7 @@ from rowfold.runtime.libraries import (
 )
 from rowfold.runtime.lowering import own_results, post_arguments
 from rowfold.runtime.options import by_value
-from rowfold.support.dtypes import as_dtype
+from rowfold.support.dtypes import DType, as_dtype
 
 MOST_CALLS = 4096
 
@@ -73,6 +73,7 @@ class Trace:
 
     def __init__(self, leaves: Sequence[Any]) -> None:
         self.guards, self.is_open = Guards(), True
+        self.refusal: TypeError | None = None  # one that a library would hide
         self.calls: list[Call] = []
         self.inputs = list(leaves)
         self.names = [f"leaves[{n}]" for n in range(len(leaves))]  # of the inputs, in the guards
@@ -123,6 +124,17 @@ class Trace:
             self._captured[id(value)] = self.input(value, self.guards.constant(value))
         return self._captured[id(value)]
 
+    def array(self, value: Any) -> Any:
+        """The stand-in for an array or a list."""
+        ref = self.reference(value)
+        return value if isinstance(value, StandIn) else self.array_class(self, ref)
+
+    def note_promotion(self, dialect: Dialect, given: Sequence[DType], result: DType) -> None:
+        """Where no argument has the result's type, a setting of the library may have chosen it."""
+        if dialect is not NUMPY and result not in given:
+            setting = dialect.default_float
+            self.guards.require_equal(f"{self.guards.constant(setting)}()", setting())
+
     def shares_memory(self, ref: Ref) -> bool:
         """Whether, without the decorator, it could be a view of another array or have views."""
         views = (
@@ -134,6 +146,8 @@ class Trace:
 
     def record(self, node: Node) -> Any:
         operation = node.operation
+        if self.refusal is not None:
+            raise self.refusal
         if isinstance(operation, ManyNormalizations):
             return [operation.alone(x, node.arguments["eps"]) for x in node.arguments["xs"]]
         if not operation.lowers:

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from rowfold.graph.operation import Arguments, Operation, Role
-from rowfold.numerics import math
+from rowfold.numerics import library_math, math
 from rowfold.planning.expressions import Expression, converted, mapped
 from rowfold.planning.job import Job
 from rowfold.runtime.calls import call
@@ -36,9 +36,10 @@ def _power(x: Scalar, y: Scalar) -> Scalar:
     return math.pow(x, y)
 
 
-_FUNCTIONS: dict[str, Callable[..., Scalar]] = {
+FUNCTIONS: dict[str, Callable[..., Scalar]] = {
     **{name: getattr(operator, f"__{name}__") for name in (*COMPARISONS, *ARITHMETIC)},
     **{name: getattr(math, name) for name in math.__all__},
+    **{name: getattr(library_math, name) for name in library_math.__all__},
     "neg": operator.neg,
     "invert": operator.invert,
     "pow": _power,
@@ -56,7 +57,7 @@ def _is_literal(function: str, place: int, value: Any) -> bool:
 
 
 def apply(function: str, /, *args: Any, common: Any = None, **options: Any) -> Any:
-    """`function` is one of `rowfold.math` or an operator's name. See `Apply` for `common`."""
+    """`function` is a name in `FUNCTIONS`. See `Apply` for `common`."""
     given = [*enumerate((*args, *options.values()))]
     literals = tuple((n, type(v).__name__, v) for n, v in given if _is_literal(function, n, v))
     arrays = tuple(v for n, v in given if not _is_literal(function, n, v))
@@ -96,18 +97,18 @@ def formula_of(
     """And its result's type, for arguments of these types and whether each is a Python number."""
     tracer = Tracer()
     args = [tracer.input(computed(dtype), weak) for dtype, weak in kinds]
-    conditions = int(function == "where" and "condition" not in names)
+    conditions = int(function in ("where", "filled") and "condition" not in names)
     common = _float_type(kinds[conditions:]) if common is None else as_dtype(common, "dtype")
-    for n, (_, weak) in [*enumerate(kinds)][conditions:] if common is not None else ():
+    for n, (dtype, weak) in [*enumerate(kinds)][conditions:] if common is not None else ():
         if function not in COMPARISONS:
             args[n] = to_type(tracer, args[n], computed(common))
         elif common.kind not in "biu":  # so that a float16 0.1 equals 0.1; integers go by value
-            args[n] = rounded(args[n], common if weak else computed(common))
+            args[n] = rounded(args[n], common if weak or dtype != common else computed(common))
     for place, _, value in literals:
         args.insert(place, value)
     positional = len(args) - len(names)
     options = dict(zip(names, args[positional:], strict=True))
-    formula = tracer.finish([_FUNCTIONS[function](*args[:positional], **options)])
+    formula = tracer.finish([FUNCTIONS[function](*args[:positional], **options)])
     return formula, formula.dtypes[0] if common is None else type_after(common, formula)
 
 
