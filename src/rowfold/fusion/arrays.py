@@ -226,6 +226,8 @@ def operate(name: str, *args: Any) -> TracedArray:
     dialect = next((d for d in dialects if d is not NUMPY), NUMPY)
     kinds = [*map(_kind, args)]
     common = dialect.result_type("mul" if name in COMPARISONS else name, *kinds)
+    if name == "pow" and kinds[1] is int and dialect is NUMPY and arrays[0].dtype == bool:
+        common = (np.ones(1, bool) ** fixed(args[1])).dtype  # NumPy has a rule of its own for 2
     trace = next(arg for arg in args if isinstance(arg, StandIn))._trace
     trace.note_promotion(dialect, [k[0] for k in kinds if not isinstance(k, type)], common)
     if common.kind in "iu" and name not in COMPARISONS:

@@ -10,8 +10,7 @@ import numpy as np
 
 from rowfold.numerics import math
 from rowfold.numerics.math import where
-from rowfold.scalars.complexes import Complex
-from rowfold.scalars.complexes import hypot as hypot
+from rowfold.scalars import complexes
 from rowfold.scalars.values import Scalar, Value
 from rowfold.support.dtypes import INT32, signed
 
@@ -31,7 +30,7 @@ def copy(x: Scalar) -> Scalar:
 def detach(x: Scalar) -> Scalar:
     """No slope passes through the bits."""
     if x.dtype.kind == "c":
-        return Complex(detach(x.real), detach(x.imag))
+        return complexes.Complex(detach(x.real), detach(x.imag))
     return x.view(signed(x.dtype.itemsize)).view(x.dtype) if x.dtype.kind == "f" else x
 
 
@@ -114,7 +113,12 @@ def logaddexp(x: Value, y: Value) -> Value:
 
 
 def xlogy(x: Value, y: Value) -> Value:
-    return x * math.log(where((x == 0) & ~(y > 0) & (y == y) | (x == 0) & (y == inf), 1, y))
+    """0 where `x` is 0, unless `y` is NaN."""
+    return x * math.log(where((x == 0) & ((y <= 0) | (y == inf)), 1, y))
+
+
+def hypot(x: Value, y: Value) -> Value:
+    return complexes.hypot(x, y)
 
 
 def tan(x: Value) -> Value:

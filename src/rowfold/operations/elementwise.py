@@ -31,6 +31,8 @@ _ROOTS_AND_RECIPROCALS: dict[float, Callable[[Scalar], Scalar]] = {
 
 
 def _power(x: Scalar, y: Scalar) -> Scalar:
+    if x.dtype.kind == "c" and not isinstance(y, int):
+        raise TypeError("a complex array can be raised only to the literal power 1, 2, 3 or 4")
     if isinstance(y, int | float) and y in _ROOTS_AND_RECIPROCALS and x.dtype.kind == "f":
         return _ROOTS_AND_RECIPROCALS[y](x)
     return math.pow(x, y)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from rowfold.fusion.arrays import TracedArray, converted, refused, reshape
+from rowfold.fusion.dialects import NUMPY, TORCH
 from rowfold.fusion.trace import fixed
 from rowfold.fusion.twins.elementwise import formula
 from rowfold.fusion.twins.twin import Request, define, twin
@@ -72,6 +73,7 @@ def _part(name: str, request: Request, /, x: TracedArray) -> TracedArray:
 
 
 define(partial(_part, "detach"), "x", torch="detach data")
+define(partial(_part, "conj"), "x", both="conj", numpy="conjugate", torch="conj_physical")
 define(partial(_part, "real"), "x", both="real")
 define(partial(_part, "imag"), "x", both="imag")
 
@@ -105,7 +107,8 @@ define(partial(_full, None), "x value dtype", both="full_like")
     torch="size dim ndimension numel nelement element_size is_floating_point is_complex",
 )
 def _described(request: Request, /) -> Any:
-    return request.on_samples(tuple)
+    request.dialect = TORCH if request.dialect is TORCH else NUMPY  # JAX would return arrays
+    return request.as_view()
 
 
 define(lambda request, x: x.device.type == "cuda", "x", torch="is_cuda")

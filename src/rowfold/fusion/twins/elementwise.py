@@ -29,7 +29,7 @@ _NUMPY_ONLY = ("mod", "power", "left_shift", "right_shift", "equal")  # torch.eq
 _TORCH_ONLY = ("sub", "mul", "div", "lt", "le", "gt", "ge", "eq", "ne")
 
 # Formulas whose name is that in the libraries. They take the libraries' arguments in their order.
-_IN_BOTH = """abs ceil conj cos deg2rad exp exp2 expm1 floor fmax fmin hypot isfinite isinf isnan isneginf
+_IN_BOTH = """abs ceil cos deg2rad exp exp2 expm1 floor fmax fmin hypot isfinite isinf isnan isneginf
     isposinf log log10 log1p log2 logaddexp logical_and logical_not logical_or logical_xor maximum
     minimum rad2deg reciprocal sin sqrt square tan tanh trunc erf xlogy"""
 _IN_TORCH = """addcdiv addcmul celu elu frac gelu hardtanh leaky_relu lerp logsigmoid mish neg relu6 rsqrt
@@ -37,7 +37,6 @@ _IN_TORCH = """addcdiv addcmul celu elu frac gelu hardtanh leaky_relu lerp logsi
 # A formula, and its other names in NumPy and in PyTorch.
 _RENAMED = {
     "abs": ("absolute fabs", "absolute"),
-    "conj": ("conjugate", "conj_physical"),
     "copy": ("positive", ""),
     "deg2rad": ("radians", ""),
     "erf": ("", "special.erf"),
@@ -55,12 +54,16 @@ _RENAMED = {
     "trunc": ("fix", "fix"),
     "xlogy": ("", "special.xlogy"),
 }
+_FOR_COMPLEX = """abs add_scaled addcdiv addcmul copy filled isfinite isinf isnan lerp logical_and
+    logical_not logical_or logical_xor maximum minimum neg reciprocal square where"""
 
 
 def formula(request: Request, name: str, /, *args: Any, **options: Any) -> TracedArray:
     """Computed in the type of the library's result, where that type can hold the arguments."""
     dtype = request.dtype
     has_complex = any(x._dtype.kind == "c" for x in within(args, TracedArray))
+    if has_complex and name not in _FOR_COMPLEX.split():
+        raise refused(f"{request.name} of complex numbers")
     narrows = dtype.kind == "b" or (has_complex and dtype.kind != "c")
     if dtype.kind in "iu":
         check_integers(name, (*args, *options.values()), dtype, wraps=False)
@@ -74,7 +77,6 @@ def _in_order(name: str, parameters: list[str], request: Request, /, **given: An
 
 def _define_formula(name: str, parameters: str = "", **names: str) -> None:
     own = parameters.split() or ["x", *[*inspect.signature(FUNCTIONS[name]).parameters][1:]]
-    own = ["x", "y"] if name == "hypot" else own
     define(partial(_in_order, name, own), " ".join([*own, "out"]), keywords=own, **names)
 
 
@@ -149,8 +151,6 @@ def _nan_to_num(
 ) -> TracedArray:
     if request.dtype.kind in "biu":
         return formula(request, "copy", x)
-    if request.dtype.kind == "c":
-        raise refused(f"{request.name} of complex numbers")
     largest = float(float_info(request.dtype).max)
     pairs = (nan, 0.0), (posinf, largest), (neginf, -largest)
     return formula(request, "nan_to_num", x, *(usual if v is None else v for v, usual in pairs))

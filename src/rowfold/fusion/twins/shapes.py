@@ -40,7 +40,7 @@ def flat_without(axis: Any, x: TracedArray) -> tuple[TracedArray, int]:
     torch="view view_as reshape_as unsqueeze flatten unflatten",
 )
 def _reshape(request: Request, x: TracedArray) -> TracedArray:
-    like = request.on_samples(tuple)
+    like = request.as_view()
     if like.dtype != x.dtype:
         raise refused(f"{request.name} with a dtype")
     return reshape(x, like.shape)
@@ -56,7 +56,7 @@ define(lambda request, x: apply("copy", _ravel(request, x)), "x order", numpy="f
 
 @twin("x ...", both="broadcast_to", torch="expand expand_as")
 def _broadcast(request: Request, x: TracedArray) -> TracedArray:
-    return broadcast(x, request.on_samples(tuple).shape)
+    return broadcast(x, request.as_view().shape)
 
 
 @twin(
@@ -67,7 +67,7 @@ def _broadcast(request: Request, x: TracedArray) -> TracedArray:
 )
 def _transpose(request: Request, x: TracedArray) -> TracedArray:
     """Each axis of the sample has its own number as its size."""
-    return transpose(x, request.on_samples(lambda shape: tuple(range(len(shape)))).shape)
+    return transpose(x, request.as_view(lambda shape: tuple(range(len(shape)))).shape)
 
 
 @twin("x axis ...", both="flip")
@@ -81,7 +81,7 @@ def _flip(request: Request, x: TracedArray, axis: Any = None) -> TracedArray:
 
 @twin("x axis start length", torch="narrow")
 def _narrow(request: Request, x: TracedArray, axis: Any, start: Any, length: Any) -> TracedArray:
-    request.on_samples(tuple)
+    request.as_view()
     axis = one_axis(axis, x.ndim)
     start = start + x.shape[axis] if start < 0 else start
     return sliced(x, axis, start, start + length)
@@ -94,9 +94,7 @@ def _select(request: Request, x: TracedArray, axis: Any, ids: Any) -> TracedArra
 
 @twin("x sections axis ...", both="split", numpy="array_split", torch="chunk tensor_split")
 def _split(request: Request, x: TracedArray, axis: Any = 0) -> Any:
-    if any(isinstance(v, TracedArray) and v is not x for v in (*request.args, *request.options.values())):
-        raise refused(f"{request.name} at positions that an array holds")
-    parts, axis = request.on_samples(tuple), one_axis(axis, x.ndim)
+    parts, axis = request.as_view(), one_axis(axis, x.ndim)
     stops = [*accumulate(part.shape[axis] for part in parts)]
     if stops[-1] != x.shape[axis]:
         raise refused(f"{request.name} at positions that decrease")
@@ -160,7 +158,7 @@ def _repeat(request: Request, x: TracedArray, repeats: Any = None, axis: Any = N
 
 @twin("x ...", both="tile", torch="repeat")
 def _tile(request: Request, x: TracedArray) -> TracedArray:
-    counts = request.on_samples(lambda shape: (1,) * len(shape)).shape
+    counts = request.as_view(lambda shape: (1,) * len(shape)).shape
     sizes = (*[1] * (len(counts) - x.ndim), *x.shape)
     return _repeated(x, [(1, size) for size in sizes], False, counts)
 

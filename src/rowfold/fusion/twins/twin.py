@@ -38,7 +38,7 @@ class Request:
     args: tuple[Any, ...]
     options: dict[str, Any]
 
-    def on_samples(self, shape_for: Callable[[Shape], Shape], number: Any = fixed) -> Any:
+    def _on_samples(self, shape_for: Callable[[Shape], Shape], number: Any) -> Any:
         """What the library returns for arrays of ones, or the error that it raises."""
 
         def sample(value: Any) -> Any:
@@ -48,10 +48,19 @@ class Request:
 
         return self.dialect.called(self.function, *nested(sample, (self.args, self.options)))
 
+    def as_view(self, shape_for: Callable[[Shape], Shape] = tuple) -> Any:
+        """The result of a function that reads no values, and so costs nothing at any size."""
+        given = self.args, self.options
+        if len(within(given, TracedArray)) > 1 and not self.name.endswith(("_as`", "result_type")):
+            raise refused(f"{self.name} with sizes or positions that an array holds")
+        if {"F", "A", "K"} & {text.upper() for text in within(given, str)}:
+            raise refused(f"{self.name} with `order=`")
+        return self._on_samples(shape_for, fixed)
+
     @cached_property
     def likeness(self) -> Any:
         """A result with the right types. Those do not depend on sizes, or on numbers' values."""
-        return self.on_samples(lambda shape: tuple(min(n, 1) for n in shape), lambda n: n._value)
+        return self._on_samples(lambda shape: tuple(min(n, 1) for n in shape), lambda n: n._value)
 
     @property
     def dtype(self) -> DType:
@@ -99,7 +108,7 @@ class Twin(NamedTuple):
                 arguments[name] = value
             elif value is None or name in _WITHOUT_EFFECT or (name == "order" and value == "C"):
                 continue
-            elif not is_open or name in ("out", "order"):
+            elif not is_open or name in ("out", "copy"):
                 raise refused(f"{request.name} with `{given}=`")
         return arguments
 

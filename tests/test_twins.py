@@ -1,0 +1,136 @@
+"""Plain NumPy, PyTorch and JAX code gives the same inside `rf.fuse` as outside."""
+
+import re
+import subprocess
+import sys
+import warnings
+from contextlib import suppress
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+import twin_cases
+from devices import BF16, draw, host, to_torch, wide
+from scipy import special
+
+import rowfold as rf
+from rowfold.fusion.twins.twin import TWINS
+
+CONVERT = {"numpy": np.asarray, "torch": to_torch, "jax": jnp.asarray}
+SHARED = {"operators": twin_cases.OPERATORS, "indexing": twin_cases.INDEXING}
+GROUPS = {
+    "numpy": SHARED | twin_cases.NUMPY,
+    "torch": SHARED | twin_cases.TORCH,
+    "jax": {"operators": twin_cases.OPERATORS, "methods": twin_cases.NUMPY["methods"]},
+}
+EACH_GROUP = [(library, group) for library, groups in GROUPS.items() for group in groups]
+MODULES = {"np": np, "jnp": jnp, "torch": torch, "F": F, "special": special, "rf": rf}
+
+
+def arguments(random, library, dtype, special_values=False):
+    def values(*shape):
+        if np.dtype(dtype).kind in "iu":
+            return random.choice([-7, -2, 1, 2, 3, 5], shape).astype(dtype)
+        return draw(random, shape, dtype)
+
+    x, y = values(3, 4), values(3, 4)
+    y = abs(y) if y.dtype.kind == "i" else y
+    if special_values:
+        x[:] = [[np.nan, np.inf, -np.inf, 0], [1e30, -1e-30, 2.5, -0.0], [30, -30, 1000, 0.125]]
+        y[:] = [[1, np.inf, -np.inf, 0], [1e30, np.nan, 2.5, -1], [-np.inf, 0, 3, np.inf]]
+    arrays = {
+        "x": x, "y": y, "w": values(4), "c": values(2, 3, 4), "m": draw(random, (3, 4), bool),
+        "i": np.array([[2, 0], [1, 2]]), "j": np.array([[-1, 0], [-3, 2]]),
+    }  # fmt: skip
+    captured = {name.upper(): arrays[name].copy() for name in "ymi"} | {"W": np.ones(4, dtype) + (y[0] > 0)}
+    given, captured = ({k: CONVERT[library](v) for k, v in d.items()} for d in (arrays, captured))
+    return given | {"k": 0.75, "n": 2}, captured
+
+
+def evaluated(case, given, captured):
+    with warnings.catch_warnings(action="ignore"):
+        return eval(case, MODULES | captured, given)
+
+
+def form(value):
+    if isinstance(value, tuple | list):
+        return type(value).__name__, [*map(form, value)]
+    return (tuple(value.shape), str(value.dtype)) if hasattr(value, "ndim") and hasattr(value, "dtype") else value
+
+
+def in_jax(case, given, captured):
+    """JAX would compile each case."""
+    arrays, found = {k: v for k, v in given.items() if hasattr(v, "dtype")}, []
+    jax.eval_shape(lambda arrays: found.append(evaluated(case, given | arrays, captured)), arrays)
+    return found[0]
+
+
+def accepted(cases, given, captured):
+    """What the library gives for the cases that it does not refuse."""
+    results = {}
+    for case in cases:
+        with suppress(TypeError, RuntimeError, ValueError, OverflowError, NotImplementedError):
+            results[case] = evaluated(case, given, captured) if isinstance(given["x"], np.ndarray | torch.Tensor) else in_jax(case, given, captured)
+    return results
+
+
+def traced_forms(cases, given, captured):
+    """Nothing is returned, so nothing is compiled."""
+    forms = {}
+
+    def body(**given):
+        for case in cases:
+            try:
+                forms[case] = form(evaluated(case, given, captured))
+            except Exception as error:
+                forms[case] = error
+
+    rf.fuse(body)(**given)
+    return forms
+
+
+def leaves(value):
+    return [leaf for item in value for leaf in leaves(item)] if isinstance(value, tuple | list) else [value]
+
+
+def wrong_values(cases, given, captured, tolerance=2e-6):
+    expected = accepted(cases, given, captured)
+    expected = {case: leaves(y) for case, y in expected.items() if hasattr(leaves(y)[0], "dtype")}
+    got = rf.fuse(lambda **given: tuple(tuple(leaves(evaluated(c, given, captured))) for c in expected))(**given)
+    wrong = {}
+    for (case, theirs), ours in zip(expected.items(), got, strict=True):
+        for a, b in zip(ours, theirs, strict=True):
+            b = b.resolve_conj().resolve_neg() if isinstance(b, torch.Tensor) else b
+            close = np.allclose(wide(a), wide(b), tolerance, tolerance, equal_nan=True)
+            if form(a) != form(b) or not close:
+                wrong[case] = host(a), host(b)
+    return wrong
+
+
+@pytest.mark.parametrize(("library", "group"), EACH_GROUP)
+def test_shapes_and_dtypes_are_the_librarys(library, group, random):
+    cases, wrong, seen = GROUPS[library][group], {}, set()
+    for dtype in ("f4", "f2", "i1", "?", *{"numpy": ["u8"], "torch": [BF16], "jax": []}[library]):
+        given, captured = arguments(random, library, dtype)
+        expected = accepted(cases, given, captured)
+        seen |= expected.keys()
+        for case, got in traced_forms(expected, given, captured).items():
+            if got != form(expected[case]):
+                wrong[case, str(dtype)] = got, form(expected[case])
+    assert not wrong
+    assert seen == set(cases)
+
+
+@pytest.mark.parametrize(("library", "group"), [each for each in EACH_GROUP if each[0] != "jax"])
+def test_values_are_the_librarys(library, group, random):
+    assert not wrong_values(GROUPS[library][group], *arguments(random, library, "f4"))
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+@pytest.mark.parametrize("group", ["elementwise", "reductions"])
+def test_values_that_are_not_finite_or_far_from_one(library, group, random):
+    assert not wrong_values(GROUPS[library][group], *arguments(random, library, "f4", True))
