@@ -2,7 +2,7 @@
 
 from rowfold import math, ops, stored_names  # noqa: F401
 from rowfold.api.elementwise import astype, log_softmax, softmax
-from rowfold.api.extremes import argmax, argmin, max, min, nanmax, nanmin
+from rowfold.api.extremes import argmax, argmin, max, min, nanargmax, nanargmin, nanmax, nanmin
 from rowfold.api.lookups import dequantize, embedding_bag, get_rows, get_rows_backward
 from rowfold.api.norms import (
     group_norm,
@@ -26,7 +26,19 @@ from rowfold.api.scans import (
     scan,
 )
 from rowfold.api.spreads import nanstd, nanvar, std, var, vector_norm
-from rowfold.api.sums import all, any, count_nonzero, logsumexp, mean, nanmean, nansum, prod, sum
+from rowfold.api.sums import (
+    all,
+    any,
+    count_nonzero,
+    logsumexp,
+    mean,
+    nanmean,
+    nanprod,
+    nansum,
+    prod,
+    sum,
+    vecdot,
+)
 from rowfold.fusion.fused import fuse
 from rowfold.numerics.monoids import Monoid
 from rowfold.quantized import QuantizedTensor
@@ -72,9 +84,12 @@ __all__ = [
     "max",
     "mean",
     "min",
+    "nanargmax",
+    "nanargmin",
     "nanmax",
     "nanmean",
     "nanmin",
+    "nanprod",
     "nanstd",
     "nansum",
     "nanvar",
@@ -91,5 +106,6 @@ __all__ = [
     "sum",
     "synchronize",
     "var",
+    "vecdot",
     "vector_norm",
 ]

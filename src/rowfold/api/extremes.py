@@ -201,3 +201,63 @@ def argmax(
         ARGMAX, x=x, axis=axis, keepdims=keepdims, where=where, out=out, out_dtype=out_dtype,
         post=post, operands=operands, dtype=None,
     )  # fmt: skip
+
+
+NANARGMIN = Reduction("nanargmin", ARGMIN.recipe, skips_nan=True)
+
+
+@public(REDUCTION_ARGUMENTS)
+def nanargmin(
+    x: ArrayT | Numbers,
+    axis: Axes = None,
+    *,
+    keepdims: bool = False,
+    where: Any = None,
+    out: Any = None,
+    out_dtype: Any = None,
+    post: Post = None,
+    operands: Sequence[Any] = (),
+) -> ArrayT:
+    """The first index of `nanmin`; -1 where all is NaN or a mask leaves nothing.
+
+    Args:
+        axis: One axis, or None for the index in C order.
+
+    Example:
+        >>> rf.nanargmin([[np.nan, 1], [np.nan, np.nan]], axis=1)
+        array([ 1, -1])
+    """
+    return call(
+        NANARGMIN, x=x, axis=axis, keepdims=keepdims, where=where, out=out, out_dtype=out_dtype,
+        post=post, operands=operands, dtype=None,
+    )  # fmt: skip
+
+
+NANARGMAX = Reduction("nanargmax", ARGMAX.recipe, skips_nan=True)
+
+
+@public(REDUCTION_ARGUMENTS)
+def nanargmax(
+    x: ArrayT | Numbers,
+    axis: Axes = None,
+    *,
+    keepdims: bool = False,
+    where: Any = None,
+    out: Any = None,
+    out_dtype: Any = None,
+    post: Post = None,
+    operands: Sequence[Any] = (),
+) -> ArrayT:
+    """The first index of `nanmax`; -1 where all is NaN or a mask leaves nothing.
+
+    Args:
+        axis: One axis, or None for the index in C order.
+
+    Example:
+        >>> rf.nanargmax([[np.nan, 1], [np.nan, np.nan]], axis=1)
+        array([ 1, -1])
+    """
+    return call(
+        NANARGMAX, x=x, axis=axis, keepdims=keepdims, where=where, out=out, out_dtype=out_dtype,
+        post=post, operands=operands, dtype=None,
+    )  # fmt: skip

@@ -9,6 +9,7 @@ from rowfold.api.docstrings import REDUCTION_ARGUMENTS, ArrayT, Axes, Numbers, P
 from rowfold.graph import slopes
 from rowfold.numerics import monoids
 from rowfold.numerics import reductions as recipes
+from rowfold.operations.dot import VECDOT
 from rowfold.operations.reduction import Reduction
 from rowfold.runtime.calls import call
 from rowfold.scalars.tracing import bound
@@ -150,6 +151,64 @@ def prod(
     return call(
         PROD, x=x, axis=axis, dtype=dtype, keepdims=keepdims, where=where, out=out,
         out_dtype=out_dtype, post=post, operands=operands,
+    )  # fmt: skip
+
+
+NANPROD = Reduction("nanprod", PROD.recipe, slopes.OF_PRODUCT, skips_nan=True)
+
+
+@public(REDUCTION_ARGUMENTS)
+def nanprod(
+    x: ArrayT | Numbers,
+    axis: Axes = None,
+    *,
+    dtype: Any = None,
+    keepdims: bool = False,
+    where: Any = None,
+    out: Any = None,
+    out_dtype: Any = None,
+    post: Post = None,
+    operands: Sequence[Any] = (),
+) -> ArrayT:
+    """The product of what is not NaN.
+
+    Example:
+        >>> rf.nanprod([[2, np.nan], [3, 4]], axis=1)
+        array([ 2., 12.])
+    """
+    return call(
+        NANPROD, x=x, axis=axis, dtype=dtype, keepdims=keepdims, where=where, out=out,
+        out_dtype=out_dtype, post=post, operands=operands,
+    )  # fmt: skip
+
+
+@public(REDUCTION_ARGUMENTS)
+def vecdot(
+    a: ArrayT | Numbers,
+    b: Any,
+    axis: int = -1,
+    *,
+    dtype: Any = None,
+    keepdims: bool = False,
+    out: Any = None,
+    out_dtype: Any = None,
+    post: Post = None,
+    operands: Sequence[Any] = (),
+) -> ArrayT:
+    """The sum of conj(a) * b, in the type that NumPy promotes the two to.
+
+    Args:
+        a: An array or a list. The result has its library and device.
+        b: It has the length of `a` along `axis`. Their other axes broadcast.
+        axis: The axis along which the vectors lie, counted in each array by itself.
+
+    Example:
+        >>> rf.vecdot([[1, 2], [3, 4]], [10, 1])
+        array([12, 34])
+    """
+    return call(
+        VECDOT, a=a, b=b, axis=axis, dtype=dtype, keepdims=keepdims, out=out, out_dtype=out_dtype,
+        post=post, operands=operands,
     )  # fmt: skip
 
 

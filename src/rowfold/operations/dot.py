@@ -1,0 +1,93 @@
+"""Sums of products, which are never stored or rounded."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import numpy as np
+
+from rowfold.graph.operation import Operation, Role
+from rowfold.numerics.monoids import ADD
+from rowfold.operations.reduction import reduced
+from rowfold.planning.expressions import Expression, mapped, reshaped, transposed
+from rowfold.planning.job import Job
+from rowfold.planning.views import Shape, checked_axes
+from rowfold.scalars.casts import cast, check_cast
+from rowfold.scalars.complexes import Complex
+from rowfold.scalars.tracing import bound
+from rowfold.scalars.values import Scalar
+from rowfold.support.dtypes import BOOL, DType, as_dtype, computed, is_beyond_numpy
+
+
+class Dot(Operation):
+    """The sum of conj(a) * b over `axis` of the shape that they broadcast to."""
+
+    roles: ClassVar = {"a": Role.DATA, "b": Role.DATA, "out": Role.OUT}
+    options = ("axis", "keepdims", "dtype", "out_dtype")
+
+    def lower(
+        self, job: Job, a: Expression, b: Expression, axis: Any, keepdims: bool, dtype: Any
+    ) -> Expression:
+        result = product_type(a.dtype, b.dtype, dtype)
+        casts = (computed(result) if dtype is None or x.dtype == result else result for x in (a, b))
+        products = mapped(bound(_product, *casts), [a, b], result)
+        return summed(job, products, checked_axes(axis, len(products.shape)), keepdims)
+
+
+class Vecdot(Dot):
+    """As in NumPy, `axis` is counted in each array by itself, and only the other axes broadcast."""
+
+    def lower(
+        self, job: Job, a: Expression, b: Expression, axis: Any, keepdims: bool, dtype: Any
+    ) -> Expression:
+        rank = max(len(a.shape), len(b.shape))
+        axes = vector_axes(a.shape, b.shape, axis)
+        (common,) = checked_axes(axis, rank)
+        a, b = (_aligned(x, own, common, rank) for x, own in zip((a, b), axes, strict=True))
+        return super().lower(job, a, b, common, keepdims, dtype)
+
+
+def product_type(a: DType, b: DType, chosen: Any) -> DType:
+    """NumPy's promotion. A type that NumPy lacks counts as float32 beside any other."""
+    if chosen is not None:
+        for each in (a, b):
+            check_cast(each, as_dtype(chosen, "dtype"), "dtype")
+        return as_dtype(chosen, "dtype")
+    return (
+        a if a == b else np.result_type(*(computed(d) if is_beyond_numpy(d) else d for d in (a, b)))
+    )
+
+
+def vector_axes(a: Shape, b: Shape, axis: Any) -> tuple[int, int]:
+    """`axis` in each of two shapes, which must have one length along it."""
+    if axis is None or isinstance(axis, tuple | list):
+        raise TypeError(f"axis: got {axis}, expected one int")
+    (of_a,), (of_b,) = checked_axes(axis, len(a)), checked_axes(axis, len(b))
+    if a[of_a] != b[of_b]:
+        raise ValueError(f"b: got shape {b}, expected the length of a's {a} along axis {axis}")
+    return of_a, of_b
+
+
+def _aligned(x: Expression, own: int, common: int, rank: int) -> Expression:
+    """With `rank` axes, its axis `own` at `common`, and the others as far back as they go."""
+    added = rank - len(x.shape)
+    order = [axis for axis in range(rank) if axis != own + added]
+    order.insert(common, own + added)
+    x = reshaped(x, (1,) * added + x.shape)
+    return x if own + added == common else transposed(x, tuple(order))
+
+
+def _product(of_a: DType, of_b: DType, a: Scalar, b: Scalar) -> tuple[Scalar]:
+    a, b = cast(a, of_a), cast(b, of_b)
+    a = Complex(a.real, -a.imag) if isinstance(a, Complex) else a
+    return (a & b if of_a == BOOL else a * b,)
+
+
+def summed(job: Job, x: Expression, axes: Shape, keepdims: bool) -> Expression:
+    """In the type of `x`."""
+    if not axes:
+        return x
+    return reduced(job, ADD.fold((x.dtype,), x.dtype), [x], None, False, [], axes, keepdims)[0]
+
+
+DOT, VECDOT = Dot("dot"), Vecdot("vecdot")
