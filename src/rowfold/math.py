@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import wraps
+from inspect import signature as _signature
 from typing import TYPE_CHECKING, Any
 
 from rowfold.numerics import math as _of_scalars
@@ -16,13 +17,21 @@ if TYPE_CHECKING:
 _PLAIN = (bool, int, float, complex, str, type(None))
 
 
+def _is_plain(value: Any) -> bool:
+    """A NumPy scalar is not, though it may be a float: as a reduction's result, it keeps its dtype."""
+    return isinstance(value, _PLAIN) and not hasattr(value, "dtype")
+
+
 def _of_arrays_too(name: str) -> Callable[..., Any]:
     of_scalars = getattr(_of_scalars, name)
+    parameters = tuple(_signature(of_scalars).parameters)
 
     @wraps(of_scalars)
     def function(*args: Any, **options: Any) -> Any:
+        while len(args) < len(parameters) and parameters[len(args)] in options:
+            args += (options.pop(parameters[len(args)]),)  # some rules go by an argument's place
         given = (*args, *options.values())
-        if all(type(arg) in _PLAIN for arg in given) or any(isinstance(a, _Proxy) for a in given):
+        if all(map(_is_plain, given)) or any(isinstance(a, _Proxy) for a in given):
             return of_scalars(*args, **options)
         return _apply(name, *args, **options)
 

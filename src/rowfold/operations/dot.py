@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
-from rowfold.graph.operation import Operation, Role
+from rowfold.graph.operation import Arguments, Operation, Role
 from rowfold.numerics.monoids import ADD
 from rowfold.operations.reduction import reduced
 from rowfold.planning.expressions import Expression, mapped, reshaped, transposed
@@ -36,6 +37,11 @@ class Dot(Operation):
 
 class Vecdot(Dot):
     """As in NumPy, `axis` is counted in each array by itself, and only the other axes broadcast."""
+
+    def checked(self, arguments: Arguments) -> Arguments:
+        if arguments["b"] is None:
+            raise TypeError("b: got None, expected an array")
+        return arguments
 
     def lower(
         self, job: Job, a: Expression, b: Expression, axis: Any, keepdims: bool, dtype: Any
@@ -81,6 +87,12 @@ def _product(of_a: DType, of_b: DType, a: Scalar, b: Scalar) -> tuple[Scalar]:
     a, b = cast(a, of_a), cast(b, of_b)
     a = Complex(a.real, -a.imag) if isinstance(a, Complex) else a
     return (a & b if of_a == BOOL else a * b,)
+
+
+def repeated_axes(shape: Sequence[int], full: Sequence[int]) -> Shape:
+    """Those of `full` along which `shape` is broadcast."""
+    extra = len(full) - len(shape)
+    return tuple(a for a in range(len(full)) if a < extra or shape[a - extra] != full[a])
 
 
 def summed(job: Job, x: Expression, axes: Shape, keepdims: bool) -> Expression:

@@ -1,4 +1,4 @@
-"""Softmax and its logarithm."""
+"""Softmax, its logarithm, and their gradients."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from rowfold.graph.operation import Arguments, Operation, Role
 from rowfold.numerics.accumulators import State
 from rowfold.numerics.math import exp, log
-from rowfold.numerics.monoids import Fold, floating_type
+from rowfold.numerics.monoids import ADD, Fold, floating_type
 from rowfold.numerics.scaled import OnlineLogSumExp
 from rowfold.operations.members import as_mask
 from rowfold.operations.reduction import reduced
@@ -32,15 +32,48 @@ class Softmax(Operation):
         return reduced_axes(arguments["axis"], rank)
 
     def lower(self, job: Job, x: Expression, where: Expression | None, axis: Any) -> Expression:
-        if x.dtype.kind == "c":
-            raise TypeError(f"x: got dtype {x.dtype}, expected real numbers")
-        dtype, axes = floating_type(x.dtype), reduced_axes(axis, len(x.shape))
-        state = computed(dtype)
-        finish = bound(_largest_and_factor, self.logarithm)
-        fold = Fold(OnlineLogSumExp(state, state), finish, (dtype,), (state, state))
-        row = reduced(job, fold, [x], where, False, [], axes, keepdims=True)
-        masks = [] if where is None else [as_mask(where, x.shape, "where")]
-        return mapped(bound(_share, self.logarithm), [x, *row, *masks], dtype)
+        return _shares(job, x, where, reduced_axes(axis, len(x.shape)), self.logarithm)
+
+
+class SoftmaxGradient(Operation):
+    """It measures `x` again: a result that was rounded to 16 bits would spoil the differences."""
+
+    roles: ClassVar = {"x": Role.DATA, "grad": Role.DATA, "where": Role.BROADCAST}
+    options = ("axis", "logarithm")
+
+    def axes(self, arguments: Arguments, rank: int) -> Shape:
+        return arguments["axis"]
+
+    def lower(
+        self,
+        job: Job,
+        x: Expression,
+        grad: Expression,
+        where: Expression | None,
+        axis: Shape,
+        logarithm: bool,
+    ) -> Expression:
+        shares, dtype = _shares(job, x, where, axis, logarithm=False), computed(x.dtype)
+        terms = mapped(bound(_term, logarithm), [shares, grad], dtype)
+        (total,) = reduced(job, ADD.fold((dtype,), None), [terms], where, False, [], axis, True)
+        inputs = [shares, grad, total, *_masks(where, x)]
+        return mapped(bound(_gradient, logarithm), inputs, x.dtype)
+
+
+def _shares(
+    job: Job, x: Expression, where: Expression | None, axes: Shape, logarithm: bool
+) -> Expression:
+    if x.dtype.kind == "c":
+        raise TypeError(f"x: got dtype {x.dtype}, expected real numbers")
+    dtype = floating_type(x.dtype)
+    state, finish = computed(dtype), bound(_largest_and_factor, logarithm)
+    fold = Fold(OnlineLogSumExp(state, state), finish, (dtype,), (state, state))
+    row = reduced(job, fold, [x], where, False, [], axes, keepdims=True)
+    return mapped(bound(_share, logarithm), [x, *row, *_masks(where, x)], dtype)
+
+
+def _masks(where: Expression | None, x: Expression) -> list[Expression]:
+    return [] if where is None else [as_mask(where, x.shape, "where")]
 
 
 def _largest_and_factor(logarithm: bool, state: State) -> tuple[Value, Value]:
@@ -56,4 +89,16 @@ def _share(logarithm: bool, x: Value, largest: Value, factor: Value, *mask: Valu
     return (select(mask[0], y, -math.inf if logarithm else 0) if mask else y,)
 
 
+def _term(logarithm: bool, share: Value, grad: Value) -> tuple[Value]:
+    grad = grad.astype(share.dtype)
+    return (grad if logarithm else grad * share,)
+
+
+def _gradient(logarithm: bool, share: Value, grad: Value, total: Value, *mask: Value) -> Any:
+    grad = grad.astype(share.dtype)
+    dx = grad - share * total if logarithm else share * (grad - total)
+    return (select(mask[0], dx, 0) if mask else dx,)
+
+
+SOFTMAX_GRADIENT = SoftmaxGradient("softmax.gradient")
 SOFTMAX, LOG_SOFTMAX = Softmax("softmax", False), Softmax("log_softmax", True)

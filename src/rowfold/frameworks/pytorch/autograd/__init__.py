@@ -4,14 +4,34 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from rowfold.frameworks.pytorch.autograd import lookups, norms, reductions, scans
-from rowfold.graph.operation import Node, Operation
+from rowfold.frameworks.pytorch.autograd import (
+    dots,
+    elementwise,
+    lookups,
+    norms,
+    reductions,
+    scans,
+    softmax,
+)
+from rowfold.graph.operation import Arguments, Node, Operation
 from rowfold.operations.bags import EmbeddingBag
+from rowfold.operations.dot import Vecdot
+from rowfold.operations.elementwise import Apply, Astype
 from rowfold.operations.lookup import Dequantize, Lookup
 from rowfold.operations.norm import ManyNormalizations, Normalization
+from rowfold.operations.program import RunProgram
 from rowfold.operations.reduction import Reduction
 from rowfold.operations.scan import Recurrence, Scan
+from rowfold.operations.softmax import Softmax
 from rowfold.runtime.torch_arrays import refuse_transforms
+
+
+def _refuse_program(operation: Operation, arguments: Arguments) -> Any:
+    raise NotImplementedError(
+        "a function decorated with rf.fuse has no derivative, but got a tensor that requires grad; "
+        "use torch.no_grad(), or train with the undecorated function, which is its `.function`"
+    )
+
 
 _BY_KIND: dict[type, Callable[..., Any]] = {
     Reduction: reductions.differentiable,
@@ -22,6 +42,11 @@ _BY_KIND: dict[type, Callable[..., Any]] = {
     Dequantize: lookups.differentiable_values,
     Lookup: lookups.differentiable_lookup,
     EmbeddingBag: lookups.differentiable_bags,
+    Softmax: softmax.differentiable,
+    Vecdot: dots.differentiable,
+    Apply: elementwise.differentiable,
+    Astype: elementwise.differentiable_cast,
+    RunProgram: _refuse_program,
 }
 
 

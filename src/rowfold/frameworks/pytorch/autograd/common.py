@@ -12,6 +12,7 @@ import rowfold as rf
 from rowfold.graph import derivatives
 from rowfold.graph.operation import Arguments
 from rowfold.numerics.user_formulas import trace_post
+from rowfold.operations.dot import repeated_axes
 from rowfold.runtime.libraries import LIBRARIES, Scalars, as_numpy
 from rowfold.runtime.lowering import type_after
 from rowfold.runtime.torch_arrays import as_tensor, concrete, torch_type
@@ -47,6 +48,24 @@ def tensors(*values: Any, beside: Sequence[Any] = ()) -> list[Any]:
     ]
 
 
+def tensors_and_numbers(*values: Any) -> list[Any]:
+    """As `tensors`, but real numbers stay what they are, and so keep their weak types."""
+    return [
+        v if isinstance(LIBRARIES[type(v)], Scalars) else tensors(v, beside=values)[0]
+        for v in values
+    ]
+
+
+def remember(ctx: Any, args: Sequence[Any]) -> None:
+    """`save_for_backward`, for tensors and numbers."""
+    ctx.save_for_backward(*(arg if isinstance(arg, Tensor) else None for arg in args))
+    ctx.numbers = [None if isinstance(arg, Tensor) else arg for arg in args]
+
+
+def recalled(ctx: Any) -> tuple[Any, ...]:
+    return tuple(n if t is None else t for t, n in zip(ctx.saved_tensors, ctx.numbers, strict=True))
+
+
 def real_only(*values: Any) -> None:
     if any(isinstance(value, Tensor) and value.is_complex() for value in values):
         raise NotImplementedError("derivatives of complex functions are not provided")
@@ -60,20 +79,9 @@ def working_type(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if _is_float8(dtype) else torch.promote_types(dtype, torch.float32)
 
 
-class _ToFloat8(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, dtype: torch.dtype) -> Tensor:
-        ctx.dtype = x.dtype
-        return rf.dequantize(x, out_dtype=dtype)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        return converted(incoming(grad), ctx.dtype), None
-
-
 def converted(x: Tensor, dtype: torch.dtype) -> Tensor:
     """`x.to(dtype)`, which for 8-bit floats would not saturate."""
-    return _ToFloat8.apply(x, dtype) if _is_float8(dtype) and x.dtype != dtype else x.to(dtype)
+    return rf.astype(x, dtype) if _is_float8(dtype) and x.dtype != dtype else x.to(dtype)
 
 
 def mapped(formula: Callable[..., Any], dtype: torch.dtype, first: Tensor, *others: Any) -> Tensor:
@@ -83,8 +91,7 @@ def mapped(formula: Callable[..., Any], dtype: torch.dtype, first: Tensor, *othe
 
 def summed_to(grad: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
     """The gradient of what was broadcast."""
-    extra = grad.ndim - len(shape)
-    axes = tuple(a for a in range(grad.ndim) if a < extra or shape[a - extra] != grad.shape[a])
+    axes = repeated_axes(shape, grad.shape)
     if not axes and grad.dtype == dtype:
         return grad
     return rf.sum(grad, axes, out_dtype=dtype).reshape(shape)
@@ -93,14 +100,13 @@ def summed_to(grad: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
 class _Post(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, formula: Formula, dtype: torch.dtype, *args: Any) -> Tensor:
-        ctx.save_for_backward(*(arg if isinstance(arg, Tensor) else None for arg in args))
-        ctx.formula, ctx.numbers = formula, [None if isinstance(a, Tensor) else a for a in args]
+        remember(ctx, args)
+        ctx.formula = formula
         return mapped(bound(derivatives.value, formula), dtype, *args)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        grad = incoming(grad)
-        args = [n if t is None else t for t, n in zip(ctx.saved_tensors, ctx.numbers, strict=True)]
+        grad, args = incoming(grad), recalled(ctx)
 
         def of(which: int) -> Tensor:
             arg, formula = args[which], bound(derivatives.gradient, ctx.formula, which)
@@ -112,6 +118,13 @@ class _Post(torch.autograd.Function):
             None,
             *(of(n) if needed else None for n, needed in enumerate(ctx.needs_input_grad[2:])),
         )
+
+
+def only_rounds(arguments: Arguments) -> bool:
+    """Whether all that `finished` would do leaves the gradient as it is."""
+    out_dtype, post, operands = (arguments[name] for name in NO_POST)
+    stays_float = out_dtype is None or getattr(out_dtype, "is_floating_point", False)
+    return post is None and not len(operands) and stays_float
 
 
 def finished(y: Tensor, natural: torch.dtype, arguments: Arguments) -> Tensor:
@@ -126,10 +139,7 @@ def finished(y: Tensor, natural: torch.dtype, arguments: Arguments) -> Tensor:
             if dtype.is_floating_point or dtype.is_complex
             else rf.dequantize(y.detach(), out_dtype=dtype)
         )
-    args = [
-        y,
-        *(o if isinstance(LIBRARIES[type(o)], Scalars) else tensors(y, o)[1] for o in operands),
-    ]
+    args = tensors_and_numbers(y, *operands)
     real_only(*args)
     views = [LIBRARIES[type(arg)].view(arg, 0, "operands") for arg in args]
     formula, constants, *_ = trace_post(

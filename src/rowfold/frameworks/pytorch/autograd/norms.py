@@ -11,6 +11,7 @@ import rowfold as rf
 from rowfold.frameworks.pytorch.autograd.common import (
     finished,
     incoming,
+    only_rounds,
     summed_to,
     tensors,
     working_type,
@@ -84,11 +85,7 @@ def differentiable(operation: Normalization, arguments: Arguments) -> Any:
     if arguments["repeat"]:
         weight, bias = _tiled(weight, x), _tiled(bias, x)
     out_dtype, offset = arguments["out_dtype"], arguments["weight_offset"]
-    fused = (
-        arguments["post"] is None
-        and not arguments["operands"]
-        and (out_dtype is None or getattr(out_dtype, "is_floating_point", False))
-    )
+    fused = only_rounds(arguments)
     settings = {
         "eps": arguments["eps"],
         "axis": arguments["axis"],

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -76,20 +78,33 @@ def _unless_zero(after: Scalar, before: Scalar) -> Scalar:
     return m.where(before == 0, 0, after * before)
 
 
-def _scan_gradient(op: Operator, way: _Direction, grad: Tensor, x: Tensor) -> Tensor:
-    if op is ops.multiply:
-        dtype = working_type(x.dtype)
-        before = rf.scan(x, op, way.axis, reverse=way.reverse, dtype=dtype, exclusive=True)
-        # The factors after an element may overflow where those before it make up for that.
-        after = way.pulled_back(grad, way.late(x), dtype=torch.float64)
-        return mapped(bound(_unless_zero), x.dtype, after, before)
-    if op in (ops.logaddexp, ops.hypot):
-        return call(SCAN_GRADIENT, x=x, grad=grad, op=op, axis=way.axis, reverse=way.reverse)
-    extreme = rf.cumulative_max if op is ops.maximum else rf.cumulative_min
+def _of_product(way: _Direction, grad: Tensor, x: Tensor) -> Tensor:
+    dtype = working_type(x.dtype)
+    before = rf.scan(x, ops.multiply, way.axis, reverse=way.reverse, dtype=dtype, exclusive=True)
+    # The factors after an element may overflow where those before it make up for that.
+    after = way.pulled_back(grad, way.late(x), dtype=torch.float64)
+    return mapped(bound(_unless_zero), x.dtype, after, before)
+
+
+def _of_shares(op: Operator, way: _Direction, grad: Tensor, x: Tensor) -> Tensor:
+    return call(SCAN_GRADIENT, x=x, grad=grad, op=op, axis=way.axis, reverse=way.reverse)
+
+
+def _of_extreme(extreme: Callable[..., Any], way: _Direction, grad: Tensor, x: Tensor) -> Tensor:
     _, source = extreme(x, way.axis, reverse=way.reverse, return_indices=True)
     taken_over = way.early(source) != way.late(source)
     passed_over = way.joined(torch.zeros_like(way.first(source), dtype=torch.bool), ~taken_over)
     return mapped(bound(_times), x.dtype, way.pulled_back(grad, 1.0, taken_over), 1.0, passed_over)
+
+
+# Of inclusive scans. That of a sum is not among them, since it does not read x.
+_GRADIENTS: dict[Operator, Callable[[_Direction, Tensor, Tensor], Tensor]] = {
+    ops.multiply: _of_product,
+    ops.logaddexp: partial(_of_shares, ops.logaddexp),
+    ops.hypot: partial(_of_shares, ops.hypot),
+    ops.maximum: partial(_of_extreme, rf.cumulative_max),
+    ops.minimum: partial(_of_extreme, rf.cumulative_min),
+}
 
 
 class _Scan(torch.autograd.Function):
@@ -108,14 +123,16 @@ class _Scan(torch.autograd.Function):
         if op is ops.add or grad.shape[way.axis] == 0:
             dx = rf.cumulative_sum(grad, way.axis, reverse=not way.reverse, exclusive=exclusive)
             return converted(dx, dtype), None, None, None
+        if op not in _GRADIENTS:
+            raise NotImplementedError(f"op: a scan by {op} has no derivative; use torch.no_grad()")
         (x,) = ctx.saved_tensors
         if not exclusive:
-            return _scan_gradient(op, way, grad, x), None, None, None
+            return _GRADIENTS[op](way, grad, x), None, None, None
         unused = torch.zeros_like(way.first(x))
         if x.shape[way.axis] == 1:
             return unused, None, None, None
         return (
-            way.turned().joined(unused, _scan_gradient(op, way, way.late(grad), way.early(x))),
+            way.turned().joined(unused, _GRADIENTS[op](way, way.late(grad), way.early(x))),
             None,
             None,
             None,
