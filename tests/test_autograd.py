@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from devices import assert_close, host
+from devices import BF16, assert_close, host
 from test_rows import GOLDEN
 from torch.utils.checkpoint import checkpoint
 
@@ -58,12 +58,23 @@ CASES = {
     },
     **{
         name: ([X], lambda x, name=name: getattr(rf, name)(with_nan(x), 1))
-        for name in ("nansum", "nanmean", "nanvar", "nanstd", "nanmin", "nanmax")
+        for name in ("nansum", "nanprod", "nanmean", "nanvar", "nanstd", "nanmin", "nanmax")
     },
     **{
         f"norm {p}": ([X], lambda x, p=p: rf.vector_norm(x, 1, ord=p))
         for p in (0.5, 1, 2.5, np.inf, -np.inf)
     },
+    "vecdot": ([(3, 1, 4), (2, 4)], rf.vecdot),
+    "vecdot of columns": (
+        [(3,), X, ROW],
+        lambda a, b, s: rf.vecdot(a, b, 0, keepdims=True, post=m.maximum, operands=(s,)),
+    ),
+    "masked softmax": (
+        [X, ROW],
+        lambda x, s: rf.softmax(x, where=MASK, post=m.pow, operands=(s * s + 1,)),
+    ),
+    "log_softmax": ([X], lambda x: rf.log_softmax(x, [0, 1])),
+    "math": ([X, (3, 1), ()], lambda x, y, s: m.where(MASK, m.swish(x, alpha=s), m.pow(y, 3))),
     "floored norm": ([X], lambda x: rf.vector_norm(x, 0, eps=2.0)),
     "power sum": ([X], lambda x: rf.vector_norm(x, ord=3, eps=1.0, eps_mode="add", root=False)),
     "hypot": ([X], lambda x: rf.reduce(x, rf.ops.hypot, 1)),
@@ -135,6 +146,7 @@ def test_hard_cases(device):
         gradient(device, lambda x: rf.rms_norm(x, eps=0), [3, 4]), [0.0452548, -0.0339411], ulps=30
     )
     assert_close(gradient(device, rf.prod, [3, 0, 5]), [0, 15, 0])
+    assert_close(gradient(device, rf.nanprod, [3, 0, np.nan, 5]), [0, 15, 0, 0])
     assert_close(gradient(device, rf.cumulative_prod, [3, 0, 5]), [1, 18, 0])
     assert_close(
         gradient(device, lambda x: rf.cumulative_logsumexp(x)[-1], [-np.inf, -np.inf, 0]), [0, 0, 1]
@@ -180,6 +192,38 @@ def test_mixed_dtypes_and_checkpointing(device, random, autocast):
     assert_close(weight.grad, host(wide_weight.grad), np.float32)
 
 
+def test_gradients_of_16_bit_values_are_rounded_once(device, random):
+    x, vector, grad = (
+        leaf(device, random.standard_normal(s), torch.bfloat16) for s in ((300, 8), 8, (300, 8))
+    )
+    for ours, theirs, given in [
+        (rf.vecdot, torch.linalg.vecdot, grad[:, 0]),
+        (m.swish, lambda x, alpha: x * (alpha * x).sigmoid(), grad),
+    ]:
+        exact = [t.detach().double().requires_grad_() for t in (x, vector)]
+        expected = torch.autograd.grad(theirs(*exact), exact, given.double())
+        got = torch.autograd.grad(ours(x, vector), (x, vector), given)
+        for one, other in zip(got, expected, strict=True):
+            assert_close(one, host(other), BF16, ulps=16)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float8_e4m3fn])
+def test_a_cast_passes_its_gradient_on(device, dtype):
+    got = gradient(device, lambda x: rf.astype(rf.astype(x, dtype), "float32") * 3, [0.3, 500])
+    assert_close(got, [3, 3], np.float32)
+
+
+def test_softmax_vecdot_math_and_casts_compile_with_their_gradients():
+    def function(x, v):
+        y = rf.softmax(x, where=x > -1) + rf.log_softmax(m.swish(x, alpha=v), 0)
+        return rf.astype(rf.vecdot(m.relu(y, 0.5), v), torch.float64) * rf.nanprod(x, 1)
+
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
+    args = [torch.randn(shape, requires_grad=True) for shape in ((5, 4), 4)]
+    results = [f(*args) for f in (compiled, function)]
+    torch.testing.assert_close(*((y, torch.autograd.grad(y.sum(), args)) for y in results))
+
+
 def test_operands_of_a_quantized_lookup_get_gradients():
     scale = torch.ones((), requires_grad=True)
     table = rf.QuantizedTensor(GOLDEN["Q8_0.raw"], "Q8_0")
@@ -197,6 +241,10 @@ def test_results_that_are_no_real_numbers_need_no_gradient():
     x = torch.tensor([1.0, 300.0], requires_grad=True)
     assert rf.argmax(x) == 1
     assert rf.sum(x, out_dtype=torch.int8) == 127
+    assert rf.astype(x, torch.int8).tolist() == [1, 127]
+    assert rf.vecdot(x, x, dtype=torch.int32) == 90_001
+    assert rf.softmax(x, out_dtype=torch.int8).tolist() == [0, 1]
+    assert m.isnan(x).tolist() == [False, False]
     assert rf.rms_norm(x, post=lambda y: y > 1).tolist() == [False, True]
 
 
@@ -206,6 +254,10 @@ def test_results_that_are_no_real_numbers_need_no_gradient():
         (lambda x: rf.reduce(x, rf.Monoid(lambda a, b: a + b, 0)), NotImplementedError, "Monoid"),
         (lambda x: rf.scan(x, rf.Monoid(lambda a, b: a + b, 0)), NotImplementedError, "Monoid"),
         (lambda x: rf.sum(x * 1j), NotImplementedError, "complex"),
+        (lambda x: rf.vecdot(x, [1j] * 3), NotImplementedError, "complex"),
+        (lambda x: rf.astype(x, torch.complex64), NotImplementedError, "complex"),
+        (lambda x: m.abs(x * 1j), NotImplementedError, "complex"),
+        (rf.fuse(lambda x: x * 2), NotImplementedError, r"rf\.fuse"),
         (lambda x: rf.rms_norm_backward(x, x), NotImplementedError, "no derivative"),
         (lambda x: rf.rms_norm(x, out=torch.empty(3)), ValueError, "out"),
         (lambda x: rf.rms_norm(x.detach(), out=x), ValueError, "out"),

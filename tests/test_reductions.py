@@ -392,3 +392,83 @@ def test_fractional_and_huge_orders_keep_their_range(device, ord):
     expected = top * (shares**ord).sum(1) ** (1 / ord)
     got = host(rf.vector_norm(device(x), 1, ord=ord))
     np.testing.assert_allclose(got, expected, rtol=1e-6, atol=2e-45)
+
+
+@pytest.mark.parametrize("axis", [0, 1, None])
+def test_nanprod_and_the_indices_of_extreme_numbers(device, random, axis):
+    x = np.float32(random.integers(1, 4, (21, 37)) / 2)
+    x[random.random(x.shape) < (0.9 if axis is None else 0.3)] = np.nan
+    x[12], x[:, 12] = np.nan, np.nan
+    functions = rf.fuse(lambda x: [f(x, axis) for f in (rf.nanprod, rf.nanargmin, rf.nanargmax)])
+    product, lowest, highest = functions(device(x))
+    assert_close(product, np.nanprod(wide(x), axis), np.float32, ulps=32)
+    nothing = np.isnan(x).all(axis)
+    assert_close(lowest, np.where(nothing, -1, np.nan_to_num(x, nan=9).argmin(axis)), np.int64)
+    assert_close(highest, np.where(nothing, -1, np.nan_to_num(x).argmax(axis)), np.int64)
+
+
+def test_an_infinity_wins_over_nan(device):
+    assert rf.nanargmax(device.floats([np.nan, -np.inf, -np.inf])) == 1
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "axis", "keepdims"),
+    [
+        ((5, 1, 37), (3, 37), -1, False),
+        ((37,), (37, 2, 5), 0, True),
+        ((2, 37, 5), (5, 37), 1, True),
+        ((9001,), (9001,), 0, False),
+        ((3, 0), (0,), -1, False),
+    ],
+)
+def test_vecdot_broadcasts_as_in_numpy(device, random, a, b, axis, keepdims):
+    a, b = (scrambled(random, draw(random, shape)) for shape in (a, b))
+    expected = np.vecdot(wide(a), wide(b), axis=axis, keepdims=keepdims)
+    got = rf.vecdot(device(a), device(b), axis, keepdims=keepdims)
+    assert_close(got, expected, np.float32, scale=4 * a.shape[axis] ** 0.5)
+
+
+@pytest.mark.parametrize("dtypes", ["ee", "FF", "fD", "bb", "Bh", "if", "??"])
+def test_vecdot_has_the_types_of_numpy(device, random, dtypes):
+    a, b = (draw(random, (9, 3 if dtype == "?" else 40), dtype) for dtype in dtypes)
+    dtype = np.vecdot(a, b).dtype
+    expected = np.vecdot(a, b) if dtype.kind in "biu" else np.vecdot(wide(a), wide(b))
+    assert_close(rf.vecdot(device(a), device(b)), expected, dtype)
+
+
+def test_vecdot_rounds_no_product_and_widens_on_request(device):
+    a, b = device([300, 300, 1], np.float16), device([300, -300, 1], np.float16)
+    assert_close(rf.vecdot(a, b), 1, np.float16)
+    a, b = device([1 + 2**-7, 1], BF16), device([1 + 2**-7, -1], BF16)
+    assert_close(rf.vecdot(a, b, out_dtype=np.float32), 2**-6 + 2**-14, ulps=0)
+    codes = device([100, 100], np.int8)
+    assert_close(rf.vecdot(codes, codes, dtype=np.int32), 20_000, np.int32)
+
+
+def test_vecdot_is_one_kernel_that_writes_only_its_result():
+    text = rf.fuse(lambda a, b: rf.vecdot(a, b)).explain(np.ones((4, 99)), np.ones(99))
+    assert text == "kernel 1: reduce; reads 3,960 bytes, writes 32 bytes"
+
+
+def test_out_may_be_an_argument_that_every_result_reads(device, random):
+    matrix, vector = draw(random, (70, 70)), draw(random, 70)
+    out = device(vector.copy())
+    assert_close(rf.vecdot(device(matrix), out, out=out), wide(matrix) @ vector)
+    mask = np.int32(vector > 0)
+    out = device(mask.copy())
+    assert_close(rf.sum(device(np.sign(matrix)), 1, where=out, out=out), np.sign(matrix) @ mask)
+
+
+@pytest.mark.parametrize(
+    ("b", "axis", "error"),
+    [
+        ([1], -1, ValueError),
+        (np.ones((3, 2)), -1, ValueError),
+        (1, -1, np.exceptions.AxisError),
+        ([1, 1], (1,), TypeError),
+        (None, -1, TypeError),
+    ],
+)
+def test_vecdot_refuses(b, axis, error):
+    with pytest.raises(error, match=r"got|axis"):
+        rf.vecdot(np.ones((2, 2)), b, axis)
