@@ -78,8 +78,11 @@ def build_job(backend: Any, node: Node, guarded: bool = False) -> tuple[Job, lis
     if not operation.lowers:
         wanted = (*operation.roles, *operation.options)
         return job, views, operation.plan(job, **{name: node.arguments[name] for name in wanted})
-    # Each result then needs only its own element of an array that has its shape.
+    # Each result then needs only its own element of an array that has its shape. One with fewer axes
+    # than the others may lie along a reduced axis, where every result reads all of it.
     if Role.INDICES not in operation.roles.values():
-        job.in_place.update(range(len(views)))
+        ranks = {slot: len(view.shape) for slot, view in enumerate(views) if view is not None}
+        highest = max(ranks.values(), default=0)
+        job.in_place.update(slot for slot, rank in ranks.items() if rank == highest)
     job.in_place.update(x.view.slot for x in node.arguments.get("operands", ()))
     return job, views, plan_node(job, node)
