@@ -25,6 +25,10 @@ COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 ARITHMETIC = (
     "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift",
 )  # fmt: skip
+_RANGES = {
+    name: range(np.iinfo(name).min, np.iinfo(name).max + 1)
+    for name in (f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
+}
 _ROOTS_AND_RECIPROCALS: dict[float, Callable[[Scalar], Scalar]] = {
     0.5: math.sqrt, -0.5: math.rsqrt, -1: lambda x: 1 / x, -2: lambda x: 1 / (x * x),
 }  # fmt: skip
@@ -58,11 +62,22 @@ def _is_literal(function: str, place: int, value: Any) -> bool:
     return divides and value > 0 and value & (value - 1) == 0
 
 
+def _may_not_fit(value: Any, given: Sequence[tuple[int, Any]]) -> bool:
+    """Such an integer is compiled in too, so that the formula raises where it would have wrapped."""
+    if type(value) is not int or 0 <= value < 128:
+        return False
+    names = [str(x.dtype).removeprefix("torch.") for _, x in given if hasattr(x, "dtype")]
+    return any(value not in _RANGES[name] for name in names if name in _RANGES)
+
+
 def apply(function: str, /, *args: Any, common: Any = None, **options: Any) -> Any:
     """`function` is a name in `FUNCTIONS`. See `Apply` for `common`."""
     given = [*enumerate((*args, *options.values()))]
-    literals = tuple((n, type(v).__name__, v) for n, v in given if _is_literal(function, n, v))
-    arrays = tuple(v for n, v in given if not _is_literal(function, n, v))
+    fixed = [
+        _is_literal(function, n, v) or (common is None and _may_not_fit(v, given)) for n, v in given
+    ]
+    literals = tuple((n, type(v).__name__, v) for n, v in given if fixed[n])
+    arrays = tuple(v for n, v in given if not fixed[n])
     return call(
         APPLY,
         args=arrays,
