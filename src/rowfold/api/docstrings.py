@@ -6,10 +6,12 @@ import inspect
 import re
 import textwrap
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, TypeVar, overload
+
+import numpy as np
 
 
-class _Array(Protocol):
+class Shaped(Protocol):
     @property
     def shape(self) -> Any: ...
     @property
@@ -19,14 +21,32 @@ class _Array(Protocol):
 if TYPE_CHECKING:
     import typing_extensions
 
-    ArrayT = typing_extensions.TypeVar("ArrayT", bound=_Array, default=Any)
+    ArrayT = typing_extensions.TypeVar("ArrayT", bound=Shaped, default=Any)
 else:
-    ArrayT = TypeVar("ArrayT", bound=_Array)
+    ArrayT = TypeVar("ArrayT", bound=Shaped)
 
 Numbers = Sequence[Any] | complex  # what NumPy can make an array of
 Axes = int | Sequence[int] | None
 Post = Callable[..., Any] | None
 Function = TypeVar("Function", bound=Callable[..., Any])
+_Rest = ParamSpec("_Rest")
+
+
+class _OfAnotherDtype(Protocol[_Rest]):
+    @overload
+    def __call__(
+        self, x: np.ndarray[Any, Any], *args: _Rest.args, **options: _Rest.kwargs
+    ) -> np.ndarray[Any, np.dtype[Any]]: ...
+    @overload
+    def __call__(
+        self, x: ArrayT | Numbers, *args: _Rest.args, **options: _Rest.kwargs
+    ) -> ArrayT: ...
+
+
+def changes_dtype(function: Callable[Concatenate[Any, _Rest], Any]) -> _OfAnotherDtype[_Rest]:
+    """Tells type checkers that the result has the library of `x`, but not its dtype."""
+    return function  # type: ignore[return-value]
+
 
 _EVERYWHERE = {
     "x": "A NumPy, PyTorch, CuPy or JAX array, or a list. The result has its library and device.",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from rowfold.api.docstrings import ArrayT, Axes, Numbers, Post, public
+from rowfold.api.docstrings import ArrayT, Axes, Numbers, Post, changes_dtype, public
 from rowfold.operations.elementwise import ASTYPE
 from rowfold.operations.softmax import LOG_SOFTMAX, SOFTMAX
 from rowfold.runtime.calls import call
@@ -16,8 +16,9 @@ _SOFTMAX_ARGUMENTS = {
 }
 
 
+@changes_dtype
 @public({"dtype": "The result's type: a NumPy or PyTorch dtype, or its name."})
-def astype(x: Any, dtype: Any) -> Any:
+def astype(x: ArrayT | Numbers, dtype: Any) -> ArrayT:
     """A new array of `dtype`, as from NumPy's `astype`.
 
     A float beyond the range of an integer or 8-bit float type saturates, and NaN gives integer 0.

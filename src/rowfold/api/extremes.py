@@ -5,7 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from rowfold.api.docstrings import REDUCTION_ARGUMENTS, ArrayT, Axes, Numbers, Post, public
+from rowfold.api.docstrings import (
+    REDUCTION_ARGUMENTS,
+    ArrayT,
+    Axes,
+    Numbers,
+    Post,
+    changes_dtype,
+    public,
+)
 from rowfold.graph import slopes
 from rowfold.numerics import monoids
 from rowfold.numerics import reductions as recipes
@@ -146,6 +154,7 @@ def nanmax(
 ARGMIN = Reduction("argmin", bound(recipes.position, False))
 
 
+@changes_dtype
 @public(REDUCTION_ARGUMENTS)
 def argmin(
     x: ArrayT | Numbers,
@@ -176,6 +185,7 @@ def argmin(
 ARGMAX = Reduction("argmax", bound(recipes.position, True))
 
 
+@changes_dtype
 @public(REDUCTION_ARGUMENTS)
 def argmax(
     x: ArrayT | Numbers,
@@ -206,6 +216,7 @@ def argmax(
 NANARGMIN = Reduction("nanargmin", ARGMIN.recipe, skips_nan=True)
 
 
+@changes_dtype
 @public(REDUCTION_ARGUMENTS)
 def nanargmin(
     x: ArrayT | Numbers,
@@ -236,6 +247,7 @@ def nanargmin(
 NANARGMAX = Reduction("nanargmax", ARGMAX.recipe, skips_nan=True)
 
 
+@changes_dtype
 @public(REDUCTION_ARGUMENTS)
 def nanargmax(
     x: ArrayT | Numbers,

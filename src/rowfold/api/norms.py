@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypedDict, Unpack, overload
 
-from rowfold.api.docstrings import ArrayT, Numbers, Post, public
+from rowfold.api.docstrings import ArrayT, Numbers, Post, Shaped, public
 from rowfold.operations.norm import GROUP_NORM, L2_NORM, L2_NORM_MANY, LAYER_NORM, RMS_NORM
 from rowfold.operations.norm_gradient import NORM_GRADIENT
 from rowfold.runtime.calls import call
@@ -28,6 +28,29 @@ _PER_CHANNEL = {
 }
 
 
+class _RowOptions(TypedDict, total=False):
+    """For the overloads, which tell type checkers that a `residual` makes the result a pair."""
+
+    eps: float
+    axis: int | Sequence[int]
+    repeat: bool
+    weight_offset: float
+    out: Any
+    out_dtype: Any
+    post: Post
+    operands: Sequence[Any]
+
+
+@overload
+def rms_norm(
+    x: ArrayT | Numbers, weight: Any = None, bias: Any = None, *, residual: None = None,
+    **options: Unpack[_RowOptions],
+) -> ArrayT: ...  # fmt: skip
+@overload
+def rms_norm(
+    x: ArrayT | Numbers, weight: Any = None, bias: Any = None, *, residual: Shaped | Numbers,
+    **options: Unpack[_RowOptions],
+) -> tuple[ArrayT, ArrayT]: ...  # fmt: skip
 @public(_ARGUMENTS)
 def rms_norm(
     x: ArrayT | Numbers,
@@ -43,7 +66,7 @@ def rms_norm(
     out_dtype: Any = None,
     post: Post = None,
     operands: Sequence[Any] = (),
-) -> ArrayT | Any:
+) -> Any:
     """x / sqrt(mean(x²) + eps) · weight + bias.
 
     Example:
@@ -57,6 +80,16 @@ def rms_norm(
     )  # fmt: skip
 
 
+@overload
+def layer_norm(
+    x: ArrayT | Numbers, weight: Any = None, bias: Any = None, *, residual: None = None,
+    **options: Unpack[_RowOptions],
+) -> ArrayT: ...  # fmt: skip
+@overload
+def layer_norm(
+    x: ArrayT | Numbers, weight: Any = None, bias: Any = None, *, residual: Shaped | Numbers,
+    **options: Unpack[_RowOptions],
+) -> tuple[ArrayT, ArrayT]: ...  # fmt: skip
 @public(_ARGUMENTS)
 def layer_norm(
     x: ArrayT | Numbers,
@@ -72,7 +105,7 @@ def layer_norm(
     out_dtype: Any = None,
     post: Post = None,
     operands: Sequence[Any] = (),
-) -> ArrayT | Any:
+) -> Any:
     """(x - mean) / sqrt(var + eps) · weight + bias.
 
     Example:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rowfold.api import extremes, sums
-from rowfold.api.docstrings import REDUCTION_ARGUMENTS, Axes, Post, public
+from rowfold.api.docstrings import REDUCTION_ARGUMENTS, ArrayT, Axes, Numbers, Post, public
 from rowfold.graph import slopes
 from rowfold.numerics import monoids
 from rowfold.numerics import reductions as recipes
@@ -33,7 +33,7 @@ _BY_MONOID = MonoidReduction("reduce")
 
 @public(REDUCTION_ARGUMENTS)
 def reduce(
-    x: Any,
+    x: ArrayT | Numbers,
     op: Monoid,
     axis: Axes = None,
     *,
@@ -44,7 +44,7 @@ def reduce(
     out_dtype: Any = None,
     post: Post = None,
     operands: Sequence[Any] = (),
-) -> Any:
+) -> ArrayT:
     """Combine elements with an operator.
 
     Args:

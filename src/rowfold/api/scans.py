@@ -21,7 +21,7 @@ _ARGUMENTS = {
 
 @public(_ARGUMENTS)
 def scan(
-    x: Any,
+    x: ArrayT | Numbers,
     op: Monoid,
     axis: int | None = None,
     *,
@@ -30,7 +30,7 @@ def scan(
     include_initial: bool = False,
     dtype: Any = None,
     out: Any = None,
-) -> Any:
+) -> ArrayT:
     """Each element combined by an operator with all before it.
 
     Args:

@@ -5,7 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from rowfold.api.docstrings import REDUCTION_ARGUMENTS, ArrayT, Axes, Numbers, Post, public
+from rowfold.api.docstrings import (
+    REDUCTION_ARGUMENTS,
+    ArrayT,
+    Axes,
+    Numbers,
+    Post,
+    changes_dtype,
+    public,
+)
 from rowfold.graph import slopes
 from rowfold.numerics import monoids
 from rowfold.numerics import reductions as recipes
@@ -248,6 +256,7 @@ def logsumexp(
 ANY = Reduction("any", bound(recipes.of_operator, monoids.LOGICAL_OR))
 
 
+@changes_dtype
 @public(REDUCTION_ARGUMENTS)
 def any(
     x: ArrayT | Numbers,
@@ -275,6 +284,7 @@ def any(
 ALL = Reduction("all", bound(recipes.of_operator, monoids.LOGICAL_AND))
 
 
+@changes_dtype
 @public(REDUCTION_ARGUMENTS)
 def all(
     x: ArrayT | Numbers,
@@ -302,6 +312,7 @@ def all(
 COUNT_NONZERO = Reduction("count_nonzero", recipes.count_nonzero)
 
 
+@changes_dtype
 @public(REDUCTION_ARGUMENTS)
 def count_nonzero(
     x: ArrayT | Numbers,
