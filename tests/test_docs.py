@@ -69,12 +69,11 @@ def test_every_public_name_is_in_the_reference():
     assert {*rf.__all__, *rf.math.__all__} <= words
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in rf.__all__ if "Args:" in str(getattr(rf, name).__doc__)]
-)
-def test_help_explains_each_argument_and_its_example_is_right(name):
+@pytest.mark.parametrize("name", [n for n in rf.__all__ if inspect.isfunction(getattr(rf, n))])
+def test_help_explains_each_argument_and_its_example_is_right(name, model, monkeypatch):
+    monkeypatch.chdir(model.parent)
     function = getattr(rf, name)
-    for parameter in inspect.signature(function).parameters:
+    for parameter in inspect.signature(function).parameters if "Args:" in function.__doc__ else ():
         assert re.search(rf"^    {parameter}: \S", function.__doc__, re.MULTILINE), parameter
     example = doctest.DocTestParser().get_doctest(
         function.__doc__, {"rf": rf, "np": np}, name, "", 0

@@ -98,7 +98,13 @@ class GGUFFile(Mapping[str, Any]):
 
 
 def open_gguf(path: str | os.PathLike[str]) -> GGUFFile:
-    """Open a GGUF file, or any part of a split one, without reading its tensors."""
+    """Open a GGUF file, or any part of a split one, without reading its tensors.
+
+    Example:
+        >>> file = rf.open_gguf("model.gguf")
+        >>> rf.get_rows(file["token_embd.weight"], [1, 2]).dtype
+        dtype('float32')
+    """
     given = read_header(Path(path))
     count = given.metadata.get("split.count", 1)
     if not isinstance(count, int) or count <= 1:

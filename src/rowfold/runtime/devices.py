@@ -30,6 +30,11 @@ def _new_backend(device: Device) -> Backend:
 
 
 def synchronize() -> None:
-    """Wait for every GPU that rowfold has used; raise IndexError if a kernel met a bad index."""
+    """Wait for every GPU that rowfold has used; raise IndexError if a kernel met a bad index.
+
+    Example:
+        >>> rows = rf.get_rows(np.eye(3), [2, 0])
+        >>> rf.synchronize()  # on a GPU, a bad id would raise here
+    """
     for backend in list(BACKENDS.values()):
         backend.synchronize()

@@ -27,12 +27,25 @@ if hasattr(os, "register_at_fork"):
 
 
 def get_num_threads() -> int:
-    """The most threads that one call uses, the caller's included."""
+    """The most threads that one call uses, the caller's included.
+
+    Example:
+        >>> rf.get_num_threads() >= 1
+        True
+    """
     return threads
 
 
 def set_num_threads(n: int) -> None:
-    """Use at most `n` threads in each call from now on. Results do not depend on it."""
+    """Use at most `n` threads in each call from now on. Results do not depend on it.
+
+    Example:
+        >>> before = rf.get_num_threads()
+        >>> rf.set_num_threads(1)
+        >>> rf.get_num_threads()
+        1
+        >>> rf.set_num_threads(before)
+    """
     global threads
     if not 1 <= operator.index(n) <= MOST_THREADS:
         raise ValueError(f"n: got {n}, expected 1 to {MOST_THREADS} threads")
