@@ -85,7 +85,7 @@ def _changed(function: Bound, element: Element) -> Element:
     return Element((function(element.values[0]),), element.valid)
 
 
-def _of(function: Any, accumulator: Accumulator, *fixed: Any) -> Accumulator:
+def mapping(function: Any, accumulator: Accumulator, *fixed: Any) -> Accumulator:
     """`accumulator` of `function(*fixed, x)`."""
     return Prepared(accumulator, bound(_changed, bound(function, *fixed)))
 
@@ -95,7 +95,7 @@ def _one(x: Scalar) -> Value:
 
 
 def counting(dtype: DType) -> Accumulator:
-    return _of(_one, ADD.fold((dtype,), dtype).accumulator)
+    return mapping(_one, ADD.fold((dtype,), dtype).accumulator)
 
 
 _HEADROOM = 2.0**48  # more than any count of elements
@@ -205,7 +205,7 @@ def variance(root: bool, skips_nan: bool, request: Request) -> Fold:
         accumulator = Prepared(ScaledWelford(FLOAT64, in_two_parts=True), bound(_head_and_tail))
         return Fold(accumulator, finish, (request.dtype,), (dtype,))
     if dtype.kind == "c":
-        accumulator = Both(_of(_part, accumulator, 0), _of(_part, accumulator, 1))
+        accumulator = Both(mapping(_part, accumulator, 0), mapping(_part, accumulator, 1))
     return Fold(accumulator, finish, (dtype,), (real_part(dtype),))
 
 
@@ -246,7 +246,7 @@ def extreme_and_share(largest: bool, skips_nan: bool, request: Request) -> Fold:
 
 def extreme_size_and_share(request: Request) -> Fold:
     fold = extreme_and_share(request.lp.p > 0, False, request)
-    return fold._replace(accumulator=_of(abs, fold.accumulator), needs_elements=False)
+    return fold._replace(accumulator=mapping(abs, fold.accumulator), needs_elements=False)
 
 
 def _index(nowhere: int, state: State, *_: Value) -> tuple[Value]:
@@ -334,13 +334,13 @@ def vector_norm(request: Request) -> Fold:
     dtype, p = real_part(computed(elements)), lp.p
     if math.isinf(p):
         extreme = simple(maximum, 0, dtype) if p > 0 else MINIMUM.fold((dtype,), None)
-        accumulator, finish = _of(abs, extreme.accumulator), bound(_unscaled_norm, lp)
+        accumulator, finish = mapping(abs, extreme.accumulator), bound(_unscaled_norm, lp)
     elif p <= 1:  # these sums cannot overflow before the result does
         sums = ADD.fold((dtype,), None).accumulator
-        accumulator, finish = _of(_small_power, sums, p), bound(_unscaled_norm, lp)
+        accumulator, finish = mapping(_small_power, sums, p), bound(_unscaled_norm, lp)
     else:
         scaled = WholePowers(dtype, dtype, int(p)) if p in (2, 3, 4) else Powers(dtype, dtype, p)
-        accumulator = scaled if p == 2 else _of(abs, scaled)
+        accumulator = scaled if p == 2 else mapping(abs, scaled)
         finish = bound(_scaled_norm, lp, scaled)
     return Fold(
         accumulator,
