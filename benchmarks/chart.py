@@ -20,6 +20,7 @@ SERIES = {
 def draw(panel, path):
     records = json.loads(path.read_text())
     records = [r for r in records if r["set"] == "workloads" and r["size"] != "small"]
+    records = [record for record in records if "error" not in record]
     for name, (time, marker, color) in SERIES.items():
         ratios = [(time(record) or math.nan) / report.floor(record) for record in records]
         panel.plot(ratios, range(len(records)), marker, color=color, label=name, markersize=5)

@@ -1,15 +1,18 @@
 """The sets of jobs: the fixed workloads, freshly drawn ones, and sweeps over formats and widths."""
 
 import json
+import math
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks.cases import FAMILIES
+from benchmarks.programs import PROGRAMS
 from benchmarks.sweep import drawn, length, shape_and_axis
 from rowfold.numerics.formats import FORMATS
 
 ELEMENTS = {"gpu": 1 << 27, "cpu": 1 << 24, "small": 1 << 17}
+_FLOATS = ("float64", "float32", "float16", "bfloat16")
 _DETAILS = ("axis", "repeats", "arrays", "mode")
 _WORKLOADS = json.loads(Path(__file__).with_name("workloads.json").read_text())
 
@@ -75,7 +78,7 @@ def formats(size, random):
 
 def widths(size, random):
     return [
-        {"op": op, "dtype": dtype, "shape": [max(ELEMENTS[size] // width, 1), width]}
+        _rows(op, dtype, width, ELEMENTS[size])
         for op, dtype in (
             ("rms_norm", "bfloat16"),
             ("layer_norm", "float16"),
@@ -115,12 +118,94 @@ def extras(size, random):
     ]
 
 
-SETS = {set_.__name__: set_ for set_ in (workloads, fresh, sweep, formats, widths, extras)}
+def _programs(size, *families):
+    """A job shows the first argument's type, and the shape of the first that changes with the size."""
+    return [
+        {
+            "op": name,
+            "dtype": kind if (kind := program.arguments[0][0]) in _FLOATS else "float32",
+            "shape": program.sized(size)[["n" in a for a in program.arguments].index(True)][1:],
+        }
+        for name, program in PROGRAMS.items()
+        if program.family in families
+    ]
+
+
+def programs(size, random):
+    return _programs(size, "sample", "everyday")
+
+
+def held_out(size, random):
+    return _programs(size, "held_out")
+
+
+def _rows(op, dtype, width, elements):
+    return {"op": op, "dtype": dtype, "shape": [max(elements // width, 1), width]}
+
+
+def softmax(size, random):
+    even, odd = (32, 128, 1024, 4096, 16384, 65536, 262144), (33, 197, 1531, 8191, 50257, 200003)
+    return [
+        _rows("softmax", dtype, width, ELEMENTS[size])
+        for dtype in ("bfloat16", "float32")
+        for width in sorted(even + odd)
+    ]
+
+
+def long(size, random):
+    """Rows of 64 KiB to 4 MiB, rows of over 100 MB, long columns, and group norms."""
+    elements = ELEMENTS[size]
+    shrinkage = 256 if size == "small" else 1
+    rows = [
+        _rows(op, dtype, width, elements)
+        for op, dtype, width in (
+            ("rms_norm", "bfloat16", 32768),
+            ("layer_norm", "float32", 40009),
+            ("rms_norm", "bfloat16", 131072),
+            ("layer_norm", "float16", 500009),
+            ("softmax", "bfloat16", 1000003),
+            ("l2_norm", "float32", 1 << 20),
+            ("softmax", "float32", 1 << 20),
+        )
+    ]
+    beyond = [
+        {"op": op, "dtype": dtype, "shape": [count if size == "gpu" else 1, width // shrinkage]}
+        for op, dtype, count, width in (
+            ("l2_norm", "float32", 1, 1 << 26),
+            ("standardize", "bfloat16", 2, 60_000_011),
+            ("softmax", "float32", 3, 30_000_001),
+        )
+    ]
+    columns = [
+        {"op": op, "dtype": dtype, "axis": 0, "shape": [height, max(elements // height, 2)]}
+        for op, dtype, height in (
+            ("softmax", "float32", 4096),
+            ("standardize", "bfloat16", 16384),
+            ("standardize", "float32", 30011),
+            ("softmax", "bfloat16", 131072),
+        )
+    ]
+    groups = [
+        {"op": op, "dtype": dtype, "shape": [max(elements // math.prod(image), 1), *image]}
+        for op in ("group_norm", "group_norm_nhwc")
+        for dtype, channels, side in (
+            ("float16", 320, 64),
+            ("bfloat16", 128, 256),
+            ("float32", 256, 97),
+        )
+        for image in [(channels, side // 4 if size == "small" else side, side)]
+    ]
+    kinds = {"long rows": rows, "beyond cache": beyond, "columns": columns, "groups": groups}
+    return [job | {"family": kind} for kind, members in kinds.items() for job in members]
+
+
+_SETS = workloads, fresh, sweep, formats, widths, extras, programs, held_out, softmax, long
+SETS = {set_.__name__: set_ for set_ in _SETS if set_ is not held_out or held_out("small", None)}
 
 
 def chosen(sets, sizes, seed):
     return [
-        job | {"set": name, "size": size, "family": FAMILIES[job["op"]]}
+        {"family": FAMILIES[job["op"]]} | job | {"set": name, "size": size}
         for size in sizes
         for name in sets
         for job in SETS[name](size, np.random.default_rng([seed, list(ELEMENTS).index(size)]))

@@ -7,9 +7,11 @@ import subprocess
 import sys
 import tempfile
 import time
+import tracemalloc
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
+from types import MethodType
 
 import gguf
 import numpy as np
@@ -18,7 +20,9 @@ import torch.nn.functional as F
 
 import rowfold as rf
 import rowfold.nn
+from benchmarks.cases.namespaces import ROWFOLD
 from benchmarks.cases.rows import random_blocks
+from benchmarks.programs import sample
 from benchmarks.timing import microseconds
 from rowfold.numerics.formats import FORMATS
 
@@ -34,6 +38,25 @@ for call in (rf.rms_norm, rf.layer_norm, rf.var, rf.cumulative_sum, rf.cumulativ
         call(x, axis=axis)
         times.append(time.perf_counter() - start)
 print(f"first call {times[0]:.2f} s, slowest of ten further calls {max(times[1:]):.2f} s")
+"""
+_FUSING = """
+import time, numpy as np, rowfold as rf
+
+@rf.fuse
+def add_norm_int8(x, skip, weight):
+    total = x + skip
+    y = rf.rms_norm(total, weight)
+    scale = rf.max(abs(y), -1, keepdims=True) / 127
+    return rf.astype(rf.math.round(y / scale), np.int8), scale, total
+
+for rows, width in (64, 4096), (333, 1001):
+    arrays = [np.ones(shape, np.float32) for shape in ((rows, width), (rows, width), width)]
+    if "{device}" != "cpu":
+        import torch
+        arrays = [torch.from_numpy(array).to("{device}") for array in arrays]
+    start = time.perf_counter()
+    float(add_norm_int8(*arrays)[1][0, 0])
+    print(f"{{rows}} x {{width}} in {{time.perf_counter() - start:.2f}} s")
 """
 _IMPORTING = (
     "import numpy, time; t = time.perf_counter(); import rowfold; print(time.perf_counter() - t)"
@@ -71,6 +94,86 @@ def small_calls(device):
         *(lambda layer=layer: layer(leaf).backward(leaf.detach()) for layer in layers)
     )
     print(f"RMSNorm forward and backward, 8 x 512: {ours:.0f} us, PyTorch {theirs:.0f} us")
+
+
+@rf.fuse
+def _norm(x, weight):
+    return rf.rms_norm(x, weight)
+
+
+@rf.fuse
+def _scaled_norm(x, weight, scale):
+    return rf.rms_norm(x, weight) * scale
+
+
+class _Layer(torch.nn.Module):
+    def __init__(self, weight):
+        super().__init__()
+        self.weight = weight
+
+    @rf.fuse
+    def forward(self, x):
+        return rf.rms_norm(x, self.weight)
+
+
+def fused_calls(device):
+    """Every call reads two arrays and writes one."""
+
+    def compare(kind, x, weight):
+        layer = _Layer(weight)
+        built_in, *fused = _best(
+            lambda: rf.rms_norm(x, weight),
+            lambda: _norm(x, weight),
+            lambda: _scaled_norm(x, weight, 0.5),
+            lambda: layer.forward(x),
+        )
+        plain, number, method = (f"{time - built_in:+.1f}" for time in fused)
+        print(
+            f"rms_norm of a 1 x 64 {kind}: built in {built_in:.1f} us; fused {plain}, "
+            f"with a number {number}, as a method {method}"
+        )
+
+    x, weight = torch.randn(1, 64, device=device), torch.randn(64, device=device)
+    compare("tensor", x, weight)
+    if device == "cpu":
+        compare("NumPy array", x.numpy(), weight.numpy())
+
+
+def first_fused_call(device):
+    with tempfile.TemporaryDirectory() as folder:
+        caches = dict.fromkeys(("NUMBA_CACHE_DIR", "TRITON_CACHE_DIR"), folder)
+        for state in ("empty", "filled"):
+            first, second = _python(_FUSING.format(device=device), **caches).splitlines()
+            print(f"first fused call, {state} kernel cache: {first}, then {second}")
+
+
+def _peak_bytes(call, device):
+    """Of a warm call. On the CPU, tracemalloc sees what NumPy allocates."""
+    call()
+    if device == "cpu":
+        tracemalloc.start()
+        results, peak = call(), tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return results, peak
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    return call(), torch.cuda.max_memory_allocated() - before
+
+
+def fused_memory(device):
+    x, skip, weight = (torch.randn(s, device=device) for s in ((2048, 4096), (2048, 4096), 4096))
+    for program, tensors in (
+        (sample.add_norm_int8, (x, skip, weight)),
+        (sample.cosine, (x, skip)),
+        (sample.weighted_mean, (x, skip)),
+    ):
+        arrays = [t.numpy() for t in tensors] if device == "cpu" else tensors
+        results, peak = _peak_bytes(partial(rf.fuse(MethodType(program, ROWFOLD)), *arrays), device)
+        kept = sum(r.nbytes for r in (results if isinstance(results, tuple) else [results]))
+        print(
+            f"{program.__name__} of {x.nbytes / 1e6:.0f} MB arrays: "
+            f"{(peak - kept) / 1e3:,.1f} kB beyond its results"
+        )
 
 
 def starting_up(folder):
@@ -126,10 +229,14 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--ggml", help="the path of libggml-base")
+    parser.add_argument("--fused", action="store_true", help="only the costs of fused functions")
     options = parser.parse_args()
-    small_calls(options.device)
-    if options.device == "cpu":
-        with tempfile.TemporaryDirectory() as scratch:
-            starting_up(scratch)
+    for measure in (fused_calls, first_fused_call, fused_memory):
+        measure(options.device)
+    if not options.fused:
+        small_calls(options.device)
+        if options.device == "cpu":
+            with tempfile.TemporaryDirectory() as scratch:
+                starting_up(scratch)
     if options.ggml:
         decoding(options.ggml)

@@ -29,6 +29,11 @@ def speedup(record, time=ours):
     return peer and peer / time(record)
 
 
+def over_required(record):
+    """A CPU job is to take half its best peer's time, but need not beat memory."""
+    return ours(record) / max(best_peer(record)[1] / 2, 1.15 * floor(record))
+
+
 def _figure(number, digits=2):
     return "-" if number is None else f"{number:,.{digits}f}"
 
@@ -72,18 +77,20 @@ def has_only_gguf(record):
 
 def _summary(members):
     floors, raced = list(map(over_floor, members)), list(filter(speedup, members))
-    figures = [geometric_mean(floors), max(floors), None, None, None]
+    figures = [geometric_mean(floors), max(floors), None, None, None, None]
     if raced:
         gains = list(map(speedup, raced))
         tensors = [speedup(r, lambda r: r["times"]["rowfold"]) for r in raced]
-        figures[2:] = geometric_mean(gains), min(gains), geometric_mean(tensors)
-    behind = sum(ours(r) > 1.1 * best_peer(r)[1] + 5 for r in raced)
+        figures[2:5] = geometric_mean(gains), min(gains), geometric_mean(tensors)
+        if raced[0]["device"] == "cpu":
+            figures[5] = geometric_mean(map(over_required, raced))
+    behind = [sum(ours(r) > by * best_peer(r)[1] + 5 for r in raced) for by in (1.05, 1.1)]
     failed = sum(bool(record["failed"]) for record in members)
-    return [str(len(members)), *map(_figure, figures), str(behind), str(failed)]
+    return [str(len(members)), *map(_figure, figures), *map(str, behind), str(failed)]
 
 
 def summary_table(records):
-    """Geometric means, each group's worst job, and how many are over 10% plus 5 us behind a peer.
+    """Geometric means, each group's worst job, and how many are 5% or 10%, and 5 us, behind a peer.
 
     Jobs whose only peer is `gguf` form a group of their own, and count in no other.
     """
@@ -91,5 +98,21 @@ def summary_table(records):
     for record in records:
         for family in ["only gguf as peer"] if has_only_gguf(record) else [record["family"], "all"]:
             groups[record["size"], record["set"], family].append(record)
-    headings = "size|set|family|jobs|/ floor|worst|speed-up|worst|on tensors|behind|a peer failed"
+    headings = (
+        "size|set|family|jobs|/ floor|worst|speed-up|worst|on tensors|/ required|5% behind|10% behind"
+        "|a peer failed"
+    )
     return table(headings.split("|"), ([*key, *_summary(groups[key])] for key in sorted(groups)))
+
+
+def tables(records):
+    timed = [record for record in records if "error" not in record]
+    broken = [
+        [title(r), r["size"], r["error"].replace("|", r"\|")] for r in records if "error" in r
+    ]
+    return [
+        jobs_table(timed),
+        summary_table(timed),
+        failures_table(timed),
+        table(["job that FAILED", "size", "error"], broken) if broken else "No job failed.",
+    ]

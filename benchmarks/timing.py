@@ -1,5 +1,6 @@
 """Times one job: rowfold, each peer and the floor, back to back, after checking the answer."""
 
+import gc
 import math
 import os
 import time
@@ -80,9 +81,24 @@ def _in_layer(nn, case):
 
 
 def _exact(tensor):
-    if tensor.is_floating_point() or tensor.is_complex():
-        return tensor.to(torch.promote_types(tensor.dtype, torch.float64))
-    return tensor.long()
+    if tensor.is_complex():
+        return tensor.to(torch.complex128)
+    return tensor.double() if tensor.is_floating_point() else tensor.long()
+
+
+def _from_numpy(array):
+    array = np.array(array)
+    if array.dtype.type.__module__ != "ml_dtypes":
+        return torch.from_numpy(array)
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
+
+
+def release_memory(device):
+    """For the other processes on the GPU, after a job that failed."""
+    gc.collect()
+    if device == "cuda":
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
 
 
 class Bench:
@@ -93,6 +109,7 @@ class Bench:
 
     def contenders(self, case):
         """By name, functions that set a call up."""
+        peers = set(self.peers) - set(case.without)
         inputs, on_cpu = case.inputs, self.device == "cpu"
         bind = (
             (lambda f: _backward(f, inputs)) if case.backward else (lambda f: partial(f, *inputs))
@@ -121,25 +138,26 @@ class Bench:
         if case.liger:
             found["liger"] = lambda: bind(case.liger)
         if case.array and not case.backward:
-            if has_arrays and lends:
+            if has_arrays and (lends or case.exact) and library in peers:
                 found[library] = with_arrays(partial(case.array, import_module(library)))
             # JAX would narrow 64-bit types, and so move half the bytes.
-            if find_spec("jax") and inputs[0].itemsize // (1 + inputs[0].is_complex()) < 8:
+            is_narrow = inputs[0].itemsize // (1 + inputs[0].is_complex()) < 8
+            if "jax" in peers and find_spec("jax") and is_narrow:
                 jax = import_module("jax")
                 jitted = self.compiled.setdefault("jax", jax.jit(partial(case.array, jax.numpy)))
                 narrow = [t.int() if t.dtype == torch.int64 else t for t in inputs]
                 found["jax"] = lambda: partial(jitted, *map(jax.dlpack.from_dlpack, narrow))
-        return {
-            name: make for name, make in found.items() if name in self.peers or "rowfold" in name
-        }
+        return {name: make for name, make in found.items() if name in peers or "rowfold" in name}
 
     def run(self, timed):
-        torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = (
-            10_000
-        )
-        torch._functorch.config.donated_buffer = False
+        if "compile" in self.peers:
+            config = torch._dynamo.config
+            config.recompile_limit = config.accumulated_recompile_limit = 10_000
+            torch._functorch.config.donated_buffer = False
         case, calls, times, failed = cases.build(self.job, self.device), {}, {}, {}
         for name, make in self.contenders(case).items():
+            if name == "eager" and not timed:  # its temporaries, in every worker, would fill a GPU
+                continue
             try:
                 with warnings.catch_warnings(action="ignore"):
                     _wait(calls.setdefault(name, make())())
@@ -156,9 +174,8 @@ class Bench:
                         0.01 * (self.device == "cpu")
                     )  # the last one's threads stop spinning
                     times[name] = min(microseconds(call), times.get(name, math.inf))
-        record = (
-            self.job | {"times": times, "failed": failed} | (self._checked(case) if timed else {})
-        )
+        record = self.job | {"device": self.device, "times": times, "failed": failed}
+        record |= self._checked(case) if timed else {}
         used, case, calls, call = set(calls), None, None, None
         if self.device == "cuda":
             torch.cuda.empty_cache()
@@ -173,6 +190,12 @@ class Bench:
         if case.reference:
             expected, step = case.reference(*case.inputs)
             pairs = [(results[0][::step].to(expected.device), expected)]
+        elif case.exact:
+            expected = _tuple(case.exact(*case.inputs))
+            pairs = [*zip(results, expected, strict=True)]
+            if self.device == "cpu":
+                arrays = _tuple(case.ours(*map(to_numpy, case.inputs)))
+                pairs += zip(map(_from_numpy, arrays), expected, strict=True)
         else:
             exact = list(map(_exact, case.inputs))
             pairs = zip(
@@ -181,6 +204,10 @@ class Bench:
                 strict=True,
             )
         for got, expected in pairs:
+            if case.exact and got.shape != expected.shape:
+                raise AssertionError(
+                    f"wrong shape for {self.job}: {got.shape}, not {expected.shape}"
+                )
             scale, limit = _exact(expected).abs().max().item(), got.dtype == torch.int8
             if got.is_floating_point() or got.is_complex():
                 expected = expected.clamp(-65504, 65504) if got.dtype == torch.float16 else expected

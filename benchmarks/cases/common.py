@@ -14,6 +14,8 @@ class Case:
     array: Callable | None = None  # takes NumPy, CuPy or jax.numpy first
     liger: Callable | None = None
     reference: Callable | None = None
+    exact: Callable | None = None  # the float64 reference of every result, if `torch` is not
+    without: tuple = ()  # peers to leave out
     others: dict = field(default_factory=dict)  # further peers, on NumPy inputs
     read: int | None = None  # bytes, where not all of the inputs
     backward: bool = False
