@@ -35,8 +35,8 @@ _PURE_MODULES = re.compile(
 )
 _IMPURE_NAMES = re.compile(
     r"rand|normal$|bernoulli|multinomial|binomial|poisson|gamma|dirichlet|dropout|rrelu|gumbel|seed|Generator|"
-    r"load|save|file|txt|regex|memmap|^open|^[gs]et|^is_.*(enabled|available)|grad|mode$|autocast|"
-    r"empty|attrgetter|methodcaller|synchronize|datetime"
+    r"load|save|file|txt|regex|memmap|^open|^[gs]et(?!_rows)|^is_.*(enabled|available)|grad|mode$|"
+    r"autocast|empty|attrgetter|methodcaller|synchronize|datetime"
 )
 # Of values that the function itself makes, which no guard follows.
 _IMPURE_METHODS = re.compile(
