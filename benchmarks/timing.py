@@ -211,7 +211,7 @@ class Bench:
             scale, limit = _exact(expected).abs().max().item(), got.dtype == torch.int8
             if got.is_floating_point() or got.is_complex():
                 expected = expected.clamp(-65504, 65504) if got.dtype == torch.float16 else expected
-                scale += 1e-3  # a gradient may cancel to nothing
+                scale += 0 if case.exact else 1e-3  # a gradient may cancel to nothing
                 limit = scale * max(torch.finfo(got.dtype).eps, 2e-5) * 1.5
                 got = got.clamp(-65504, 65504) if got.dtype == torch.float16 else got
             error = (_exact(got) - _exact(expected)).abs().max().item()
