@@ -1,10 +1,14 @@
 """torch.compile, streams and CUDA graphs."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
 from devices import GPU
 from test_rows import GOLDEN
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -12,6 +16,7 @@ import rowfold as rf
 import rowfold.nn
 
 DEVICE = "cuda" if GPU == "cuda" else "cpu"
+CALL = torch.ops.rowfold.call.default
 TABLE = rf.QuantizedTensor(GOLDEN["Q4_K.raw"][:8], "Q4_K").to(DEVICE)
 
 
@@ -89,12 +94,169 @@ def test_modules_and_out_under_the_default_compiler():
     torch.testing.assert_close(*outcomes, rtol=1e-3, atol=1e-2)
 
 
-def test_post_runs_outside_the_graph_and_never_stale():
-    def scaled(x, factor):
-        return rf.sum(x * 2, post=lambda y: y * factor)
+def compile_counting(function, **options):
+    """Also gives a list that gets the ops of each graph, forward or backward, as it is compiled."""
+    graphs = []
 
-    compiled = torch.compile(scaled, backend="aot_eager")
-    assert [compiled(torch.ones(3), factor).item() for factor in (1.0, 2.5)] == [6, 15]
+    def note(graph, _):
+        graphs.append([node.target for node in graph.graph.nodes if node.op == "call_function"])
+        return make_boxed_func(graph)
+
+    backend = aot_autograd(fw_compiler=note)
+    return torch.compile(function, fullgraph=True, backend=backend, **options), graphs
+
+
+def is_one_op(ops):
+    """Beside it, a graph may only hand over numbers and take results."""
+    others = {str(op) for op in ops if op is not CALL and isinstance(op, torch._ops.OpOverload)}
+    return ops.count(CALL) == 1 and not any(re.search("sum|mean|exp|sigmoid|cat", op) for op in others)
+
+
+def test_post_is_in_the_graph_with_its_gradient_and_never_stale():
+    settings = {"shift": 1}
+
+    def scaled(x, weight, factor):
+        def post(y, w):
+            y = rf.math.gelu(y * factor, approximate="tanh") * rf.math.sqrt(4.0)
+            return rf.math.where(0 < y, 2 / (1 + abs(y)), -(y**2)) * w + settings["shift"]  # noqa: SIM300
+
+        return rf.sum(x, 0, post=post, operands=(weight,))
+
+    compiled, graphs = compile_counting(scaled)
+    x, weight, _ = arguments(5, requires_grad=True)
+    for step in range(12):  # more than PyTorch would compile again for
+        factor, settings["shift"] = 0.3 + step / 10, step
+        y = torch.nn.functional.gelu(x.sum(0) * factor, approximate="tanh") * 2
+        expected = torch.where(y > 0, 2 / (1 + y.abs()), -(y**2)) * weight + step
+        outcomes = [
+            (y, torch.autograd.grad(y.square().sum(), (x, weight)))
+            for y in (compiled(x, weight, factor), expected)
+        ]
+        torch.testing.assert_close(*outcomes, rtol=1e-4, atol=1e-4)
+    assert len(graphs) <= 6
+
+
+def test_monoids_are_in_the_graph_and_never_stale():
+    extra = 0.0
+    affine = rf.Monoid(lambda a, b: (a[0] * b[0], a[1] * b[0] + b[1]), (1.0, 0.0))
+
+    def function(a, b):
+        inner = rf.Monoid(lambda left, right: left + right + extra, -extra, commutative=True)
+        last = rf.reduce((a, b), affine, 0, post=lambda state: state[1] - extra)
+        return rf.scan((a, b), affine, 0)[1], last, rf.reduce(a, inner)
+
+    compiled, _ = compile_counting(function)
+    a, b = torch.tensor([[1.0, 2, 2], [1, 1, 1]], device=DEVICE)
+    for extra in (0.0, 2.0):
+        states, last, total = compiled(a, b)
+        assert (states.tolist(), last, total) == ([1, 3, 7], 7 - extra, 5 + 2 * extra)
+
+
+def test_a_formula_with_a_numpy_constant_runs_outside_the_graph():
+    third = np.float32(1 / 3)
+    compiled = torch.compile(lambda x: rf.sum(x, post=lambda y: y * third), backend="aot_eager")
+    assert compiled(torch.ones(3)) == 1
+
+
+def test_elementwise_functions_and_softmax():
+    def function(x):
+        return rf.math.clip(x, None, 0.5), rf.astype(x * 9, torch.int8), rf.softmax(x, 0)
+
+    compiled, graphs = compile_counting(function, dynamic=True)
+    for rows in (5, 11):
+        x = arguments(rows)[0]
+        expected = x.clamp(max=0.5), (x * 9).to(torch.int8), x.softmax(0)
+        torch.testing.assert_close(compiled(x), expected)
+    assert [ops.count(CALL) for ops in graphs] == [3]
+
+
+GAIN, OFFSETS = 2.0, [torch.ones(8, device=DEVICE)]
+
+
+@rf.fuse
+def gated(x, gate):
+    return rf.math.silu(gate) * x * GAIN + OFFSETS[0]
+
+
+class Block(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.eps = torch.nn.Parameter(torch.rand(8, device=DEVICE)), 0.5
+
+    @rf.fuse
+    def forward(self, x, scale, *, shift=0):
+        y = gated(rf.rms_norm(x, self.weight, eps=self.eps), x) * scale + shift
+        pairs = y.reshape(x.shape[0], 4, 2)
+        return rf.sum(pairs, -1, post=lambda s: s * GAIN) / x.shape[0], y[:, None]
+
+    def reference(self, x, scale, shift=0):
+        y = torch.nn.functional.rms_norm(x, (8,), self.weight, self.eps)
+        y = (torch.nn.functional.silu(x) * y * GAIN + OFFSETS[0]) * scale + shift
+        return y.reshape(-1, 4, 2).sum(-1) * GAIN / len(x), y[:, None]
+
+
+@torch.no_grad()
+def test_a_fused_method_is_one_op_and_never_stale(monkeypatch):
+    block, x = Block(), arguments(5)[0]
+    compiled, graphs = compile_counting(block)
+    changes = [
+        lambda: None,
+        lambda: block.weight.mul_(2),
+        lambda: setattr(block, "weight", torch.nn.Parameter(block.weight + 1)),
+        lambda: setattr(block, "eps", 0.25),
+        lambda: monkeypatch.setitem(globals(), "GAIN", 3.0),
+        lambda: monkeypatch.setitem(globals(), "OFFSETS", [x[0]]),
+    ]
+    for change in changes:
+        change()
+        torch.testing.assert_close(compiled(x, 1.5), block.reference(x, 1.5))
+    assert graphs and all(map(is_one_op, graphs))
+
+
+@torch.no_grad()
+def test_one_graph_serves_a_fused_function_at_every_length_and_number():
+    block = Block()
+    compiled, graphs = compile_counting(lambda x, a, b: block(x, a, shift=b), dynamic=True)
+    for rows, scale, shift in ((5, 1.5, 3), (11, -0.25, 4), (300, 2.0, -7)):
+        x = arguments(rows)[0]
+        torch.testing.assert_close(compiled(x, scale, shift), block.reference(x, scale, shift))
+    assert len(graphs) == 1 and is_one_op(graphs[0])
+
+
+def test_fused_lookups_under_the_default_compiler():
+    @rf.fuse
+    def scores(table, ids, query):
+        return {"score": rf.sum(rf.get_rows(table, ids) * query, -1), "query": query, "axis": -1}
+
+    query, ids = torch.randn(512, device=DEVICE), torch.tensor([2, 0, 7], device=DEVICE)
+    got = torch.compile(scores, fullgraph=True)(TABLE, ids, query)
+    rows = torch.from_numpy(GOLDEN["Q4_K.f32"][[2, 0, 7]]).to(DEVICE)
+    expected = {"score": (rows.double() @ query.double()).float(), "query": query, "axis": -1}
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-3)
+
+
+def test_a_compiled_fused_function_is_not_cut_off_from_its_gradient():
+    with pytest.raises(Exception, match="no derivative"):
+        compile_counting(Block())[0](arguments(5)[0], 1.0)
+
+
+@torch.no_grad()
+def test_graph_capture_of_a_fused_function(cuda):
+    block, x, graph = Block(), arguments(50_000)[0], torch.cuda.CUDAGraph()
+
+    @rf.fuse
+    def centered(x):  # several kernels, with scratch memory between them
+        return rf.softmax(x - rf.mean(x, 0), -1)
+
+    block(x, 1.5), centered(x)
+    with torch.cuda.graph(graph):
+        results = *block(x, 1.5), centered(x)
+    for _ in range(3):
+        x.normal_()
+        block.weight.uniform_()
+        graph.replay()
+        expected = *block.reference(x, 1.5), (x - x.mean(0)).softmax(-1)
+        torch.testing.assert_close(results, expected, rtol=1e-4, atol=1e-5)
 
 
 def test_opcheck_passes_and_eager_calls_bypass_the_op():

@@ -84,10 +84,11 @@ def test_help_explains_each_argument_and_its_example_is_right(name, model, monke
 
 # From the top down. Parts on one line do not import each other.
 LAYERS = [
-    "__main__", "cli", "demo nn", "frameworks", "__init__", "fusion", "api math ops stored_names", "operations",
+    "__main__", "cli", "demo nn", "frameworks", "__init__", "fusion storage", "api math ops stored_names", "operations",
     "quantized", "runtime", "cpu gpu", "codegen", "planning", "graph", "numerics", "scalars",
     "support",
 ]  # fmt: skip
+UPWARD = {"rowfold.runtime.calls": {"rowfold.frameworks.pytorch.dynamo"}}  # see `for_dynamo`
 
 
 def test_imports_point_down_the_layers_and_form_no_cycle():
@@ -105,6 +106,7 @@ def test_imports_point_down_the_layers_and_form_no_cycle():
                 imported[name] |= {m if m in modules else node.module for m in members}
             elif isinstance(node, ast.Import):
                 imported[name] |= {alias.name for alias in node.names}
+        imported[name] -= UPWARD.get(name, set())
         for other in imported[name] & modules.keys():
             own, theirs = ([*module.split("."), "__init__"][1] for module in (name, other))
             assert own == theirs or depth[own] < depth[theirs], f"{name} imports {other}"

@@ -9,6 +9,7 @@ from rowfold.numerics import math as _of_scalars
 from rowfold.numerics.math import __all__ as __all__
 from rowfold.numerics.user_formulas import FIXED_FUNCTIONS as _FIXED
 from rowfold.operations.elementwise import apply as _apply
+from rowfold.runtime import calls as _calls
 from rowfold.scalars.values import Proxy as _Proxy
 
 if TYPE_CHECKING:
@@ -31,7 +32,10 @@ def _of_arrays_too(name: str) -> Callable[..., Any]:
         while len(args) < len(parameters) and parameters[len(args)] in options:
             args += (options.pop(parameters[len(args)]),)  # some rules go by an argument's place
         given = (*args, *options.values())
-        if all(map(_is_plain, given)) or any(isinstance(a, _Proxy) for a in given):
+        are_numbers = all(map(_is_plain, given))
+        if are_numbers and _calls.is_compiling():
+            return _calls.for_dynamo().handle_numbers(name, args, options)
+        if are_numbers or any(isinstance(arg, _Proxy) for arg in given):
             return of_scalars(*args, **options)
         return _apply(name, *args, **options)
 

@@ -17,7 +17,7 @@ from rowfold.graph.program import INPUTS, Ref
 from rowfold.operations.elementwise import ARITHMETIC, ASTYPE, COMPARISONS, apply
 from rowfold.operations.rearranging import RESHAPE, SLICE, TRANSPOSE
 from rowfold.runtime.calls import call
-from rowfold.runtime.libraries import LIBRARIES, SEQUENCES, as_numpy
+from rowfold.runtime.libraries import LIBRARIES, SEQUENCES, Scalars, as_numpy
 from rowfold.support.dtypes import INT64, DType, as_dtype
 
 
@@ -136,7 +136,12 @@ class TracedArray(StandIn):
 
 
 def reshape(x: Any, shape: Any) -> TracedArray:
-    return call(RESHAPE, x=x, shape=tuple(map(operator.index, shape)))
+    return call(RESHAPE, x=x, shape=tuple(map(_size, shape)))
+
+
+def _size(number: Any) -> Any:
+    """A symbolic one stays so, and a compiled graph then serves every length."""
+    return fixed(number) if number.__class__.__name__ == "SymInt" else operator.index(number)
 
 
 def transpose(x: TracedArray, order: Any) -> TracedArray:
@@ -210,6 +215,8 @@ def _kind(value: Any) -> Kind:
         return value.__class__
     if isinstance(value, np.generic):
         return value.__class__
+    if isinstance(library := LIBRARIES[value.__class__], Scalars):  # a compiled graph's number
+        return library.kind
     return as_dtype(value.dtype, "an operand"), len(value.shape) > 0
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from functools import partial, update_wrapper
+from sys import modules
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 from rowfold.api.docstrings import public
@@ -12,7 +13,7 @@ from rowfold.fusion.explanation import explanation
 from rowfold.fusion.guards import Binder
 from rowfold.fusion.tracing import TRACING, TracedFunction, traced
 from rowfold.planning.job import NeedsCopy
-from rowfold.runtime.calls import FUSED_PLANS, make_plan, make_room, run
+from rowfold.runtime.calls import FUSED_PLANS, for_dynamo, make_plan, make_room, run
 from rowfold.runtime.libraries import LIBRARIES, Deferred, Redirect
 from rowfold.runtime.plans import Plan
 
@@ -37,6 +38,8 @@ class Fused(Generic[_Parameters, _Result]):
         self._identity = id(getattr(function, "__code__", type(function)))
 
     def __call__(self, /, *args: _Parameters.args, **options: _Parameters.kwargs) -> _Result:
+        if "torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling():
+            return for_dynamo().handle_fused(self.function, args, options)
         leaves: Any = (*args, *options.values()) if options else args
         key: list[Any] = [self._identity, *options]
         slots = []
@@ -83,6 +86,8 @@ class Fused(Generic[_Parameters, _Result]):
         return explanation(function.node(trace.inputs))
 
     def __get__(self, owner: Any, kind: type | None = None) -> Any:
+        if "torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling():
+            return self if owner is None else lambda *args, **options: self(owner, *args, **options)
         return self if owner is None else _Method(self, owner)
 
     def __reduce__(self) -> str:

@@ -287,12 +287,12 @@ class Monoid:
             formula = trace_combine(self.combine, arguments if several else arguments[0])
             wider = tuple(map(np.promote_types, state, formula.dtypes))
             if wider == state or chosen is not None:
-                return _users_fold(formula, identity, self.commutative, elements, state)
+                return users_fold(formula, identity, self.commutative, elements, state)
             state = wider
 
 
 @lru_cache(1024)
-def _users_fold(
+def users_fold(
     formula: Function, identity: Any, commutative: bool, elements: tuple[DType, ...], state: Any
 ) -> Fold:
     start = []

@@ -26,7 +26,7 @@ def lowered_call(job: Job, call: Call, values: dict[int, Sequence[Any]]) -> Any:
 
 
 def as_results(returned: Any) -> Any:
-    return returned if isinstance(returned, tuple | list) else [returned]
+    return returned if type(returned) in (tuple, list) else [returned]
 
 
 class RunProgram(Operation):

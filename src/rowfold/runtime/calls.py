@@ -19,6 +19,7 @@ from rowfold.runtime.jobs import build_job, common_place, with_sequences_convert
 from rowfold.runtime.libraries import LIBRARIES, Deferred, Redirect, slot_of
 from rowfold.runtime.options import by_value, is_integral
 from rowfold.runtime.plans import Plan
+from rowfold.scalars.tracing import Formula
 from rowfold.support import forks
 
 MOST_PLANS = 4096
@@ -40,19 +41,22 @@ def _handler(module: str) -> Callable[..., Any]:
     return forks.import_module(module).handle
 
 
-def _import_for_dynamo() -> None:
-    forks.import_module("rowfold.frameworks.pytorch.dynamo")
+def is_compiling() -> bool:
+    """Whether Dynamo traces this call. Warm calls write it out, which is faster."""
+    return "torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling()
 
 
-# As `torch.compiler.assume_constant_result` marks it, which Dynamo then runs instead of tracing.
-_import_for_dynamo._dynamo_marked_constant = True  # type: ignore[attr-defined]
+def for_dynamo() -> Any:
+    """The one import that points up the layers: Dynamo can follow no other way to load a module."""
+    from rowfold.frameworks.pytorch import dynamo
+
+    return dynamo
 
 
 def call(operation: Operation, /, **arguments: Any) -> Any:
     """What every public function does, with all of its arguments."""
     if "torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling():
-        _import_for_dynamo()
-        return modules["rowfold"].frameworks.pytorch.dynamo.handle(operation, arguments)
+        return for_dynamo().handle(operation, arguments)
     try:
         return execute(operation, operation.checked(arguments))
     except Redirect as redirect:
@@ -94,6 +98,8 @@ def execute(operation: Operation, arguments: Arguments, guarded: bool = False) -
     try:
         if post is None:
             plan = _plans.get(key)
+        elif type(post) is Formula:  # as a stored program has it
+            plan = _plans.get(key := (key, post))
         else:
             known = _post_arguments.get(key)
             traced = None if known is None else trace_post(post, known)

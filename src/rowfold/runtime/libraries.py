@@ -162,7 +162,7 @@ class Scalars(Library):
     """Real numbers of one type. They travel in their slot, as a float64 or an int64."""
 
     def __init__(self, kind: type) -> None:
-        self._weak = kind in (int, float)
+        self.kind, self._weak = kind, kind in (int, float)
         self._dtype = {int: INT64, float: FLOAT64, bool: BOOL}.get(kind) or as_dtype(kind, "scalar")
         self._integral = self._dtype.kind in "biu"
 

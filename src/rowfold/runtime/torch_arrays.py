@@ -114,7 +114,7 @@ class PyTorch(Library):
         if forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None:
             raise NotImplementedError("forward-mode derivatives are not provided")
         if _dispatch_modes():
-            import_module("rowfold.frameworks.pytorch.custom_op").defer_if_recorded()
+            import_module("rowfold.frameworks.pytorch.symbolic").defer_if_recorded()
         try:
             address, strides = array.data_ptr(), array.stride()
         except RuntimeError:
@@ -213,7 +213,9 @@ def library_for(kind: type) -> Library:
     if kind.__name__ == "DTensor":
         return Redirecting("rowfold.frameworks.pytorch.dtensor")
     if kind.__name__ in ("FakeTensor", "FunctionalTensor"):
-        return import_module("rowfold.frameworks.pytorch.custom_op").SYMBOLIC
+        return import_module("rowfold.frameworks.pytorch.symbolic").SYMBOLIC
+    if kind.__name__ in ("SymInt", "SymFloat"):
+        return import_module("rowfold.frameworks.pytorch.symbolic").NUMBERS[kind.__name__]
     if not issubclass(kind, torch.Tensor):
         raise TypeError(f"got a {kind.__name__}, expected a plain tensor")
     if name := _overridden(kind):
