@@ -86,7 +86,12 @@ def _summary(members):
             figures[5] = geometric_mean(map(over_required, raced))
     behind = [sum(ours(r) > by * best_peer(r)[1] + 5 for r in raced) for by in (1.05, 1.1)]
     failed = sum(bool(record["failed"]) for record in members)
-    return [str(len(members)), *map(_figure, figures), *(str(n) if raced else "-" for n in behind), str(failed)]
+    return [
+        str(len(members)),
+        *map(_figure, figures),
+        *(str(n) if raced else "-" for n in behind),
+        str(failed),
+    ]
 
 
 def summary_table(records):

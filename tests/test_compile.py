@@ -8,8 +8,8 @@ import torch
 from devices import GPU
 from test_rows import GOLDEN
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._functorch.aot_autograd import make_boxed_func
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import rowfold as rf
@@ -109,7 +109,9 @@ def compile_counting(function, **options):
 def is_one_op(ops):
     """Beside it, a graph may only hand over numbers and take results."""
     others = {str(op) for op in ops if op is not CALL and isinstance(op, torch._ops.OpOverload)}
-    return ops.count(CALL) == 1 and not any(re.search("sum|mean|exp|sigmoid|cat", op) for op in others)
+    return ops.count(CALL) == 1 and not any(
+        re.search("sum|mean|exp|sigmoid|cat", op) for op in others
+    )
 
 
 def test_post_is_in_the_graph_with_its_gradient_and_never_stale():

@@ -1,11 +1,7 @@
 """Plain NumPy, PyTorch and JAX code gives the same inside `rf.fuse` as outside."""
 
-import re
-import subprocess
-import sys
 import warnings
 from contextlib import suppress
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +14,6 @@ from devices import BF16, draw, host, to_torch, wide
 from scipy import special
 
 import rowfold as rf
-from rowfold.fusion.twins.twin import TWINS
 
 CONVERT = {"numpy": np.asarray, "torch": to_torch, "jax": jnp.asarray}
 SHARED = {"operators": twin_cases.OPERATORS, "indexing": twin_cases.INDEXING}
@@ -46,7 +41,9 @@ def arguments(random, library, dtype, special_values=False):
         "x": x, "y": y, "w": values(4), "c": values(2, 3, 4), "m": draw(random, (3, 4), bool),
         "i": np.array([[2, 0], [1, 2]]), "j": np.array([[-1, 0], [-3, 2]]),
     }  # fmt: skip
-    captured = {name.upper(): arrays[name].copy() for name in "ymi"} | {"W": np.ones(4, dtype) + (y[0] > 0)}
+    captured = {name.upper(): arrays[name].copy() for name in "ymi"} | {
+        "W": np.ones(4, dtype) + (y[0] > 0)
+    }
     given, captured = ({k: CONVERT[library](v) for k, v in d.items()} for d in (arrays, captured))
     return given | {"k": 0.75, "n": 2}, captured
 
@@ -59,7 +56,11 @@ def evaluated(case, given, captured):
 def form(value):
     if isinstance(value, tuple | list):
         return type(value).__name__, [*map(form, value)]
-    return (tuple(value.shape), str(value.dtype)) if hasattr(value, "ndim") and hasattr(value, "dtype") else value
+    return (
+        (tuple(value.shape), str(value.dtype))
+        if hasattr(value, "ndim") and hasattr(value, "dtype")
+        else value
+    )
 
 
 def in_jax(case, given, captured):
@@ -74,7 +75,11 @@ def accepted(cases, given, captured):
     results = {}
     for case in cases:
         with suppress(TypeError, RuntimeError, ValueError, OverflowError, NotImplementedError):
-            results[case] = evaluated(case, given, captured) if isinstance(given["x"], np.ndarray | torch.Tensor) else in_jax(case, given, captured)
+            results[case] = (
+                evaluated(case, given, captured)
+                if isinstance(given["x"], np.ndarray | torch.Tensor)
+                else in_jax(case, given, captured)
+            )
     return results
 
 
@@ -94,13 +99,19 @@ def traced_forms(cases, given, captured):
 
 
 def leaves(value):
-    return [leaf for item in value for leaf in leaves(item)] if isinstance(value, tuple | list) else [value]
+    return (
+        [leaf for item in value for leaf in leaves(item)]
+        if isinstance(value, tuple | list)
+        else [value]
+    )
 
 
 def wrong_values(cases, given, captured, tolerance=2e-6):
     expected = accepted(cases, given, captured)
     expected = {case: leaves(y) for case, y in expected.items() if hasattr(leaves(y)[0], "dtype")}
-    got = rf.fuse(lambda **given: tuple(tuple(leaves(evaluated(c, given, captured))) for c in expected))(**given)
+    got = rf.fuse(
+        lambda **given: tuple(tuple(leaves(evaluated(c, given, captured))) for c in expected)
+    )(**given)
     wrong = {}
     for (case, theirs), ours in zip(expected.items(), got, strict=True):
         for a, b in zip(ours, theirs, strict=True):

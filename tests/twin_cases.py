@@ -33,7 +33,9 @@ INDEXING = cases("""
 
 NUMPY = {
     "elementwise": [
-        *each("np.@(x)", f"{UNARY} absolute fabs rint fix positive invert conjugate degrees radians"),
+        *each(
+            "np.@(x)", f"{UNARY} absolute fabs rint fix positive invert conjugate degrees radians"
+        ),
         *each("np.@(x, y)", f"{BINARY} equal power mod {BITS} left_shift right_shift"),
         *each("np.@(x, k)", "maximum hypot power greater"),
         *cases("""np.imag(x); np.reciprocal(x * 1.0); np.around(x); np.maximum(W, x); np.add(x, [1, 2, 3, 4])
@@ -53,9 +55,15 @@ NUMPY = {
         c.swapaxes(0, -1); x.flatten(); x.T.ravel(); x[None].squeeze(); x.repeat(2, 1); x.take(i, axis=1)
     """),
     "reductions": [
-        *each("np.@(x, 1)", """sum nansum mean nanmean prod max min amax amin nanmax nanmin argmax argmin any
-            all count_nonzero var std nanvar nanstd ptp average cumsum cumprod"""),
-        *each("np.@.reduce(x.T)", "add multiply maximum minimum fmax fmin logaddexp logical_or logical_and"),
+        *each(
+            "np.@(x, 1)",
+            """sum nansum mean nanmean prod max min amax amin nanmax nanmin argmax argmin any
+            all count_nonzero var std nanvar nanstd ptp average cumsum cumprod""",
+        ),
+        *each(
+            "np.@.reduce(x.T)",
+            "add multiply maximum minimum fmax fmin logaddexp logical_or logical_and",
+        ),
         *each("np.@.accumulate(x, 1)", "add multiply maximum minimum logaddexp"),
         *cases("""np.sum(c, (0, -1)); np.sum(x, ()); np.sum(x, 1, np.float64); np.mean(x, 1, dtype=np.float32)
             np.argmax(x); np.cumsum(x); np.var(x, 1, correction=1); np.sum(x[0, 0]); np.add.reduce(x, None)
@@ -77,10 +85,16 @@ NUMPY = {
 
 TORCH = {
     "elementwise": [
-        *each("torch.@(x)", f"{UNARY} absolute neg rsqrt reciprocal sigmoid erf frac fix relu bitwise_not"),
+        *each(
+            "torch.@(x)",
+            f"{UNARY} absolute neg rsqrt reciprocal sigmoid erf frac fix relu bitwise_not",
+        ),
         *each("torch.@(x, y)", f"{BINARY} sub mul div lt le gt ge eq ne xlogy {BITS}"),
-        *each("F.@(x)", """relu relu6 elu celu selu gelu silu mish softplus softsign logsigmoid leaky_relu
-            hardtanh hardsigmoid hardswish sigmoid tanh"""),
+        *each(
+            "F.@(x)",
+            """relu relu6 elu celu selu gelu silu mish softplus softsign logsigmoid leaky_relu
+            hardtanh hardsigmoid hardswish sigmoid tanh""",
+        ),
         *each("torch.special.@(x)", "expit erf exp2 expm1 log1p"),
         *cases("""torch.special.xlogy(x, y); torch.imag(x * 1j); torch.conj_physical(x); torch.pow(2, x)
             F.gelu(x, approximate="tanh"); F.softplus(x, 2, 1); F.softplus(x, beta=k); F.leaky_relu(x, k); F.elu(x, 2.0)
@@ -92,9 +106,13 @@ TORCH = {
             torch.zeros_like(x); torch.ones_like(x, dtype=torch.bool, device=x.device); torch.full_like(x, n)"""),
     ],
     "methods": [
-        *each("x.@()", "float double half bfloat16 bool cfloat cdouble contiguous clone detach exp"),
+        *each(
+            "x.@()", "float double half bfloat16 bool cfloat cdouble contiguous clone detach exp"
+        ),
         *each("m.@()", "long int short char byte"),
-        *each("x.@()", "size dim ndimension numel nelement element_size is_floating_point is_complex"),
+        *each(
+            "x.@()", "size dim ndimension numel nelement element_size is_floating_point is_complex"
+        ),
         *cases("""x.to(torch.float32); x.to(y.dtype); x.to(m); x.to(x.device, torch.float64); x.type_as(W)
             x.to(device=x.device, dtype=torch.half, non_blocking=True); x.type(torch.float32); x.data
             x.size(-1); x.shape; x.shape[1:].numel(); x.itemsize; x.nbytes; x.is_cuda; x.is_cpu
@@ -102,8 +120,11 @@ TORCH = {
             x.nan_to_num(k, neginf=-9); W.mul(x); Y.masked_fill(m, 1); Y.type_as(x); (x + y).mul_(2).clamp_(min=0)"""),
     ],
     "reductions": [
-        *each("x.@(1)", """sum nansum mean nanmean prod amax amin max min argmax argmin any all count_nonzero
-            logsumexp var std cumsum cumprod logcumsumexp cummax cummin softmax log_softmax"""),
+        *each(
+            "x.@(1)",
+            """sum nansum mean nanmean prod amax amin max min argmax argmin any all count_nonzero
+            logsumexp var std cumsum cumprod logcumsumexp cummax cummin softmax log_softmax""",
+        ),
         *cases("""x.sum(); x.max(); x.var(); x.argmax(); x.sum(()); x.any(()); x[0, 0].sum(0); x[0, 0].cumsum(0)
             torch.sum(x, dim=[1], keepdim=True, dtype=torch.float64); x.mean(axis=1, keepdims=True)
             x.var(False); x.var(1, False); x.std(dim=1, correction=0); torch.var_mean(x, 1); torch.std_mean(x, 1)

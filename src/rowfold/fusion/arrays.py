@@ -126,7 +126,9 @@ class TracedArray(StandIn):
         x = x if (*shape,) == x.shape else reshape(x, shape)
         # Beside an integer, NumPy may move the axes of the ids to the front and PyTorch does not.
         if len(lookups) > 1 or (lookups and lookups[0][1] and any(map(_is_integer, items))):
-            raise refused("indexing with an array beside other arrays or integers", "take two steps")
+            raise refused(
+                "indexing with an array beside other arrays or integers", "take two steps"
+            )
         return take(x, *lookups[0], wraps=True) if lookups else x
 
     if TYPE_CHECKING:  # these are set below, and by `twins`

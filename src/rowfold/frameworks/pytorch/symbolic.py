@@ -65,7 +65,9 @@ def _recorded(stored: Stored) -> list[Tensor]:
             return Given("integer", len(integers) - 1)
         # PyTorch keeps a float symbolic only where it goes into arithmetic on a tensor.
         is_real = isinstance(value, torch.SymFloat)
-        tensors.append(torch.ones((), dtype=torch.float64, device="cpu") * value if is_real else value)
+        tensors.append(
+            torch.ones((), dtype=torch.float64, device="cpu") * value if is_real else value
+        )
         return Given("real" if is_real else "array", len(tensors) - 1)
 
     def option(value: Any) -> Any:
@@ -104,7 +106,9 @@ class Symbolic(PyTorch):
         trains = torch.is_grad_enabled() and not torch.compiler.is_exporting()
         if trains and any(t.requires_grad for t in tensors):
             raise Redirect("rowfold.frameworks.pytorch.autograd")
-        node = self._on_tensors(node.replace(**{n: by_value(arguments[n]) for n in operation.options}))
+        node = self._on_tensors(
+            node.replace(**{n: by_value(arguments[n]) for n in operation.options})
+        )
         job, _, returned = build_job(None, node)
         views = as_results(returned)
         arrays = [array for _, _, array in node.arrays()]
@@ -119,7 +123,9 @@ class Symbolic(PyTorch):
         device = common_place(node)[1]
         node = with_sequences_converted(node, self, device) or node
         return node.with_arrays(
-            map_arrays(lambda a: self.upload(a, device), lambda a: LIBRARIES[type(a)] is NUMPY, array)
+            map_arrays(
+                lambda a: self.upload(a, device), lambda a: LIBRARIES[type(a)] is NUMPY, array
+            )
             for _, _, array in node.arrays()
         )
 

@@ -12,7 +12,10 @@ from rowfold.operations.elementwise import ARITHMETIC, COMPARISONS
 
 _UNARY = ("neg", "pos", "abs", "invert")
 _STEPS: dict[str, Callable[..., Any]] = {
-    **{f"__{name}__": getattr(operator, f"__{name}__") for name in (*ARITHMETIC, *COMPARISONS, *_UNARY)},
+    **{
+        f"__{name}__": getattr(operator, f"__{name}__")
+        for name in (*ARITHMETIC, *COMPARISONS, *_UNARY)
+    },
     **{name: getattr(rowfold.math, name) for name in rowfold.math.__all__},
     "real": lambda x: x.real,
     "imag": lambda x: x.imag,
@@ -97,7 +100,9 @@ def replayed(finished: Sequence[Any], constant: Callable[[Any], Any], args: Sequ
 
     for name, terms, keywords in steps:
         given, split = evaluated(terms), len(terms) - len(keywords)
-        values.append(_STEPS[name](*given[:split], **dict(zip(keywords, given[split:], strict=True))))
+        values.append(
+            _STEPS[name](*given[:split], **dict(zip(keywords, given[split:], strict=True)))
+        )
     return tuple(evaluated(results)) if several else evaluated(results)[0]
 
 

@@ -58,7 +58,9 @@ def _called(
         return trace.array(value) if is_array else value
 
     args, options = nested(lifted, (args, options))
-    if dialect is NUMPY and any(x._dialect is not NUMPY for x in within((args, options), TracedArray)):
+    if dialect is NUMPY and any(
+        x._dialect is not NUMPY for x in within((args, options), TracedArray)
+    ):
         raise refused(f"{name} of another library's array", "use that library's own, or rf.math")
     return twin(Request(name, function, dialect, trace, args, options))
 
@@ -135,7 +137,9 @@ _PROTOCOLS: dict[str, Callable[..., Any]] = {
     "__array_ufunc__": _array_ufunc,
     "__array_function__": _array_function,
     "__cupy_override_elementwise_kernel__": _cupy_kernel,
-    "__torch_function__": classmethod(lambda _, *args, **options: _torch_function(*args, **options)),  # type: ignore[dict-item]
+    "__torch_function__": classmethod(
+        lambda _, *args, **options: _torch_function(*args, **options)
+    ),  # type: ignore[dict-item]
 }
 for _name, _protocol in _PROTOCOLS.items():
     setattr(TracedArray, _name, _protocol)

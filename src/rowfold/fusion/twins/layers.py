@@ -93,7 +93,9 @@ def _cosine_similarity(
 @twin("x axis", torch="nn.functional.glu")
 def _glu(request: Request, x: TracedArray, axis: Any = -1) -> TracedArray:
     if x.shape[axis] % 2:
-        raise ValueError(f"{request.name}: got an axis of size {x.shape[axis]}, expected an even one")
+        raise ValueError(
+            f"{request.name}: got an axis of size {x.shape[axis]}, expected an even one"
+        )
     value, gate = x.chunk(2, axis)
     return value * gate.sigmoid()
 

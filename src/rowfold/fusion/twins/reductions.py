@@ -24,7 +24,9 @@ def axes(request: Request, x: TracedArray, axis: Any, empty_is_all: bool = True)
     """As rowfold takes them. An array without axes has an axis 0 in both libraries."""
     request.likeness  # noqa: B018  (checks them)
     axis = tuple(fixed(axis)) if isinstance(axis, list | tuple) else fixed(axis)
-    return None if not x.ndim or (axis == () and empty_is_all and request.dialect is TORCH) else axis
+    return (
+        None if not x.ndim or (axis == () and empty_is_all and request.dialect is TORCH) else axis
+    )
 
 
 def _elements(request: Request, x: TracedArray, dtype: Any) -> Any:
@@ -108,7 +110,9 @@ def _extreme(
     if axis is None:
         return _plain(getattr(extremes, name), request, x)
     axis = axes(request, x, axis)
-    values, indices = (getattr(extremes, n)(x, axis, keepdims=keepdims) for n in (name, f"arg{name}"))
+    values, indices = (
+        getattr(extremes, n)(x, axis, keepdims=keepdims) for n in (name, f"arg{name}")
+    )
     return request.typed((values, indices))
 
 
@@ -166,7 +170,10 @@ def _average(
     if weights is None:
         return _total(sums.mean, request, x, axis, keepdims=keepdims)
     x, weights, axis = as_array(request, x), as_array(request, weights), fixed(axis)
-    request.args, request.options = (x,), {"weights": broadcast(weights[(0,) * weights.ndim], x.shape)}
+    request.args, request.options = (
+        (x,),
+        {"weights": broadcast(weights[(0,) * weights.ndim], x.shape)},
+    )
     if weights.shape != x.shape:
         along = one_axis(axis, x.ndim) if isinstance(axis, int) else None
         if along is None or weights.shape != (x.shape[along],):

@@ -139,7 +139,9 @@ def _roll(request: Request, x: TracedArray, shift: Any, axis: Any = None) -> Tra
     return apply("copy", reshape(y, x.shape))
 
 
-def _repeated(x: TracedArray, pairs: list[tuple[int, int]], inner: bool, counts: Any) -> TracedArray:
+def _repeated(
+    x: TracedArray, pairs: list[tuple[int, int]], inner: bool, counts: Any
+) -> TracedArray:
     spread = reshape(x, [n for pair in pairs for n in pair])
     wide = [(a, n) if inner else (n, b) for (a, b), n in zip(pairs, counts, strict=True)]
     y = broadcast(spread, [n for pair in wide for n in pair])

@@ -147,4 +147,6 @@ def as_array(request: Request, value: Any) -> TracedArray:
     """For an argument that may be a list or a number."""
     if isinstance(value, TracedArray):
         return value
-    return request.trace.array([value]).reshape(()) if is_number(value) else request.trace.array(value)
+    return (
+        request.trace.array([value]).reshape(()) if is_number(value) else request.trace.array(value)
+    )
