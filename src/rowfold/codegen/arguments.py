@@ -40,6 +40,7 @@ class Operand(NamedTuple):
     offset: Any  # in elements, as the strides are
     strides: tuple[Any, ...]
     alignment: int  # in bytes, of the first element of each vector
+    table: Any = None  # a `TableOperand`, if that is its kind
 
 
 def operand(

@@ -37,6 +37,19 @@ class Vector(NamedTuple):
     eviction: str = ""  # GPU only: Triton's cache hint for a load
 
 
+class Fields(tuple[Any, ...]):
+    """An offset or a stride of a virtual view, with a number for each of its fields."""
+
+    def __add__(self, other: Any) -> Fields:
+        pairs = zip(self, other or (0,) * len(self), strict=True)
+        return Fields(a if is_fixed(b, 0) else a + b for a, b in pairs)
+
+    def __mul__(self, count: Any) -> Fields:
+        return Fields(0 if is_fixed(step, 0) else count * step for step in self)
+
+    __rmul__ = __mul__
+
+
 class Emitter(Scope):
     """Reads return a vector as a list: one SIMD value on the CPU, `vector_width` values on the GPU.
 
@@ -103,11 +116,18 @@ class Emitter(Scope):
             return self.lanes(offset, step, operand.dtype, vector_width)
         if operand.kind == "scalar":
             return [self.scalar(operand) for _ in self.lanes(0, 0, INT64, vector_width)]
+        if operand.kind == "table":
+            return self.read_table(operand, offset, step, mask, vector_width)
         vectors = vectors_of(operand, offset, step, vector_width, eviction)
         parts = [self.load(vector, mask) for vector in vectors]
         if len(parts) == 2:
             return [Complex(*pair) for pair in zip(*parts, strict=True)]
         return [value.astype(computed(operand.dtype)) for value in parts[0]]
+
+    def read_table(
+        self, operand: Operand, offset: Fields, step: Any, mask: Any, vector_width: int
+    ) -> list[Any]:
+        raise NotImplementedError
 
     def read_one(self, operand: Operand, offset: Scalar) -> Any:
         return self.read(operand, offset, 0, None)[0]
@@ -177,11 +197,13 @@ class Cursor(NamedTuple):
         return Cursor(*(sum(parts, ()) for parts in zip(*cursors, strict=True)))
 
     def shifted(self, steps: Sequence[Scalar], count: Scalar) -> Cursor:
-        offsets = (
-            offset if is_fixed(step, 0) or is_fixed(count, 0) else offset + count * step
-            for offset, step in zip(self.offsets, steps, strict=True)
-        )
-        return Cursor(self.operands, tuple(offsets))
+        def moved(offset: Any, step: Any) -> Any:
+            if is_fixed(step, 0) or is_fixed(count, 0):
+                return offset
+            return offset + (step * count if isinstance(step, Fields) else count * step)
+
+        pairs = zip(self.offsets, steps, strict=True)
+        return Cursor(self.operands, tuple(moved(*pair) for pair in pairs))
 
     def moved(self, axis: int, count: Scalar) -> Cursor:
         return self.shifted([operand.strides[axis] for operand in self.operands], count)

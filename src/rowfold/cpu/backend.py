@@ -11,6 +11,7 @@ from rowfold.cpu.kernels import bags, elementwise, reduce, rows, scan
 from rowfold.cpu.runtime.compiler import kernel_address
 from rowfold.cpu.runtime.float_mode import EXCEPTION_FLAGS
 from rowfold.cpu.runtime.threads import Pool
+from rowfold.numerics.blocks import Format
 from rowfold.planning.job import Job, Runtime
 from rowfold.planning.work import Reduction
 from rowfold.support import settings
@@ -48,6 +49,9 @@ class CpuBackend:
 
     def realigns(self, reduction: Reduction) -> bool:
         return False
+
+    def codebooks(self, format: Format) -> tuple[int, ...]:
+        return ()
 
     def synchronize(self) -> None:
         """Calls on the CPU have finished when they return."""

@@ -15,6 +15,7 @@ from rowfold.gpu.runtime.driver import Driver, Launcher
 from rowfold.gpu.tuning import panels as panel_tuning
 from rowfold.gpu.tuning import reduce as reduce_tuning
 from rowfold.gpu.tuning import rows as row_tuning
+from rowfold.numerics.blocks import Format
 from rowfold.planning.job import Job, Runtime
 from rowfold.planning.views import View
 
@@ -52,6 +53,9 @@ class GpuBackend:
 
     def check_offsets(self, job: Job, bags: Any, count: int) -> None:
         job.indexed = True
+
+    def codebooks(self, format: Format) -> tuple[int, ...]:
+        return tuple(map(self.driver.codebook, format.codebooks))
 
     def synchronize(self) -> None:
         self.driver.synchronize()

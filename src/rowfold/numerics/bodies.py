@@ -111,6 +111,7 @@ class Body:
     steps: tuple[Step, ...]  # each after those that it reads
     outputs: tuple[int, ...]
     row_outputs: tuple[bool, ...]  # for each output, whether it is stored once for a row
+    decoded_loads: frozenset[int] = frozenset()  # those that cost as much as a long map
 
     @cached_property
     def _hash(self) -> int:

@@ -22,6 +22,7 @@ KEEP_ALL, KEEP_NONE = 0, math.inf
 
 # Costs are in instructions for each element, roughly.
 _COSTS = {"input": 0, "constant": 0, "call": 16, "div": 8, "sqrt": 8, "quot": 24, "rem": 24}
+_DECODING_COST = 16
 _SCAN_COST = 12  # for each word of state
 _REDUCE_COST = 6  # for each word of state beyond the first; a plain sum hides behind its load
 
@@ -155,6 +156,8 @@ def is_ordered(step: Step) -> bool:
 def _costs_from_loads(body: Body) -> list[int]:
     """For each value, what it takes to compute it afresh for one element."""
     costs = [int(n not in body.row_values) for n in range(len(body.dtypes))]
+    for n in body.decoded_loads - body.row_values:
+        costs[n] = _DECODING_COST
     for step in body.steps:
         if isinstance(step, Map | Scan) and step.results[0] not in body.row_values:
             cost = _cost(body, step) + sum(costs[n] for n in set(step.args))

@@ -28,13 +28,27 @@ class Dequantize(Operation):
     def lower(self, job: Job, table: Encoded, ids: Expression | None = None) -> Expression:
         if ids is None and table.format is None:
             return table.data
-        if ids is None:
-            return Source(
-                table.shape, table.dtype, (table.data,), None, self.name, partial(_plan, table)
-            )
-        check_ids(table.shape, ids)
-        shape = (*ids.shape, table.shape[-1])
-        return Source(shape, table.dtype, (table.data, ids), None, self.name, partial(_plan, table))
+        shape, inputs = table.shape, [table.data]
+        if ids is not None:
+            check_ids(table.shape, ids)
+            shape, inputs = (*ids.shape, table.shape[-1]), [table.data, ids]
+        return Source(
+            shape=shape,
+            dtype=table.dtype,
+            inputs=tuple(inputs),
+            order=None,
+            name=self.name,
+            plan=partial(_plan, table),
+            virtual=partial(_virtual, table),
+            is_decoded=table.format is not None,
+        )
+
+
+def _virtual(table: Encoded, job: Job, inputs: list[View]) -> View:
+    data, ids = inputs[0], inputs[1] if inputs[1:] else None
+    if ids is not None:
+        job.backend.check_ids(job, ids, table.shape[-2])
+    return Table.of(data, table.format, table.layout).virtual(job, ids)
 
 
 def _plan(

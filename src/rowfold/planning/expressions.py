@@ -122,13 +122,16 @@ class Concatenated(Expression):
 
 @dataclass(eq=False, repr=False)
 class Source(Expression):
-    """Comes from kernels of its own, such as a bag's, which can map each value before they store it.
+    """Rows or bags of a table. Kernels of its own can map each value before they store it.
 
-    They are planned by `plan(job, views of the inputs, formula or None, its operands, output)`.
+    They are planned by `plan(job, views of the inputs, formula or None, its operands, output)`. Rows
+    can also be loads of any other kernel, from the view that `virtual(job, views of the inputs)` gives.
     """
 
     name: str
     plan: Callable[..., None]
+    virtual: Callable[..., View] | None = None
+    is_decoded: bool = False
 
 
 def load(view: View) -> Load:

@@ -38,6 +38,7 @@ _MOST_ARRAYS, _MOST_VALUES, _MOST_PHASES = 24, 320, 6
 _SHORT_BRANCH = 32  # steps back to the loads
 # From this many elements on, a launch costs less than doing a collective again for every row.
 _LARGE_SPACE, _MOST_REPEATS = 1 << 20, 16
+_SHORTEST_LEADING_ROW = 16  # elements; shorter rows of a table are gathered, several to a vector
 _TOO_LARGE = "the kernel would grow too large"
 _HALF = load(positions((2,), [0]))
 
@@ -73,10 +74,28 @@ class Kernel:
         ]
 
     @property
+    def sources(self) -> list[tuple[Source, Index]]:
+        return self.computed(Source)  # type: ignore[return-value]
+
+    @property
+    def leader(self) -> tuple[Source, Index] | None:
+        """The source whose own kernel can do all of this one. It knows best how to read its table."""
+        if self.row is not None or len(self.targets) > 1:
+            return None
+        is_alone = len(self.computed(object)) == 1
+        own = [
+            (x, index)
+            for x, index in self.sources
+            if (self.sizes, index) == indexing.identity(x.shape)
+            if is_alone or not x.virtual or x.shape[-1] >= _SHORTEST_LEADING_ROW
+        ]
+        return min(own, key=lambda use: (bool(use[0].virtual), not use[0].is_decoded), default=None)
+
+    @property
     def reads(self) -> set[Expression]:
         """What it takes from memory."""
         loads = {expression for (expression, _), reads in self.uses.items() if reads is None}
-        return loads.union(*(source.inputs for source, _ in self.computed(Source)))
+        return loads.union(*(source.inputs for source, _ in self.sources))
 
     def split(self, axis: int, inner: int) -> Kernel:
         sizes = [*self.sizes[:axis], self.sizes[axis] // inner, inner, *self.sizes[axis + 1 :]]
@@ -114,13 +133,13 @@ def _best_first(
     return sorted(uses, key=rank)
 
 
-def _is_repeated(whole: Collective, sizes: list[int]) -> bool:
-    return math.prod(sizes) >= max(_LARGE_SPACE, _MOST_REPEATS * math.prod(whole.domain))
+def _is_repeated(shape: Shape, sizes: list[int]) -> bool:
+    return math.prod(sizes) >= max(_LARGE_SPACE, _MOST_REPEATS * math.prod(shape))
 
 
 def _with_row_of(kernel: Kernel, whole: Collective, index: Index) -> Kernel | None:
     sizes = kernel.sizes
-    if _is_repeated(whole, sizes):
+    if _is_repeated(whole.domain, sizes):
         return None
     if isinstance(whole.step, Scan):
         row = sorted(axes_in(index[whole.axes[0] :][:1]))
@@ -164,7 +183,7 @@ class _Walk:
         if (x, index) not in self._phases:
             height = self.lineage.height.get(x, 0)
             heapq.heappush(self._queue, (-height, -x.serial, index, x))  # its readers come first
-            if self._in_memory(x) or x in self.lineage.outputs:
+            if self._in_memory(x) or isinstance(x, Source) or x in self.lineage.outputs:
                 self._arrays += not isinstance(x, Load) or x.view.kind == "memory"
             elif height < self._trunk:
                 self._branch_arrays += bool(self.lineage.arrays[x] & ~self._reached)
@@ -273,16 +292,17 @@ class _Walk:
             largest = {x.length: x.size for x in sorted(apart, key=lambda x: x.size)}
             return {
                 result: "a small result serves many rows"
-                if _is_repeated(x, kernel.sizes)
+                if _is_repeated(x.domain, kernel.sizes)
                 else "the next step runs along other axes"
                 for result, _ in kernel.computed(Result)
                 if (x := result.inputs[0]) in apart and x.size == largest[x.length]
             }
-        sources = kernel.computed(Source)
-        if not self._refused and kernel.row is None and len(kernel.targets) == 1:
-            own = (
-                use for use in sources if (kernel.sizes, use[1]) == indexing.identity(use[0].shape)
-            )
-            leader = next(own, None)
-            sources = [use for use in sources if use != leader]
-        return self._refused or {x: f"{x.name} has a kernel of its own" for x, _ in sources}  # type: ignore[attr-defined]
+        if self._refused:
+            return self._refused
+        cuts, leader = {}, kernel.leader
+        for x, index in kernel.sources:
+            if (x, index) != leader and not (x.virtual and x.size):
+                cuts[x] = f"{x.name} has a kernel of its own"
+            elif x.is_decoded and _is_repeated(x.shape, kernel.sizes):
+                cuts[x] = "a few decoded rows serve many"
+        return cuts  # type: ignore[return-value]

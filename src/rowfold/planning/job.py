@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from rowfold.numerics.blocks import Format
 from rowfold.numerics.user_formulas import Traced
 from rowfold.planning.views import Shape, View, ceil_div, dense_strides
 from rowfold.planning.work import BagReduction, Elementwise, Reduction, Rows, Scan
@@ -156,6 +157,9 @@ class Backend(Protocol):
     def check_offsets(self, job: Job, bags: Any, count: int) -> None: ...
     def elementwise(self, job: Job, work: Elementwise) -> None: ...
     def check_ids(self, job: Job, ids: View, rows: int) -> None: ...
+    def codebooks(self, format: Format) -> tuple[int, ...]:
+        """The address of each, unless they are compiled into kernels."""
+
     def synchronize(self) -> None: ...
     def link(self, job: Job, runtime: Runtime) -> Callable[[list[int]], int]:
         """A function that runs the job on a call's slots, and returns 0 or what went wrong."""

@@ -17,7 +17,6 @@ from rowfold.planning.expressions import (
     Load,
     Mapped,
     Result,
-    Source,
 )
 from rowfold.planning.fusion import Kernel, Use
 from rowfold.planning.indexing import axes_in, view_at
@@ -41,8 +40,9 @@ def _loads(kernel: Kernel, stored: Stored) -> dict[Use, View]:
     return {(x, index): view_at(_view_of(x, stored), index, kernel.sizes) for x, index in uses}
 
 
-def arrays_read(kernel: Kernel, stored: Stored) -> set[View]:
-    return {view for view in _loads(kernel, stored).values() if view.kind == "memory"}
+def arrays_read(kernel: Kernel, stored: Stored) -> set[View | Use]:
+    arrays = (view for view in _loads(kernel, stored).values() if view.kind == "memory")
+    return {*arrays, *kernel.sources}
 
 
 def _elements(view: View) -> int:
@@ -50,7 +50,7 @@ def _elements(view: View) -> int:
     sizes = (
         size for size, stride in zip(view.shape, view.strides, strict=True) if stride or not size
     )
-    return math.prod(sizes) if view.kind == "memory" else 0
+    return math.prod(sizes) if view.is_array else 0
 
 
 def _bytes(views: Sequence[View]) -> int:
@@ -85,13 +85,13 @@ def _numbered(x: Collective, args: tuple[int, ...], results: tuple[int, ...]) ->
 
 
 def _body(kernel: Kernel, loads: Mapping[Use, View], views: Sequence[View]) -> Body:
-    """A source, if there is one, is the last load."""
+    """A leader, if there is one, is the last load."""
     row, places = set(kernel.row or ()), {view: n for n, view in enumerate(views)}
     numbers: dict[Use, tuple[int, ...]] = {use: (places[view],) for use, view in loads.items()}
     dtypes: list[DType] = [computed(view.dtype) for view in views]
-    for use in kernel.computed(Source):
-        numbers[use] = (len(dtypes),)
-        dtypes.append(computed(use[0].dtype))
+    if leader := kernel.leader:
+        numbers[leader] = (len(dtypes),)
+        dtypes.append(computed(leader[0].dtype))
     count, steps = len(dtypes), dict[Step, tuple[int, ...]]()
 
     def add(step: Step, types: Sequence[DType]) -> tuple[int, ...]:
@@ -121,6 +121,7 @@ def _body(kernel: Kernel, loads: Mapping[Use, View], views: Sequence[View]) -> B
         steps=tuple(replace(step, results=results) for step, results in steps.items()),
         outputs=tuple(numbers[x, index][0] for x, index, _ in kernel.targets),
         row_outputs=(),
+        decoded_loads=frozenset(n for n, v in enumerate(views) if v.access and v.access.decoding),
     )
     once = (
         kernel.row is not None and number in body.row_values and not row & axes_in(target.at)
@@ -135,16 +136,22 @@ def _after_source(body: Body, value: Scalar, *operands: Scalar) -> tuple[Scalar,
 
 def plan_kernel(job: Job, kernel: Kernel, stored: Stored, reasons: Sequence[str]) -> None:
     loads, launches = _loads(kernel, stored), len(job.steps)
+    read, leader, virtual = _bytes([*dict.fromkeys(loads.values())]), kernel.leader, {}
+    inputs = {x: [_view_of(arg, stored) for arg in x.inputs] for x, _ in kernel.sources}
+    read += sum(_bytes_looked_up(*views) for views in inputs.values())
+    for x, index in kernel.sources:
+        if x.virtual and (x, index) != leader:
+            if x not in virtual:
+                virtual[x] = x.virtual(job, inputs[x])
+            loads[x, index] = view_at(virtual[x], index, kernel.sizes)
     views = sorted(dict.fromkeys(loads.values()), key=lambda view: -_elements(view))
     outputs = [view_at(view, index, kernel.sizes) for _, index, view in kernel.targets]
-    body, read = _body(kernel, loads, views), _bytes(views)
-    if sources := kernel.computed(Source):
-        source: Any = sources[0][0]
-        inputs = [_view_of(x, stored) for x in source.inputs]
+    body = _body(kernel, loads, views)
+    if leader:
+        source = leader[0]
         output, *operands = (view.reshaped(source.shape) for view in (*outputs, *views))
         formula = bound(_after_source, body) if body.steps else None
-        source.plan(job, inputs, formula, operands, output)
-        read += _bytes_looked_up(*inputs)
+        source.plan(job, inputs[source], formula, operands, output)
     else:
         axes = tuple(kernel.row or ())
         if kernel.row == []:  # a row of one element
@@ -154,7 +161,7 @@ def plan_kernel(job: Job, kernel: Kernel, stored: Stored, reasons: Sequence[str]
     job.kernels.append(
         Summary(
             steps=[_NAMES[type(step)] for step in body.steps if not isinstance(step, Map)]
-            + [source.name for source, _ in sources],  # type: ignore[attr-defined]
+            + [source.name for source in inputs],
             read=read,
             written=sum(_elements(view) * view.dtype.itemsize for view in outputs),
             launches=len(job.steps) - launches,

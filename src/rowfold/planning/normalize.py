@@ -39,7 +39,7 @@ def lead_of(loads: Sequence[View]) -> View:
 
     def rank(view: View) -> tuple[int, bool]:
         moving = tuple(axis for axis, stride in enumerate(view.strides) if stride)
-        return row_size(view, moving) if view.kind == "memory" else 0, view.dtype != BOOL
+        return row_size(view, moving) if view.is_array else 0, view.dtype != BOOL
 
     return max(loads, key=rank)
 

@@ -56,7 +56,7 @@ def cut_into_panels(
     """
     views = [lead, *views]
     kept = [axis for axis, size in enumerate(lead.shape) if size > 1 and axis not in axes]
-    if lead.kind != "memory" or not lead.size:
+    if lead.kind != "memory" or not lead.size or any(view.access for view in views):
         return []
     if any(view.kind == "position" and view.strides[axis] for view in views for axis in kept):
         return []

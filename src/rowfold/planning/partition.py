@@ -22,7 +22,6 @@ from rowfold.planning.expressions import (
     Load,
     Mapped,
     Reshaped,
-    Source,
 )
 from rowfold.planning.fusion import Kernel, Target, fused
 from rowfold.planning.indexing import Index, Irregular, NeedsSplit, axes_in
@@ -193,7 +192,7 @@ class _Partition:
 
     def _together(self, host: Kernel, guest: Kernel) -> Kernel | None:
         """If one kernel can do both, and then reads less."""
-        if host.computed(Source) or guest.computed(Source) or len(host.targets) >= _MOST_TARGETS:
+        if len(host.targets) >= _MOST_TARGETS:
             return None
         ((x, _, view),) = guest.targets
         apart = sum(len(arrays_read(kernel, self.stored)) for kernel in (host, guest))

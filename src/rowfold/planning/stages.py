@@ -52,7 +52,7 @@ def _rank(view: View, axes: Shape | None = None) -> tuple[int, bool, int]:
     """Its claim to lead: most elements along `axes`, then data before masks and wider weights."""
     along = range(len(view.shape)) if axes is None else axes
     moving = tuple(axis for axis in along if view.strides[axis])
-    elements = row_size(view, moving) if view.kind == "memory" else 0
+    elements = row_size(view, moving) if view.is_array else 0
     return elements, is_real_float(view.dtype), -view.dtype.itemsize
 
 

@@ -9,6 +9,7 @@ from rowfold.numerics.formats import FORMATS
 from rowfold.planning.elementwise import copy
 from rowfold.planning.job import Job, NeedsCopy
 from rowfold.planning.views import Shape, View, dense_strides
+from rowfold.planning.virtual import Access, virtual_view
 from rowfold.planning.work import Decoding, Lookup
 from rowfold.support.dtypes import FLOAT32, UINT8, DType
 
@@ -29,8 +30,8 @@ def _planes(data: View, decoding: Decoding) -> list[View]:
     if data.size and tight.broadcast(data.shape) != data.broadcast(data.shape):
         raise NeedsCopy(data.slot)
     planes, start = [], data.offset
-    for names in decoding.planes:
-        shape = (*matrix[:-1], blocks, sum(format.fields[name] for name in names))
+    for size in decoding.plane_bytes:
+        shape = (*matrix[:-1], blocks, size)
         plane = data.with_axes(first, last + 1, shape, dense_strides(shape))._replace(offset=start)
         planes.append(plane)
         start += View(0, UINT8, shape, ()).size
@@ -93,6 +94,18 @@ class Table(NamedTuple):
         ids = ids.with_axes(len(ids.shape), len(ids.shape), row, (0,) * len(row))
         steps = tuple(view.strides[batch] for view in self.views)
         return [view.broadcast(ids.shape) for view in views], Lookup(ids, rows, steps)
+
+    def virtual(self, job: Job, ids: View | None) -> View:
+        """The rows that `ids` pick, or all of them, for a kernel of any kind to load."""
+        planes, lookup = (self.views, None) if ids is None else self.looked_up(ids)
+        fields, codebooks = [*planes, *([lookup.ids] if lookup else [])], tuple[int, ...]()
+        if self.decoding is not None:
+            last, width = len(planes[0].shape) - 2, self.shape[-1]
+            fields = [view.with_axes(last, last + 2, (width,), (0,)) for view in fields]
+            column = View(planes[0].slot, UINT8, fields[0].shape, (*(0,) * last, 1))
+            fields, codebooks = [column, *fields], job.backend.codebooks(self.decoding.format)
+        lookup = lookup and lookup._replace(ids=ids)
+        return virtual_view(Access(tuple(fields), self.decoding, codebooks, lookup), self.dtype)
 
 
 def plan_repacking(

@@ -18,13 +18,14 @@ import numpy as np
 from rowfold.support.dtypes import INT32, INT64, DType, unsigned
 
 Shape = tuple[int, ...]
-Kind = Literal["memory", "scalar", "position"]
+Kind = Literal["memory", "scalar", "position", "table"]
 
 
 class View(NamedTuple):
     """Strides and offset count elements, from the address that a call puts in `slot`.
 
-    A scalar's slot holds its bits instead. A position has no slot: its value is its offset.
+    A scalar's slot holds its bits instead. A position has no slot: its value is its offset. A table's
+    elements are looked up or decoded; see `virtual.py`.
     """
 
     slot: int
@@ -35,6 +36,11 @@ class View(NamedTuple):
     alignment: int = 16  # of the slot's address, in bytes
     kind: Kind = "memory"
     weak: bool = False  # a Python number, which takes the type of what it meets
+    access: Any = None  # of a table
+
+    @property
+    def is_array(self) -> bool:
+        return self.kind in ("memory", "table")
 
     @property
     def size(self) -> int:
@@ -252,6 +258,8 @@ def alignment_of(address: int) -> int:
 def as_one_axis(views: Sequence[View], outer: int, inner: int, most: int) -> list[View] | None:
     """With the last two axes as one, after an axis of size 1, if `inner` is short and all allow it."""
     size = views[0].shape[inner]
+    if any(view.kind == "table" for view in views):  # its vectors must start at whole ones
+        return None
     if size > most or any(view.strides[outer] != size * view.strides[inner] for view in views):
         return None
     rank, length = len(views[0].shape), size * views[0].shape[outer]

@@ -97,6 +97,11 @@ class Decoding(NamedTuple):
     format: Format
     planes: tuple[tuple[str, ...], ...]
 
+    @property
+    def plane_bytes(self) -> list[int]:
+        """Of one block."""
+        return [sum(self.format.fields[name] for name in names) for names in self.planes]
+
     def locate(self, field: str) -> tuple[int, int]:
         """The plane that holds a field, and the field's first byte in a block of that plane."""
         plane = next(n for n, names in enumerate(self.planes) if field in names)

@@ -6,7 +6,7 @@ from typing import Any
 from llvmlite import ir
 
 from rowfold.cpu.codegen.emitter import I32, I64, IS_X86
-from rowfold.cpu.codegen.memory import Cpu
+from rowfold.cpu.codegen.tables import Cpu
 from rowfold.scalars.values import Scalar, Value
 from rowfold.support.dtypes import INT64
 

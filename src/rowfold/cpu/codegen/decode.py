@@ -1,34 +1,41 @@
 """Evaluates a format's formula on one block, sixteen values at a time.
 
-The index `i` is known while the kernel is built, so every read of a field becomes a plain load
-and a fixed shuffle, and whatever all lanes share is computed once, as a scalar.
+What follows from the index `i` alone is tabulated while the kernel is built. So every read of a field
+becomes a plain load and a fixed shuffle, and whatever all lanes share is computed once, as a scalar.
+Where the kernel picks its vector as it runs, it fetches what differs between vectors from small tables.
 """
 
 from __future__ import annotations
+
+import hashlib
 
 import numpy as np
 from llvmlite import ir
 
 from rowfold.codegen.emitter import Cursor
 from rowfold.cpu.codegen.emitter import I32, LANES
-from rowfold.cpu.codegen.memory import Cpu
+from rowfold.cpu.codegen.memory import MemoryEmitter
 from rowfold.numerics.accumulators import tree
 from rowfold.numerics.blocks import Bits, Codebook, index_tables
 from rowfold.planning.work import Decoding
 from rowfold.scalars.tracing import replay
 from rowfold.scalars.values import Value
-from rowfold.support.dtypes import FLOAT32, INT8, INT32, UINT8, UINT32
+from rowfold.support.dtypes import BOOL, FLOAT32, INT8, INT32, INT64, UINT8, UINT32, DType
 
 
 class BlockDecoder:
-    def __init__(self, k: Cpu, decoding: Decoding, planes: Cursor) -> None:
-        self._k, self._decoding = k, decoding
+    def __init__(
+        self, k: MemoryEmitter, decoding: Decoding, planes: Cursor, which: Value | None = None
+    ) -> None:
+        """With `which`, the block counts as starting at that vector."""
+        self._k, self._decoding, self._which = k, decoding, which
+        self._starts = [0] if which is None else range(0, decoding.format.values, LANES)
         self._formula, self._tables = decoding.format.formula, index_tables(decoding.format)
         pairs = zip(planes.operands, planes.offsets, strict=True)
         self._blocks = [(operand.base, offset) for operand, offset in pairs]
         self._values: dict[tuple[int, range], Value] = {}
         # LLVM cannot reuse a load across a store that might alias it.
-        self._loads: dict[tuple[int, int, int, bool], Value] = {}
+        self._loads: dict[tuple[int, bytes, int, bool], Value] = {}
 
     def vector(self, start: int) -> Value:
         return self._value(self._formula.outputs[0], range(start, start + LANES))
@@ -42,42 +49,58 @@ class BlockDecoder:
     def _evaluate(self, number: int, places: range) -> Value:
         node = self._formula.nodes[number]
         if number in self._tables:
-            known = self._tables[number][places]
-            return self._k.constant(known[0] if len(set(known)) == 1 else known, node.dtype)
+            return self._chosen(self._known(number, places), node.dtype)
         if node.op == "bits":
-            return self._bits(node.detail, self._tables[node.args[0]][places])
+            return self._bits(node.detail, self._known(node.args[0], places))
         if node.op == "lookup":
             return self._lookup(node.detail, node.args[0], places)
         return replay(self._k, node, [self._value(arg, places) for arg in node.args])
 
-    def _bytes(self, plane: int, first: int, count: int, as_word: bool) -> Value:
-        k, key = self._k, (plane, first, count, as_word)
+    def _known(self, number: int, places: range) -> np.ndarray:
+        """A row of values for each vector that the kernel may pick."""
+        return self._tables[number][np.add.outer(self._starts, places)]
+
+    def _chosen(self, rows: np.ndarray, dtype: DType) -> Value:
+        """The row of the vector picked; a scalar if lanes always agree."""
+        k, rows = self._k, rows[:, 0] if (rows == rows[:, :1]).all() else rows
+        if (rows == rows[0]).all():
+            return k.constant(rows[0], dtype)
+        entries = rows.astype(UINT8 if dtype == BOOL else dtype)
+        table = k.table(f"decoding_{hashlib.sha256(entries.tobytes()).hexdigest()[:16]}", entries)
+        count = rows.shape[1] if rows.ndim > 1 else None
+        return k.fetch(table, entries.dtype, (count or 1) * self._which, count).astype(dtype)
+
+    def _bytes(self, plane: int, firsts: np.ndarray, count: int, as_word: bool) -> Value:
+        k, key = self._k, (plane, firsts.tobytes(), count, as_word)
         if key not in self._loads:
             base, offset = self._blocks[plane]
+            offset = offset + self._chosen(firsts, INT64)
             if as_word:
                 word = k.builder.load(
-                    k.pointer(base, UINT8, offset + first, ir.IntType(8 * count)), align=1
+                    k.pointer(base, UINT8, offset, ir.IntType(8 * count)), align=1
                 )
                 self._loads[key] = Value(k, UINT32, k.builder.zext(word, I32))
             else:
-                self._loads[key] = k.fetch(base, UINT8, offset + first, count)
+                self._loads[key] = k.fetch(base, UINT8, offset, count)
         return self._loads[key]
 
     def _bits(self, read: Bits, positions: np.ndarray) -> Value:
         """Each lane's bit field: from one word that all share, or from a byte shuffled to the lane."""
         k = self._k
         plane, start = self._decoding.locate(read.field)
-        first = int(positions.min()) // 8
-        positions = positions - 8 * first
-        count = (int(positions.max()) + read.width + 7) // 8
+        firsts = positions.min(1, keepdims=True) // 8
+        count = (int((positions - 8 * firsts).max()) + read.width + 7) // 8
+        firsts = np.minimum(firsts, self._decoding.format.fields[read.field] - count)
+        positions = positions - 8 * firsts
         if count <= 4:
-            word = self._bytes(plane, start + first, count, as_word=True)
+            word = self._bytes(plane, start + firsts, count, as_word=True)
         else:
             assert (positions % 8 + read.width <= 8).all(), "a per-value number spans two bytes"
-            window = self._bytes(plane, start + first, count, as_word=False)
-            word = k.shuffle(window, window, positions // 8).astype(UINT32)
+            assert (positions // 8 == positions[0] // 8).all(), "vectors need different shuffles"
+            window = self._bytes(plane, start + firsts, count, as_word=False)
+            word = k.shuffle(window, window, positions[0] // 8).astype(UINT32)
             positions = positions % 8
-        shift = k.constant(positions[0] if len(set(positions)) == 1 else positions, UINT32)
+        shift = self._chosen(positions, UINT32)
         spare = 32 - read.width
         if read.signed:
             return k.apply("shl", UINT32, word, spare - shift).view(INT32) >> spare

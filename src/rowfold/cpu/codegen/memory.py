@@ -34,8 +34,8 @@ FIXED_STEPS = (-1, 1, 2, 3, 4)
 _ORDER = np.arange(LANES)
 
 
-class Cpu(Instructions):
-    """All that a CPU kernel is written against: `Instructions`, and access to memory."""
+class MemoryEmitter(Instructions):
+    """Adds loads and stores."""
 
     def pointer(self, base: Value, dtype: DType, offset: Scalar, kind: ir.Type) -> Any:
         first = self.builder.inttoptr(base.ref, element_type(dtype).as_pointer())
@@ -199,6 +199,8 @@ class Cpu(Instructions):
         eviction: str = "",
     ) -> list[Any]:
         assert vector_width == 1  # one value holds all the lanes
+        if operand.kind != "memory":
+            return super().read(operand, offset, step, mask)
         if not is_fixed(step, 0, 1) and (words := _as_words(operand)) is not operand:
             return list(map(_from_word, super().read(words, offset, step, mask)))
         if operand.dtype.kind != "c" or not is_fixed(step, 1):
@@ -243,7 +245,7 @@ def _windows(step: int) -> list[tuple[int, np.ndarray, np.ndarray]]:
 class Stack:
     """Room on the stack for `length` states of vectors."""
 
-    def __init__(self, k: Cpu, dtypes: Sequence[DType], length: int) -> None:
+    def __init__(self, k: MemoryEmitter, dtypes: Sequence[DType], length: int) -> None:
         self._k, self._dtypes, self._bases = k, dtypes, []
         for dtype in dtypes:
             with k.builder.goto_entry_block():

@@ -19,7 +19,8 @@ from rowfold.codegen.arguments import Number, Operand, numbers, operand
 from rowfold.codegen.bags import KernelBags
 from rowfold.codegen.emitter import Cursor
 from rowfold.cpu.codegen.emitter import LANES, lesser
-from rowfold.cpu.codegen.memory import Cpu, Stack
+from rowfold.cpu.codegen.memory import Stack
+from rowfold.cpu.codegen.tables import Cpu
 from rowfold.cpu.kernels.elementwise import each_vector, read_id
 from rowfold.cpu.kernels.tasks import Tiling, along, each_piece, operands, submit
 from rowfold.cpu.tuning import panel_vectors

@@ -14,7 +14,8 @@ from rowfold.codegen.arguments import Number, Operand
 from rowfold.codegen.emitter import Cursor
 from rowfold.cpu.codegen import atomics
 from rowfold.cpu.codegen.emitter import LANES
-from rowfold.cpu.codegen.memory import Cpu, Stack
+from rowfold.cpu.codegen.memory import Stack
+from rowfold.cpu.codegen.tables import Cpu
 from rowfold.cpu.kernels.tasks import operands
 from rowfold.numerics.accumulators import Accumulator
 from rowfold.planning.elementwise import clear

@@ -17,9 +17,11 @@ from typing import Any, NamedTuple
 
 from rowfold.codegen.arguments import Number, Operand, numbers
 from rowfold.codegen.emitter import Cursor, is_fixed
+from rowfold.codegen.tables import PREFETCH_BYTES
 from rowfold.cpu.codegen.decode import BlockDecoder
 from rowfold.cpu.codegen.emitter import LANES, lesser
-from rowfold.cpu.codegen.memory import FIXED_STEPS, Cpu
+from rowfold.cpu.codegen.memory import FIXED_STEPS
+from rowfold.cpu.codegen.tables import Cpu
 from rowfold.cpu.kernels.tasks import (
     Tiling,
     along,
@@ -38,7 +40,6 @@ from rowfold.scalars.values import Scalar, Value
 from rowfold.support.dtypes import BOOL, INT64, UINT64
 
 _CACHE_LINE_BYTES = 64
-_PREFETCH_BYTES = 2048  # of table rows that are on their way at a time
 _GROUP_BYTES = 1 << 13  # short rows are grouped up to this, to share the cost of starting a piece
 
 
@@ -100,7 +101,7 @@ def plan(job: Job, work: Elementwise) -> None:
         outputs=operands(work.outputs, -1),
         decoding=work.decoding,
         lookup=lookup,
-        ahead=Number(ceil_div(_PREFETCH_BYTES, width * read_bytes)),
+        ahead=Number(ceil_div(PREFETCH_BYTES, width * read_bytes)),
         rows=Number(rows),
         group=Number(group),
     )
@@ -144,10 +145,7 @@ def each_vector(
     with k.loop(0, count) as block:
         decoder = BlockDecoder(k, decoding, table.moved(-2, block))
         if upcoming is not None:
-            widths = [
-                sum(decoding.format.fields[name] for name in plane) for plane in decoding.planes
-            ]
-            _prefetch(k, upcoming.moved(-2, block), widths)
+            _prefetch(k, upcoming.moved(-2, block), decoding.plane_bytes)
         for start in range(0, decoding.format.values, LANES):
             values = [decoder.vector(start)]
             body(

@@ -24,7 +24,8 @@ from rowfold.codegen.arguments import Number, Operand, numbers
 from rowfold.codegen.emitter import Cursor, is_fixed
 from rowfold.cpu import tuning
 from rowfold.cpu.codegen.emitter import LANES, lesser
-from rowfold.cpu.codegen.memory import Cpu, Stack
+from rowfold.cpu.codegen.memory import Stack
+from rowfold.cpu.codegen.tables import Cpu
 from rowfold.cpu.kernels.tasks import (
     Tiling,
     along,
@@ -103,7 +104,10 @@ def _submit(job: Job, work: Reduction) -> None:
         if tuning.unrolls_rows(work):
             lengths = (*lengths[:-1], work.shape[-1])
         elif work.shape[-1] == 1:  # a stride of 0 would be compiled in
-            inputs = tuple(own._replace(strides=(*own.strides[:-1], Number())) for own in inputs)
+            inputs = tuple(
+                own if own.table else own._replace(strides=(*own.strides[:-1], Number()))
+                for own in inputs
+            )
     has_tiles = work.by_columns and work.shape[-1] >= TILE and work.chunk_tail is None
     # The stored states of a lone column are contiguous, but must merge as they would beside others.
     transposed = (
@@ -148,7 +152,7 @@ def prefetch_distance(lead: Operand, lengths: Sequence[Scalar]) -> Scalar:
 
     Those are not read for a long time, so there the prefetch aims at a later stretch of this row.
     """
-    if len(lengths) == 1:
+    if len(lengths) == 1 or lead.table:
         return _PREFETCH_BYTES
     itemsize = lead.dtype.itemsize
     stretches = primitive("quot", _PREFETCH_BYTES // itemsize, lengths[-1] + 1) + 1

@@ -23,7 +23,8 @@ from rowfold.codegen.emitter import Cursor, is_fixed, stacked
 from rowfold.codegen.rows import RowWalk, Values, accumulator_of
 from rowfold.cpu import tuning
 from rowfold.cpu.codegen.emitter import LANES, is_vector
-from rowfold.cpu.codegen.memory import Cpu, Stack
+from rowfold.cpu.codegen.memory import Stack
+from rowfold.cpu.codegen.tables import Cpu
 from rowfold.cpu.kernels.reduce import RowStates, absorbed, fold, prefetch_distance
 from rowfold.cpu.kernels.scan import BLOCK_STEPS, VectorScan
 from rowfold.cpu.kernels.tasks import (

@@ -26,7 +26,8 @@ from rowfold.codegen.arguments import Number, Operand
 from rowfold.codegen.emitter import Cursor
 from rowfold.cpu import tuning
 from rowfold.cpu.codegen.emitter import LANES, lesser
-from rowfold.cpu.codegen.memory import Cpu, Stack
+from rowfold.cpu.codegen.memory import Stack
+from rowfold.cpu.codegen.tables import Cpu
 from rowfold.cpu.kernels.chained_carry import ChainedCarry, plan_chained_carry
 from rowfold.cpu.kernels.reduce import sweep_row
 from rowfold.cpu.kernels.tasks import (

@@ -11,10 +11,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
-from rowfold.codegen.arguments import Launch, Number, Operand, launch, numbers, operand
+from rowfold.codegen.arguments import Launch, Number, Operand, launch, numbers
 from rowfold.codegen.emitter import Cursor, is_fixed
+from rowfold.codegen.tables import any_operand
 from rowfold.cpu.codegen.emitter import LANES, lesser
-from rowfold.cpu.codegen.memory import FIXED_STEPS, Cpu
+from rowfold.cpu.codegen.memory import FIXED_STEPS
+from rowfold.cpu.codegen.tables import Cpu
 from rowfold.cpu.tuning import THREAD_BYTES, task_bytes
 from rowfold.planning.job import Job
 from rowfold.planning.views import Shape, View, ceil_div
@@ -33,12 +35,12 @@ class Step(NamedTuple):
 
 def operands(views: Iterable[View], lane_axis: int) -> tuple[Operand, ...]:
     """The views as kernel arguments, with common strides along `lane_axis` compiled in."""
-    return tuple(operand(view, lane_axis, FIXED_STEPS) for view in views)
+    return tuple(any_operand(view, lane_axis, FIXED_STEPS) for view in views)
 
 
 def bytes_per_element(views: Iterable[View]) -> int:
     """A measure of work, which counts narrow types as float32: they cost as many instructions."""
-    moving = (v for v in views if v.kind == "memory" and 0 not in _long_strides(v))
+    moving = (v for v in views if v.is_array and 0 not in _long_strides(v))
     return sum(max(view.dtype.itemsize, 4) for view in moving) or 4
 
 

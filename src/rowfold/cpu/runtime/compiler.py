@@ -16,7 +16,7 @@ from numba.core.compiler_lock import global_compiler_lock
 
 from rowfold.codegen.arguments import Slot, substitute
 from rowfold.cpu.codegen.emitter import I64
-from rowfold.cpu.codegen.memory import Cpu
+from rowfold.cpu.codegen.tables import Cpu
 from rowfold.cpu.runtime import cache
 from rowfold.scalars.values import Value
 from rowfold.support import forks

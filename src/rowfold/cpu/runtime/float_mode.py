@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from rowfold.cpu.codegen.emitter import I32, I64, IS_ARM, IS_X86
-from rowfold.cpu.codegen.memory import Cpu
+from rowfold.cpu.codegen.tables import Cpu
 from rowfold.scalars.values import Value
 from rowfold.support.dtypes import BOOL, INT32, INT64
 

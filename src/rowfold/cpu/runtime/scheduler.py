@@ -24,7 +24,7 @@ from rowfold.cpu.codegen.atomics import (
     yield_thread,
 )
 from rowfold.cpu.codegen.emitter import I64, element_type, lesser
-from rowfold.cpu.codegen.memory import Cpu
+from rowfold.cpu.codegen.tables import Cpu
 from rowfold.cpu.runtime.float_mode import default_float_mode, has_raised
 from rowfold.planning.job import OUT_OF_RANGE
 from rowfold.scalars.values import Scalar, Value, primitive, select

@@ -16,7 +16,7 @@ import numpy as np
 from llvmlite import ir
 
 from rowfold.cpu.codegen.emitter import I64
-from rowfold.cpu.codegen.memory import Cpu
+from rowfold.cpu.codegen.tables import Cpu
 from rowfold.cpu.runtime import scheduler
 from rowfold.cpu.runtime.compiler import function_address
 from rowfold.cpu.runtime.scheduler import (

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from rowfold.codegen.emitter import Cursor, Vector
-from rowfold.gpu.codegen.thread_groups import GpuEmitter
+from rowfold.gpu.codegen.memory import MemoryEmitter
 from rowfold.numerics.blocks import Bits, Codebook, index_tables
 from rowfold.planning.work import Decoding
 from rowfold.scalars.tracing import replay
@@ -37,7 +37,7 @@ def _same_in_every_vector(table: np.ndarray) -> bool:
 class VectorDecoder:
     def __init__(
         self,
-        k: GpuEmitter,
+        k: MemoryEmitter,
         decoding: Decoding,
         planes: Cursor,
         first: Value,

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from rowfold.gpu.codegen.emitter import names
-from rowfold.gpu.codegen.memory import MemoryEmitter
+from rowfold.gpu.codegen.tables import TableEmitter
 from rowfold.numerics.accumulators import State
 from rowfold.scalars.values import Value, select
 from rowfold.support.dtypes import BOOL, INT32, signed
@@ -51,8 +51,8 @@ class ThreadGroups(NamedTuple):
         return self.rows * self.columns
 
 
-class GpuEmitter(MemoryEmitter):
-    """All that a GPU kernel is written against: `MemoryEmitter`, and exchanges between threads."""
+class GpuEmitter(TableEmitter):
+    """All that a GPU kernel is written against: `TableEmitter`, and exchanges between threads."""
 
     def _collective(self, how: str, groups: ThreadGroups, state: State, combine: Combine) -> State:
         dtypes, count = [value.dtype for value in state], len(state)

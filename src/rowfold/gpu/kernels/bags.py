@@ -19,12 +19,11 @@ from rowfold.gpu import tuning
 from rowfold.gpu.codegen.thread_groups import GpuEmitter
 from rowfold.gpu.kernels.elementwise import (
     Table,
-    filler,
-    lookup_reach,
     lookup_vector_width,
     table_of,
 )
-from rowfold.gpu.kernels.launch import operands, submit
+from rowfold.gpu.kernels.id_checks import raise_alarm
+from rowfold.gpu.kernels.launch import lookup_reach, operands, submit
 from rowfold.gpu.kernels.states import StateArray
 from rowfold.gpu.kernels.thread_map import MapConfig, map_config
 from rowfold.numerics.accumulators import Accumulator, Element, Merged
@@ -127,7 +126,7 @@ def combine_bags(k: GpuEmitter, work: BagParams) -> None:
                 )
 
     (ok,), states = sound.get(), iter(array.split(state.get()))
-    fill = [filler(k, output) for output in work.outputs]
+    fill = [k.filler(output.dtype) for output in work.outputs]
     for place, exists in places:
         extras = Cursor.start(work.operands).at(place).read(k, -1, vector_width=vector_width)
         results = [work.finish(next(states), span.length, *extra) for extra in extras]
@@ -141,4 +140,4 @@ def combine_bags(k: GpuEmitter, work: BagParams) -> None:
     if bags.complete:
         ok &= (bag != 0) | (span.start == 0)
         ok &= (bag != bags.number - 1) | (span.start + span.length == bags.total)
-    table.raise_alarm(k, ~ok)
+    raise_alarm(k, table.alarm, ~ok)

@@ -15,22 +15,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rowfold.codegen.arguments import Number, Operand, numbers
-from rowfold.codegen.emitter import Cursor, Vector
+from rowfold.codegen.emitter import Cursor
 from rowfold.gpu import tuning
 from rowfold.gpu.codegen.decode import VectorDecoder
 from rowfold.gpu.codegen.memory import WIDEST_ACCESS
 from rowfold.gpu.codegen.thread_groups import GpuEmitter
-from rowfold.gpu.kernels.launch import operands, submit, vector_width_of
+from rowfold.gpu.kernels.id_checks import alarm_of, raise_alarm
+from rowfold.gpu.kernels.launch import lookup_reach, operands, submit, vector_width_of
 from rowfold.gpu.kernels.thread_map import MapConfig, in_tiles, map_config, within_blocks
 from rowfold.gpu.tuning import panels as panel_tuning
 from rowfold.numerics.accumulators import tree
 from rowfold.planning.job import Job
 from rowfold.planning.views import View
 from rowfold.planning.work import Decoding, Elementwise, Lookup
-from rowfold.scalars.complexes import to_type
 from rowfold.scalars.tracing import Function
 from rowfold.scalars.values import Scalar, Value, select
-from rowfold.support.dtypes import BOOL, INT32, INT64, UINT64, computed
+from rowfold.support.dtypes import BOOL
 
 _LARGE_BLOCK = 128  # values in a quantized block, from which a thread stays within one
 
@@ -47,8 +47,7 @@ class Table(NamedTuple):
     def row(self, k: GpuEmitter, cursor: Cursor, ids: Cursor) -> tuple[Cursor, Value, Value]:
         """`cursor` moved by its id, or left on row 0; the id; and whether it is good."""
         assert self.lookup is not None
-        number = k.read_one(*ids.operands, *ids.offsets).astype(INT64)
-        good = number.view(UINT64) < self.lookup.rows.view(UINT64)
+        number, good = k.checked_id(ids.operands[0], ids.offsets[0], self.lookup.rows)
         return cursor.shifted(self.lookup.steps, select(good, k.index(number), 0)), number, good
 
     def read(
@@ -68,9 +67,6 @@ class Table(NamedTuple):
         )
         return [(value,) for value in decoder.values()]
 
-    def raise_alarm(self, k: GpuEmitter, where: Value) -> None:
-        k.store(Vector(self.alarm, INT32, 0, 0), [k.constant(1, INT32)], where)
-
 
 def table_of(
     job: Job,
@@ -79,10 +75,9 @@ def table_of(
     lookup: Lookup | None,
     vector_width: int,
 ) -> Table:
-    driver = job.backend.driver  # type: ignore[attr-defined]
     planes = operands(views, -1, WIDEST_ACCESS if decoding else vector_width)
-    books = decoding.format.codebooks if decoding else ()
-    addresses = tuple(Number(driver.codebook(book), wide=True) for book in books)
+    books = job.backend.codebooks(decoding.format) if decoding else ()
+    addresses = tuple(Number(address, wide=True) for address in books)
     if lookup is None:
         return Table(planes=planes, decoding=decoding, books=addresses, lookup=None, alarm=None)
     planes = tuple(
@@ -96,8 +91,9 @@ def table_of(
         steps=numbers(lookup.steps),
         raw_floats=lookup.raw_floats,
     )
-    alarm = Number(driver.alarm_address, wide=True)
-    return Table(planes=planes, decoding=decoding, books=addresses, lookup=lookup, alarm=alarm)
+    return Table(
+        planes=planes, decoding=decoding, books=addresses, lookup=lookup, alarm=alarm_of(job)
+    )
 
 
 def lookup_vector_width(table: View, output: View, decoding: Decoding | None) -> int:
@@ -105,10 +101,6 @@ def lookup_vector_width(table: View, output: View, decoding: Decoding | None) ->
     if decoding is not None:
         return min(max(WIDEST_ACCESS // output.dtype.itemsize, 4), 8)
     return min(vector_width_of(output, -1), 2 * WIDEST_ACCESS // table.dtype.itemsize)
-
-
-def lookup_reach(lookup: Lookup | None) -> int:
-    return 0 if lookup is None else lookup.rows * max(map(abs, lookup.steps))
 
 
 class ElementwiseParams(NamedTuple):
@@ -185,12 +177,10 @@ def _submit(job: Job, work: Elementwise, config: MapConfig, registers: int | Non
     )
 
 
-def filler(k: GpuEmitter, output: Operand, raw_floats: bool = False) -> Scalar:
-    """What stands in the row of a bad id."""
-    dtype = computed(output.dtype)
-    if raw_floats:
-        return k.constant(np.iinfo(dtype).max, dtype)  # all ones is NaN in every float type
-    return to_type(k, math.nan if dtype.kind in "fc" else 0, dtype)
+def _filler(k: GpuEmitter, output: Operand, raw_floats: bool) -> Scalar:
+    if raw_floats:  # all ones is NaN in every float type
+        return k.constant(np.iinfo(output.dtype).max, output.dtype)
+    return k.filler(output.dtype)
 
 
 def elementwise(k: GpuEmitter, work: ElementwiseParams) -> None:
@@ -212,7 +202,7 @@ def elementwise(k: GpuEmitter, work: ElementwiseParams) -> None:
         results = [work.formula(*arguments) for arguments in inputs]
         outputs.write(k, -1, results, exists & good)
     if table.lookup is not None:
-        fill = [filler(k, output, table.lookup.raw_floats) for output in work.outputs]
+        fill = [_filler(k, output, table.lookup.raw_floats) for output in work.outputs]
         for outputs, _, exists, good in pending:
             outputs.write(k, -1, [fill] * vector_width, exists & ~good)
-        table.raise_alarm(k, ~tree(operator.and_, [good for *_, good in pending]))
+        raise_alarm(k, table.alarm, ~tree(operator.and_, [good for *_, good in pending]))

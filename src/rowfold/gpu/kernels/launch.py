@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from rowfold.codegen.arguments import Launch, Operand, launch, operand
+from rowfold.codegen.arguments import Launch, Operand, launch
+from rowfold.codegen.tables import any_operand
 from rowfold.gpu.codegen.memory import WIDEST_ACCESS
+from rowfold.gpu.kernels.id_checks import IdCheck, with_id_checks
 from rowfold.planning.job import Job
 from rowfold.planning.views import View
+from rowfold.planning.virtual import fields_of
+from rowfold.planning.work import Lookup
 
 _NARROW_LIMIT = 2**31 - 2**22  # masked threads count a little past the end
 
@@ -29,7 +33,7 @@ def submit(
     skeleton: Callable[..., None],
     blocks: int,
     threads: int,
-    views: Iterable[View],
+    views: Sequence[View],
     *arguments: Any,
     extra_reach: int = 0,
     registers: int | None = None,
@@ -40,10 +44,16 @@ def submit(
     """
 
     def extent(view: View) -> int:
+        if view.access:
+            return max(map(extent, fields_of(view))) + 2 * lookup_reach(view.access.lookup)
         reach = max(map(abs, view.reach)) + extra_reach
         return max(view.size, reach * (2 if view.dtype.kind == "c" else 1))
 
     wide = max(map(extent, views)) > _NARROW_LIMIT
+    if lookups := dict.fromkeys(v.access.lookup for v in views if v.access and v.access.lookup):
+        checks = tuple(IdCheck.of(job, lookup, blocks * threads) for lookup in lookups)
+        wide |= blocks * threads > _NARROW_LIMIT
+        skeleton, arguments = with_id_checks, (skeleton, arguments, checks)
     job.steps.append(
         Step(
             launch=launch(skeleton, *arguments),
@@ -55,10 +65,16 @@ def submit(
     )
 
 
+def lookup_reach(lookup: Lookup | None) -> int:
+    return 0 if lookup is None else lookup.rows * max(map(abs, lookup.steps))
+
+
 def operands(views: Iterable[View], vector_axis: int, vector_width: int) -> tuple[Operand, ...]:
     """For a kernel that moves vectors of `vector_width` elements along `vector_axis`."""
     return tuple(
-        operand(view, vector_axis, (1, -1), min(WIDEST_ACCESS, vector_width * view.dtype.itemsize))
+        any_operand(
+            view, vector_axis, (1, -1), min(WIDEST_ACCESS, vector_width * view.dtype.itemsize)
+        )
         for view in views
     )
 

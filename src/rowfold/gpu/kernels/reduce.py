@@ -80,12 +80,13 @@ def realigns(work: Reduction) -> bool:
         or work.by_columns
         or not work.accumulator.commutative
         or lead.strides[-1] != 1
+        or lead.kind == "table"
     ):
         return False
     end = work.chunk_tail.end if work.chunk_tail else 0
     edges = (lead.shape[-1], lead.offset, end, *lead.strides[:-1])
     access = math.gcd(lead.alignment, *(edge * lead.dtype.itemsize for edge in edges))
-    return all(view.kind != "memory" for view in others) and reduce_tuning.gains_from_realigning(
+    return not any(view.is_array for view in others) and reduce_tuning.gains_from_realigning(
         work, access
     )
 

@@ -88,7 +88,7 @@ def _plan_launch(job: Job, work: Scan, views: list[View], bundled_length: int = 
         state_bytes=sum(
             max(part.itemsize, 4) for part in accumulator.identity[: accumulator.tuning_size]
         ),
-        words=sum(1 + (view.dtype.kind == "c") for view in work.inputs if view.kind == "memory"),
+        words=sum(1 + (view.dtype.kind == "c") for view in work.inputs if view.is_array),
         processors=job.backend.driver.processors,  # type: ignore[attr-defined]
     )
     across = by_columns and kept[-1] > scan_tuning.NARROW  # vectors lie across the sequences

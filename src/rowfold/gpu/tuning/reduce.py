@@ -80,7 +80,7 @@ def transposed_rows(work: Reduction, axis: int, elements: int) -> int:
 
 def column_vector_width(work: Reduction, vector_width: int) -> int:
     """Columns for one thread, which holds a state and the operands' values for each."""
-    held = _state_size(work) + sum(view.kind == "memory" for view in work.inputs[2:])
+    held = _state_size(work) + sum(view.is_array for view in work.inputs[2:])
     return min(vector_width, 16 if held == 1 else 8 if held == 2 else 4)
 
 
