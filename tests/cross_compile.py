@@ -175,8 +175,8 @@ def main(backend, architecture, warp):
                 assert ("satfinite" in ptx) == (driver.target.arch >= 89), name
             early = [kernel.metadata.launch_pdl for kernel in driver.kernels]
             assert ptx.count("griddepcontrol.wait") == sum(early), f"{name} does not wait"
-            # ex2 and lg2 serve only for terms beside 1 in a sum, and for that sum.
-            lines = (line for line in ptx.splitlines() if "ex2" not in line and "lg2" not in line)
+            # ex2 and lg2 serve only for terms beside 1 in a sum, and for that sum; rcp for 1 and up.
+            lines = (line for line in ptx.splitlines() if not re.search("ex2|lg2|rcp", line))
             flushing = [line for line in lines if ".ftz" in line]
             assert not flushing, f"{name} flushes subnormals: {flushing[0]}"
 

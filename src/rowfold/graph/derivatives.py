@@ -51,6 +51,7 @@ _RULES: dict[Any, Callable[..., Sequence[Scalar]]] = {
     elementary.erf: lambda g, y, a: (g * (2 / math.sqrt(math.pi)) * m.exp(-a * a),),
     elementary.pow: _power,
 }
+_RULES[elementary.tame_quotient] = _RULES["div"]
 
 
 def value(formula: Formula, *args: Scalar) -> Scalar:

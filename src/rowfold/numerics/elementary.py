@@ -135,9 +135,14 @@ def expm1(x: Value) -> Value:
     return select(x > 50, exp(x), select(x == 0, x, _moderate_expm1(x)))
 
 
+def tame_quotient(x: Value, divisor: Value) -> Value:
+    """For a finite `x` and a divisor from 1 to 2 ** 100, or NaN."""
+    return x / divisor
+
+
 def tanh(x: Value) -> Value:
     grown = _moderate_expm1(2 * abs(x))
-    return copysign(grown / (grown + 2), x)
+    return copysign(x.scope.call(tame_quotient, grown, grown + 2), x)
 
 
 def _split_log(x: Value, for_power: bool = False) -> tuple[Value, Value]:
@@ -248,6 +253,7 @@ def erf(x: Value) -> Value:
         2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1))
         for n in range(by_precision(x, 11, 19))
     ]
-    scaled = polynomial((size - 2.5) / (size + 2.5), _scaled_erfc_series(by_precision(x, 7, 16)))
+    mapped = x.scope.call(tame_quotient, size - 2.5, size + 2.5)
+    scaled = polynomial(mapped, _scaled_erfc_series(by_precision(x, 7, 16)))
     far = fma(-decay(-square), scaled, 1)
     return copysign(select(size < 1, size * polynomial(square, series), far), x)

@@ -241,7 +241,7 @@ def elu(x: Scalar, alpha: Scalar = 1) -> Scalar:
 def sigmoid(x: Scalar) -> Scalar:
     x = x.astype(float_type(x))
     small = exp(choose(x < 0, x, -x))
-    return choose(x < 0, small, 1) / (1 + small)
+    return expand(elementary.tame_quotient, choose(x < 0, small, 1), 1 + small)
 
 
 @_formula

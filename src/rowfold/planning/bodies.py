@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from rowfold.numerics.bodies import Body, Map, Scan
 from rowfold.numerics.passes import depths_of, is_ordered
 from rowfold.planning.job import Job
-from rowfold.planning.normalize import arranged, fuses, lead_of
+from rowfold.planning.normalize import arranged, fuses, lead_of, row_size
 from rowfold.planning.stages import in_stages
 from rowfold.planning.views import Shape, View
 
@@ -22,6 +22,10 @@ def plan_body(
         job.skips(lead)
         or _is_one_stage(body)
         or _runs_both_ways(body)
+        or (
+            any(map(is_ordered, body.steps))
+            and row_size(lead, axes) > job.backend.longest_ordered_row
+        )
         or not fuses(job, lead, axes)
     ):
         in_stages(job, body, loads, outputs, axes)

@@ -25,7 +25,7 @@ class PanelLimits(NamedTuple):
     """Where panels pay on a device."""
 
     least_bytes: int  # of a panel
-    longest_row: int  # bytes, of a row along memory
+    longest_row: int  # bytes, of a row along memory or of a strip
     strip_bytes: int  # wider samples are cut into strips of about this size
     least_width: int  # bytes of neighbouring columns in a strip
     least_length: int  # elements down a column
@@ -123,6 +123,12 @@ def _strips(
     width = max(limits.strip_bytes // (length * step_bytes * grain), 1) * grain
     if size < 2 * width:
         return [_panels(views, outer)]
+    # A strip must stay in the cache, where one that splits cache lines takes twice the room.
+    pitches = (lead.strides[axis] for axis in axes if abs(lead.strides[axis]) > step)
+    if length * width * step_bytes > limits.longest_row or any(
+        pitch * lead.dtype.itemsize % limits.least_width for pitch in pitches
+    ):
+        return []
     # Equal strips take one launch, so a somewhat narrower one is better than a remainder.
     width = next((w for w in range(width, ceil_div(width, 4) - 1, -grain) if size % w == 0), width)
     whole = size - size % width

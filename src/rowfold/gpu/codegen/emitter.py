@@ -18,7 +18,7 @@ from rowfold.gpu.codegen.offsets import Offsets
 from rowfold.numerics import elementary, scaled
 from rowfold.numerics.accumulators import State, tree
 from rowfold.scalars.narrow_floats import from_float8, to_float8
-from rowfold.scalars.values import Scalar, Value, convert, saturated, select
+from rowfold.scalars.values import Scalar, Value, convert, fma, saturated, select
 from rowfold.support.dtypes import (
     BOOL,
     FLOAT16,
@@ -79,7 +79,7 @@ class TritonEmitter(Emitter):
 
     def __init__(self, threads: int, index_type: DType, capability: int) -> None:
         """`capability` is NVIDIA's, such as 90 for sm_90, and 0 for other makers."""
-        self.threads, self.index_type = threads, index_type
+        self.threads, self.index_type, self.capability = threads, index_type, capability
         self.is_nvidia, self._converts_float8 = capability > 0, capability >= 89
         self.offsets = Offsets()
         self._functions: list[list[str]] = []
@@ -209,6 +209,9 @@ class TritonEmitter(Emitter):
                 return self.pure(FLOAT32, f"tl.log({x.ref})")
             if function is elementary.exp and self.is_nvidia:  # a third of the instructions
                 return self.pure(FLOAT32, f"libdevice.exp({x.ref})")
+            if function is elementary.tame_quotient and self.is_nvidia:  # needs no slow path
+                inverse = self._instruction("rcp.approx.ftz.f32 $0, $1;", FLOAT32, args[1])
+                return fma(fma(-(x * inverse), args[1], x), inverse, x * inverse)
             if function is elementary.decay:
                 return self._approximate("exp2", x * math.log2(math.e))
             if function is elementary.log_of_total:

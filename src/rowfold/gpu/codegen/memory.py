@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from rowfold.codegen.arguments import Operand
 from rowfold.codegen.emitter import Cursor, Vector, is_fixed
-from rowfold.gpu.codegen.emitter import TritonEmitter, type_name
+from rowfold.gpu.codegen.emitter import TritonEmitter, names, type_name
 from rowfold.gpu.codegen.offsets import Parts
 from rowfold.scalars.casts import stored
 from rowfold.scalars.complexes import Complex, flatten
@@ -206,6 +206,15 @@ class MemoryEmitter(TritonEmitter):
                 )
                 hint = "'prefetch.global.L2 [$1];', '=r,l'"
                 self.line(f"tl.inline_asm_elementwise({hint}, [{address.ref}], tl.int32, False, 1)")
+
+    def prefetch_range(self, address: Value, size: Value, mask: Value) -> None:
+        """Into the L2 cache, from sm_90 on. Both numbers are multiples of 16 bytes."""
+        if self.capability >= 90:
+            code = "{ .reg .pred p; setp.ne.u32 p, $3, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }"
+            given = names(map(self.splat, (address, size, mask.astype(INT32))))
+            self.line(
+                f"tl.inline_asm_elementwise('{code}', '=r,l,r,r', [{given}], tl.int32, False, 1)"
+            )
 
     def both_masks(self, left: Value, ahead: Scalar) -> tuple[Value, Value]:
         """`left > ahead` in two forms, for a load and for its use.

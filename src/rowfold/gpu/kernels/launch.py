@@ -10,6 +10,7 @@ from rowfold.codegen.arguments import Launch, Operand, launch
 from rowfold.codegen.tables import any_operand
 from rowfold.gpu.codegen.memory import WIDEST_ACCESS
 from rowfold.gpu.kernels.id_checks import IdCheck, with_id_checks
+from rowfold.gpu.kernels.read_ahead import Stream, reading_ahead
 from rowfold.planning.job import Job
 from rowfold.planning.views import View
 from rowfold.planning.virtual import fields_of
@@ -37,6 +38,7 @@ def submit(
     *arguments: Any,
     extra_reach: int = 0,
     registers: int | None = None,
+    streams: Sequence[Stream] = (),
 ) -> None:
     """Add a launch of `skeleton(k, *arguments)`. `views` decide whether it counts in 64 bits.
 
@@ -50,6 +52,8 @@ def submit(
         return max(view.size, reach * (2 if view.dtype.kind == "c" else 1))
 
     wide = max(map(extent, views)) > _NARROW_LIMIT
+    if streams:
+        skeleton, arguments = reading_ahead, (skeleton, arguments, streams)
     if lookups := dict.fromkeys(v.access.lookup for v in views if v.access and v.access.lookup):
         checks = tuple(IdCheck.of(job, lookup, blocks * threads) for lookup in lookups)
         wide |= blocks * threads > _NARROW_LIMIT

@@ -6,14 +6,15 @@ import math
 
 from rowfold.codegen.arguments import Number
 from rowfold.gpu import tuning
+from rowfold.gpu.codegen.memory import WIDEST_ACCESS
 from rowfold.gpu.kernels.indexing import index_space
 from rowfold.gpu.kernels.launch import vector_width_of
 from rowfold.gpu.kernels.row_places import RowLayout, is_flat
 from rowfold.gpu.tuning import rows as row_tuning
 from rowfold.numerics.bodies import Measure
-from rowfold.numerics.passes import Pass, Schedule
+from rowfold.numerics.passes import Pass, Schedule, is_ordered
 from rowfold.planning.reduce import LONGEST_LANE_STEP
-from rowfold.planning.views import ceil_div, power_of_two_below, regroup
+from rowfold.planning.views import View, ceil_div, power_of_two_below, regroup
 from rowfold.planning.work import Rows
 
 
@@ -33,6 +34,30 @@ def _vector_width(work: Rows, first: Pass) -> int:
     return min(max(widths), row_tuning.WIDEST_VECTOR)
 
 
+def access_bytes(view: View, vector_width: int) -> int:
+    return min(vector_width * view.dtype.itemsize, WIDEST_ACCESS)
+
+
+def _may_realign(work: Rows, vector_width: int) -> bool:
+    """It makes the order of combining follow addresses, and the arrays must agree on those."""
+    x, steps = work.lead, work.body.steps
+    if any(isinstance(s, Measure) or getattr(s, "batch_invariant", False) for s in steps):
+        return False
+
+    def agrees(view: View) -> bool:
+        starts = zip((view.offset, *view.strides), (x.offset, *x.strides), strict=True)
+        is_aligned = view.kind == "memory" and view.alignment >= access_bytes(view, vector_width)
+        return (
+            is_aligned
+            and view.strides[-1] == 1
+            and not any((a - b) % vector_width for a, b in starts)
+        )
+
+    moving = [view for view in (*work.loads, *work.outputs) if view.is_array and view.strides[-1]]
+    is_plain = len(x.shape) == work.kept + 1 and not any(map(is_ordered, steps))
+    return is_plain and x in moving and all(map(agrees, moving))
+
+
 def layout_of(work: Rows, schedule: Schedule) -> tuple[RowLayout, row_tuning.RowConfig]:
     x, first, footprint = work.lead, schedule.passes[0], row_tuning.footprint_of(work, schedule)
     row, is_column = x.shape[work.kept :], abs(x.strides[-1]) > LONGEST_LANE_STEP
@@ -41,6 +66,10 @@ def layout_of(work: Rows, schedule: Schedule) -> tuple[RowLayout, row_tuning.Row
     if footprint.ordered and len(row) == 1 and not is_column:
         vector_width = row_tuning.run_length(width, vector_width, footprint)
     vectors, dealt = ceil_div(width, vector_width), vector_width > grain
+    widest = min(WIDEST_ACCESS // x.dtype.itemsize, row_tuning.WIDEST_VECTOR)
+    realigned = row_tuning.gains_from_realigning(x, grain, widest) and _may_realign(work, widest)
+    if realigned:
+        vectors, grain, vector_width = width // widest, widest, widest
     if is_column:
         config = row_tuning.of_columns(vectors, footprint)
     elif work.column_sums:
@@ -52,10 +81,9 @@ def layout_of(work: Rows, schedule: Schedule) -> tuple[RowLayout, row_tuning.Row
     blocked = footprint.ordered and vector_width < row_tuning.SHORTEST_RUN
     unmasked_loads = None
     if vectors <= size * loads:
-        unmasked_loads = (
-            max(vectors - (size - 1) * loads, 0) if blocked else width // vector_width // size
-        )
-    straddles = not dealt and row[-1] % vector_width != 0
+        whole = width // vector_width - realigned  # vectors that every row has
+        unmasked_loads = max(vectors - (size - 1) * loads, 0) if blocked else whole // size
+    straddles = not (dealt or realigned) and row[-1] % vector_width != 0
     measures = [step for step in work.body.steps if isinstance(step, Measure)]
     varies = all(step.norm.varying_width for step in measures) and footprint.held == 1
     if (
@@ -78,5 +106,6 @@ def layout_of(work: Rows, schedule: Schedule) -> tuple[RowLayout, row_tuning.Row
         segment_length=Number(row[-1]) if straddles else None,
         dealt_length=Number(width) if dealt else None,
         grain=grain,
+        realigned_length=Number(width) if realigned else None,
     )
     return layout, config

@@ -7,6 +7,9 @@ through shared memory; or a lane takes all its vectors side by side.
 
 A row may have several axes, such as channels and pixels in a group norm. A segment is its extent along
 the last one. A vector may straddle two segments where only their parameters tell them apart.
+
+Rows of an odd length start anywhere in a vector. A realigned row takes its vectors from the first
+aligned address on, and the few elements at its two edges go one to a lane.
 """
 
 from __future__ import annotations
@@ -49,6 +52,7 @@ class Place(NamedTuple):
 
     first: Value  # the flat index of its first element
     mask: Value | None  # whether it starts inside the row; None if it surely lies inside
+    width: int
 
 
 class RowLayout(NamedTuple):
@@ -60,12 +64,40 @@ class RowLayout(NamedTuple):
     segment_length: Any  # if a vector may straddle two segments
     dealt_length: Any  # of the row, if vectors are dealt out; the last may then be cut short
     grain: int  # a factor of that length, which masks work in
+    realigned_length: Any = None  # of the row, if it is realigned
+    head: Any = 0  # elements before its first vector; see `starting_at`
 
     @property
     def width(self) -> Any:
         """Elements in a row."""
-        whole = self.dealt_length is None
-        return self.row.total * self.row.vector_width if whole else self.dealt_length
+        lengths = [n for n in (self.dealt_length, self.realigned_length) if n is not None]
+        return lengths[0] if lengths else self.row.total * self.row.vector_width
+
+    @property
+    def whole_vectors(self) -> Any:
+        """In every row, at the least."""
+        is_ragged = self.dealt_length is not None or self.realigned_length is not None
+        return self.row.total - int(is_ragged)
+
+    def starting_at(self, offset: Scalar) -> RowLayout:
+        """For the row at that offset in the arrays, which all agree on where vectors start."""
+        if self.realigned_length is None:
+            return self
+        return self._replace(head=-offset % self.row.vector_width)
+
+    def _own_vectors(self) -> Any:
+        if self.realigned_length is None:
+            return self.row.total
+        return (self.realigned_length - self.head) // self.row.vector_width
+
+    def edges(self, k: GpuEmitter) -> list[Place]:
+        """This lane's, of the elements before and after a realigned row's vectors."""
+        if self.realigned_length is None:
+            return []
+        lane, width = k.index(k.group_and_lane(self.groups)[1]), self.row.vector_width
+        turns = (lane + n for n in range(0, 2 * width - 2, self.groups.size))
+        firsts = (select(n < self.head, n, n + self._own_vectors() * width) for n in turns)
+        return [Place(first, first < self.realigned_length, 1) for first in firsts]
 
     @property
     def run_length(self) -> int:
@@ -79,8 +111,10 @@ class RowLayout(NamedTuple):
         for load in range(self.loads):
             vector = first + base + load * step
             inside = unmasked or load < (self.unmasked_loads or 0)
-            mask = None if inside else vector < self.row.total
-            places.append(Place(vector * self.row.vector_width, mask))
+            mask = None if inside else vector < self._own_vectors()
+            start = vector * self.row.vector_width
+            start = start if is_fixed(self.head, 0) else start + self.head
+            places.append(Place(start, mask, self.row.vector_width))
         return places
 
     def indices(self, k: GpuEmitter, place: Place, element: int = 0) -> list[Value]:
@@ -91,7 +125,7 @@ class RowLayout(NamedTuple):
     def valid(self, place: Place) -> list[Value | None]:
         """For each element of a vector, whether it is inside the row."""
         if self.dealt_length is None or place.mask is None:
-            return [place.mask] * self.row.vector_width
+            return [place.mask] * place.width
         left = self.dealt_length - place.first
         return [left > n - n % self.grain for n in range(self.row.vector_width)]
 
@@ -99,7 +133,7 @@ class RowLayout(NamedTuple):
         self, k: GpuEmitter, start: Cursor, place: Place, eviction: str = ""
     ) -> list[tuple[Any, ...]]:
         """For each element of a vector, the values of all operands. `start` is at the row."""
-        width, mask = self.row.vector_width, self._mask(place)
+        width, mask = place.width, self._mask(place)
 
         def read(cursor: Cursor, element: int) -> list[tuple[Any, ...]]:
             moved = self._moved(k, cursor, place, element)

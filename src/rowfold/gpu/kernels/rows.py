@@ -16,7 +16,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
 from rowfold.codegen.arguments import Number, Operand, Slot
@@ -25,7 +25,8 @@ from rowfold.codegen.rows import RowWalk, Values, accumulator_of
 from rowfold.gpu.codegen.thread_groups import GpuEmitter
 from rowfold.gpu.kernels.indexing import IndexSpace, index_space
 from rowfold.gpu.kernels.launch import submit
-from rowfold.gpu.kernels.row_layouts import layout_of
+from rowfold.gpu.kernels.read_ahead import streams_of
+from rowfold.gpu.kernels.row_layouts import access_bytes, layout_of
 from rowfold.gpu.kernels.row_places import Place, RowLayout, by_flat_index
 from rowfold.gpu.kernels.states import StateArray, flattened
 from rowfold.gpu.tuning import rows as row_tuning
@@ -77,7 +78,9 @@ def plan(job: Job, work: Rows) -> list[View]:
         parts = [job.scratch((blocks * groups.count, *row), dtype) for _ in range(sums)]
 
     def operand(view: View, is_row_value: bool = True) -> Operand:
-        return by_flat_index(view, work.kept, 1 if is_row_value else grain)
+        own = by_flat_index(view, work.kept, 1 if is_row_value else grain)
+        is_realigned = layout.realigned_length and view.kind == "memory" and view.strides[-1]
+        return own._replace(alignment=access_bytes(view, grain)) if is_realigned else own
 
     params = RowParams(
         schedule=schedule,
@@ -92,7 +95,19 @@ def plan(job: Job, work: Rows) -> list[View]:
         sum_dtype=sum_dtype,
     )
     views = [*work.loads, *work.outputs]
-    submit(job, rows, blocks, groups.threads, views, params, registers=config.registers)
+    is_held = schedule.least_kept_cost == KEEP_ALL and not sums and not work.stack
+    reads_ahead = is_held and row_tuning.reads_ahead(x, grain, groups)
+    streams = streams_of(work.loads, blocks, row_tuning.AHEAD_BYTES) if reads_ahead else ()
+    submit(
+        job,
+        rows,
+        blocks,
+        groups.threads,
+        views,
+        params,
+        registers=config.registers,
+        streams=streams,
+    )
     return parts
 
 
@@ -115,6 +130,11 @@ def rows(k: GpuEmitter, params: RowParams) -> None:
         layout.write(k, Cursor.start(params.parts).at([group]), place, results)
 
 
+def _moves(operand: Operand) -> bool:
+    """Through memory, along the row."""
+    return operand.kind == "memory" and not is_fixed(operand.strides[-1], 0)
+
+
 class _Vector(NamedTuple):
     place: Place
     values: list[Values]  # for each element
@@ -128,7 +148,7 @@ class _Row(RowWalk):
     ) -> None:
         super().__init__(k, params.schedule, params.layout.width)
         self.k, self.params, self.number, self.column_sums = k, params, number, column_sums
-        self.layout, self.groups = params.layout, params.layout.groups
+        self.groups = params.layout.groups
         # Surplus groups read the last row again, and write nothing.
         self.exists = number < params.rows.total
         self.is_first_lane = self.exists & (k.group_and_lane(self.groups)[1] == 0)
@@ -138,8 +158,14 @@ class _Row(RowWalk):
         )
         self.outputs = Cursor.start(params.outputs).at(self.indices)
         self.data = self.schedule.passes[0].loads  # later loads are mostly small parameters
+        offsets = (offset for own, offset in zip(*self.loads, strict=True) if _moves(own))
+        self.layout = params.layout.starting_at(k.index(next(offsets, 0)))
         holds = self.schedule.least_kept_cost == KEEP_ALL
-        self.held = self._loaded(self.layout.places(k), self.data) if holds else None
+        self.held = self._loaded(self._places(), self.data) if holds else None
+
+    def _places(self) -> list[Place]:
+        """Of a row that takes one round."""
+        return self.layout.places(self.k) + self.layout.edges(self.k)
 
     def walk(self) -> None:
         operands, offsets = self.loads
@@ -208,11 +234,12 @@ class _Row(RowWalk):
     def _each_round(self, one: Pass, visit: Callable[[list[_Vector]], None]) -> None:
         k, layout, data = self.k, self.layout, [n for n in one.loads if n in self.data]
         if layout.unmasked_loads is not None:
-            return visit(self.held or self._loaded(layout.places(k), data))
+            return visit(self.held or self._loaded(self._places(), data))
         eviction = "evict_first" if one is self.schedule.passes[-1] else "evict_last"
         step = self.groups.size * layout.loads
-        whole = layout.row.total - int(layout.dealt_length is not None)  # vectors, at the least
-        bulk = whole - primitive("rem", whole, step)
+        bulk = layout.whole_vectors - primitive("rem", layout.whole_vectors, step)
+        if edges := layout.edges(k):
+            visit(self._loaded(edges, data))
         for start, stop, unmasked in ((0, bulk, True), (bulk, layout.row.total, False)):
             with k.loop(start, stop, step) as base:
                 visit(self._loaded(layout.places(k, base, unmasked), data, eviction))
@@ -233,7 +260,7 @@ class _Row(RowWalk):
         self, one: Pass, vectors: Sequence[_Vector], row_values: Values, scan: Any
     ) -> list[Element]:
         """Load the parameters of a few vectors, run the pass's steps, and store its outputs."""
-        places, width = [vector.place for vector in vectors], self.layout.row.vector_width
+        places = [vector.place for vector in vectors]
         parameters = self._loaded(places, [n for n in one.loads if n not in self.data])
         owns = [own for vector in vectors for own in vector.values]
         others = [own for vector in parameters for own in vector.values]
@@ -244,8 +271,9 @@ class _Row(RowWalk):
         for own, values in zip(owns, every, strict=True):
             own.update({n: values[n] for n in one.kept})
         stores = [n for n in one.stores if n < len(self.params.outputs)]
-        for n, place in enumerate(places if stores else ()):
-            vector = every[n * width : (n + 1) * width]
+        remaining = iter(every)
+        for place in places if stores else ():
+            vector = islice(remaining, place.width)
             results = [[values[self.body.outputs[n]] for n in stores] for values in vector]
             self.layout.write(self.k, self.outputs.picked(stores), place, results, self.exists)
         return elements

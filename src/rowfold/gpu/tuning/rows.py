@@ -10,13 +10,15 @@ from typing import NamedTuple
 from rowfold.codegen.rows import accumulator_of
 from rowfold.gpu.codegen.memory import WIDEST_ACCESS
 from rowfold.gpu.codegen.thread_groups import ThreadGroups
-from rowfold.gpu.tuning import THREADS, WARP
+from rowfold.gpu.tuning import THREADS, WARP, is_small
 from rowfold.numerics.passes import Schedule, is_ordered
-from rowfold.planning.views import ceil_div, power_of_two_above
+from rowfold.planning.views import View, ceil_div, power_of_two_above
 from rowfold.planning.work import Rows
 
 WIDEST_VECTOR = 8  # elements; more single bytes would spread the wider arrays beside them too far
 SHORTEST_RUN = 4  # neighbouring elements that repay an exchange between lanes, in a scan
+AHEAD_BYTES = 1 << 21  # that blocks ask the cache for early; 6 MB was no faster
+LONGEST_ORDERED_ROW = 40 * 256  # elements; a longer row is scanned faster by the scan kernel
 _REGISTERS = 1 << 16  # of one multiprocessor
 _THREE_BLOCKS = 168  # the most registers for each thread that leave room for 3 blocks of 128
 # Arithmetic for each element, from which on more threads serve better than more loads for each.
@@ -81,6 +83,17 @@ def _lanes(vectors: int, loads: int) -> int:
     return power_of_two_above(ceil_div(vectors, max(loads, 1)))
 
 
+def gains_from_realigning(lead: View, vector_width: int, widest: int) -> bool:
+    """Narrow accesses keep the first-level cache busy, but edges cost each lane one more element."""
+    is_narrow = vector_width * lead.dtype.itemsize < 8 and vector_width < widest
+    return is_narrow and lead.shape[-1] >= 64 * widest and not is_small(lead)
+
+
+def reads_ahead(lead: View, vector_width: int, groups: ThreadGroups) -> bool:
+    """Narrow accesses gain nothing by it, and columns do not pass through memory in order."""
+    return groups.axis == 1 and vector_width * lead.dtype.itemsize >= 8 and not is_small(lead)
+
+
 def run_length(width: int, vector_width: int, footprint: Footprint) -> int:
     """The neighbouring elements for one lane, along a row whose order matters."""
     return vector_width if vector_width >= SHORTEST_RUN else min(power_of_two_above(width), 8)
@@ -89,6 +102,8 @@ def run_length(width: int, vector_width: int, footprint: Footprint) -> int:
 def _most_elements(width: int, vector_width: int, footprint: Footprint) -> int:
     """For one thread. More take registers; fewer make the group larger."""
     itemsize, arithmetic = footprint.itemsize, footprint.arithmetic
+    if footprint.ordered and 1 < footprint.held <= 3 and itemsize <= 4 and width <= 32 * WARP:
+        return max(16, power_of_two_above(width) // WARP)  # a warp scans without shared memory
     if footprint.held > 1:
         most = 16 if vector_width > 1 or itemsize == 8 else 32
         return max(most // power_of_two_above(ceil_div(footprint.held, 3)), vector_width)
@@ -111,7 +126,8 @@ def _fewest_lanes(vectors: int, vector_width: int, footprint: Footprint) -> int:
     itemsize, alone = footprint.itemsize, footprint.arrays <= 1
     if vector_width * itemsize >= WIDEST_ACCESS:
         every = power_of_two_above(vectors)
-        return min(every // (4 if itemsize == 2 and vectors < every else 2), 8)
+        most = 4 if footprint.parameters >= 4 else 8  # each costs a lane its addresses
+        return min(every // (4 if itemsize == 2 and vectors < every else 2), most)
     packed = itemsize == 2 and vector_width > 1
     most = 10 if footprint.held > 1 or packed else 7 if alone else 4
     lanes = max(_lanes(vectors * vector_width, most), min(power_of_two_above(vectors), 4))
@@ -177,8 +193,9 @@ def _streamed(width: int, vector_width: int, footprint: Footprint) -> RowConfig:
     share = 512 if heavy and vector_width > 1 else 256 if heavy or vector_width > 1 else 144
     threads = min(max(power_of_two_above(row_bytes // share), 256), 1024)
     if footprint.ordered and vector_width > 1:  # the whole block waits in each round's exchange
-        return RowConfig(groups=ThreadGroups.of_rows(256), loads=4 if footprint.held == 1 else 2)
-    if vector_width == 1 and threads == 1024 and footprint.has_costly_merge and not heavy:
+        loads = 1 if footprint.dealt else 4 if footprint.held == 1 else 2
+        return RowConfig(groups=ThreadGroups.of_rows(256), loads=loads)
+    if vector_width == 1 and threads == 1024 and not heavy:
         return RowConfig(ThreadGroups.of_rows(512 if row_bytes <= 1 << 17 else 1024), loads=16)
     if vector_width == 1:
         return RowConfig(groups=ThreadGroups.of_rows(threads), loads=4 if threads == 1024 else 8)
