@@ -88,6 +88,9 @@ def beside_ordered(a, b):
     return rf.rms_norm(b) - rf.reduce((a, b), AFFINE, 1, keepdims=True)[1]
 
 
+IDS = empty(9999, dtype=np.int64)
+embed = rf.fuse(lambda table, ids: rf.rms_norm(rf.get_rows(table, ids)))
+
 # Those whose main kernel must move 16 bytes at a time.
 WIDE = {
     "rms_norm": lambda: rf.rms_norm(empty(64, 4096, dtype=BF16), empty(4096)),
@@ -96,9 +99,10 @@ WIDE = {
     "norm of columns": lambda: rf.layer_norm(empty(4000, 256), axis=0),
     "long softmax": lambda: rf.softmax(empty(8, 1 << 18, dtype=BF16), 1),
     "channels last": lambda: rf.group_norm(empty(2, 4096, 128).transpose(0, 2, 1), 32, empty(128)),
-    "float8 norm": lambda: rf.rms_norm(empty(64, 4096, dtype=E4M3), out_dtype=E5M2),
     "float8 scan": lambda: rf.cumulative_sum(empty(4096, 4096, dtype=E5M2), 1, dtype=E4M3),
     "softmax": lambda: rf.softmax(empty(999, 1024, dtype=BF16)),
+    "odd softmax": lambda: rf.softmax(empty(999, 8191, dtype=BF16)),
+    "embed and norm": lambda: embed(empty(9, 768), IDS),
     "three passes": lambda: add_norm_int8(*[empty(999, 768, dtype=BF16)] * 2, empty(768)),
     "scan after a sum": lambda: cdf(empty(999, 5000), 1),
     "dense lookup": lambda: rf.get_rows(empty(9, 64, dtype=BF16), empty(5, dtype=np.int32)),
@@ -117,6 +121,8 @@ WIDE = {
     "lookup gradient": lambda: rf.get_rows_backward(torch.empty(999, 64), torch.arange(999), 5000),
 }
 OTHERS = {
+    "float8 norm": lambda: rf.rms_norm(empty(64, 4096, dtype=E4M3), out_dtype=E5M2),
+    "decoded norm": lambda: embed(rf.QuantizedTensor(empty(9, 288, dtype=np.uint8), "Q4_K"), IDS),
     "long odd rows": lambda: rf.layer_norm(empty(3, 200_001, dtype=np.float64)),
     "odd norm": lambda: rf.rms_norm(empty(9, 1001, dtype=np.float64), post=rf.math.gelu),
     "streamed odd scan after a sum": lambda: cdf(empty(9, 50_001, dtype=np.float64), 1),

@@ -27,7 +27,10 @@ PROGRAMS = {
     "first half": (lambda x: rf.max(x[..., :100], -1), lambda x: x[..., :100].max(-1)),
     "odd slice": (lambda x: rf.max(x[..., 3:90:2], -1), lambda x: x[..., 3:90:2].max(-1)),
     "one column": (lambda x: x[..., 77] * 2, lambda x: x[..., 77] * 2),
-    "two results": (lambda x: (x + 1, x * 2)[1] - (x + 1)[:, ::-1], lambda x: x * 2 - (x + 1)[:, ::-1]),
+    "two results": (
+        lambda x: (x + 1, x * 2)[1] - (x + 1)[:, ::-1],
+        lambda x: x * 2 - (x + 1)[:, ::-1],
+    ),
 }
 
 
@@ -94,7 +97,9 @@ def test_narrow_rows_are_gathered(device, random, dtype):
 @pytest.mark.parametrize("bad", [16, -1, 2**40])
 def test_a_bad_id_is_reported(device, kind, bad):
     values, ids = GOLDEN["Q8_0.f32"], np.array([3, bad, 5])
-    table = device(values) if kind == "dense" else rf.QuantizedTensor(device(GOLDEN["Q8_0.raw"]), kind)
+    table = (
+        device(values) if kind == "dense" else rf.QuantizedTensor(device(GOLDEN["Q8_0.raw"]), kind)
+    )
     with pytest.raises(IndexError):
         got = host(run(device, lambda x: rf.max(x, -1), table, ids))
         np.testing.assert_array_equal(got, [values[3].max(), np.nan, values[5].max()])

@@ -165,3 +165,24 @@ def test_drawn_layouts_compile(target, seeds):
         cross_compile.drawn_layouts(*{target.split()}, {seeds})
     """
     finish(start(code))
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(259, np.float32), (515, BF16), (33_003, np.float32)])
+def test_odd_rows_move_in_aligned_vectors(gpu, random, monkeypatch, width, dtype):
+    from rowfold.gpu.kernels import rows
+
+    layouts, choose = [], rows.layout_of
+    monkeypatch.setattr(rows, "layout_of", lambda *a: layouts.append(choose(*a)) or layouts[-1])
+    shape = (9 if width < 1000 else 3, width)
+    x, allowed = draw(random, shape, dtype), random.random(shape) < 0.9
+    x[1, 0] = x[2, -1] = 9
+    allowed[1, 0] = allowed[2, -1] = True
+    both = rf.fuse(lambda x, allowed: (rf.softmax(x, where=allowed), rf.argmax(x, 1)))
+    shares, places = both(gpu(x), gpu(allowed))
+    terms = np.exp(wide(x)) * allowed
+    assert_close(shares, terms / terms.sum(1, keepdims=True), dtype, ulps=8)
+    assert_close(places, x.argmax(1))
+    # An array that starts elsewhere in a vector rules it out.
+    shifted = gpu(np.append(x[:1, 0], x)[1:].reshape(shape))
+    assert_close(both(shifted, gpu(allowed))[0], wide(shares), dtype, ulps=8)
+    assert [bool(layout.realigned_length) for layout, _ in layouts] == [True, False]

@@ -447,7 +447,7 @@ def test_vecdot_rounds_no_product_and_widens_on_request(device):
 
 def test_vecdot_is_one_kernel_that_writes_only_its_result():
     text = rf.fuse(lambda a, b: rf.vecdot(a, b)).explain(np.ones((4, 99)), np.ones(99))
-    assert text == "kernel 1: reduce; reads 3,960 bytes, writes 32 bytes"
+    assert text == "kernel 1: reduction; reads 3,960 bytes, writes 32 bytes"
 
 
 def test_out_may_be_an_argument_that_every_result_reads(device, random):

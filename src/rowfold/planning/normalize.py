@@ -63,7 +63,9 @@ def repeat_innermost(job: Job, per_row: Sequence[View], x: View) -> list[View]:
 
     That axis then merges with the next into long runs, which a broadcast along it would prevent.
     """
-    *outer, inner = outermost_first(x, (a for a, size in enumerate(x.shape) if size > 1)) or [0]
+    if x.size <= 1:
+        return list(per_row)
+    *outer, inner = outermost_first(x, (a for a, size in enumerate(x.shape) if size > 1))
     size = x.shape[inner]
     sources = [
         view

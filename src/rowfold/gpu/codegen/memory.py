@@ -210,7 +210,7 @@ class MemoryEmitter(TritonEmitter):
     def prefetch_range(self, address: Value, size: Value, mask: Value) -> None:
         """Into the L2 cache, from sm_90 on. Both numbers are multiples of 16 bytes."""
         if self.capability >= 90:
-            code = "{ .reg .pred p; setp.ne.u32 p, $3, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }"
+            code = "{.reg .pred p; setp.ne.u32 p, $3, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2;}"
             given = names(map(self.splat, (address, size, mask.astype(INT32))))
             self.line(
                 f"tl.inline_asm_elementwise('{code}', '=r,l,r,r', [{given}], tl.int32, False, 1)"

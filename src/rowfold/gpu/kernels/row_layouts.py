@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 
 from rowfold.codegen.arguments import Number
 from rowfold.gpu import tuning
@@ -45,13 +46,9 @@ def _may_realign(work: Rows, vector_width: int) -> bool:
         return False
 
     def agrees(view: View) -> bool:
-        starts = zip((view.offset, *view.strides), (x.offset, *x.strides), strict=True)
+        gaps = map(operator.sub, (view.offset, *view.strides), (x.offset, *x.strides))
         is_aligned = view.kind == "memory" and view.alignment >= access_bytes(view, vector_width)
-        return (
-            is_aligned
-            and view.strides[-1] == 1
-            and not any((a - b) % vector_width for a, b in starts)
-        )
+        return is_aligned and view.strides[-1] == 1 and not any(n % vector_width for n in gaps)
 
     moving = [view for view in (*work.loads, *work.outputs) if view.is_array and view.strides[-1]]
     is_plain = len(x.shape) == work.kept + 1 and not any(map(is_ordered, steps))
