@@ -111,7 +111,7 @@ def test_group_norms(device, random, shape, groups, dtype, channels_last):
 
 
 def test_columns_with_a_narrower_last_strip(device, random):
-    x = draw(random, (140, 70))
+    x = draw(random, (140, 96))[:, :70]
     assert_close(rf.softmax(device(x), 0), softmax(x, 0), np.float32)
 
 
@@ -122,7 +122,7 @@ def test_rows_in_separate_runs(device, random):
 
 @pytest.mark.parametrize(
     ("shape", "axes"),
-    [((3, 2, 500), (2,)), ((2, 40, 100), (1,)), ((2, 40, 50, 6), (1, 3)), ((40, 7, 64), (0,))],
+    [((3, 2, 500), (2,)), ((2, 40, 96), (1,)), ((2, 40, 48, 6), (1, 3)), ((40, 7, 64), (0,))],
 )
 def test_panels_hold_every_element_once(shape, axes):
     view = View(0, np.dtype(np.float32), shape, dense_strides(shape))
@@ -133,7 +133,7 @@ def test_panels_hold_every_element_once(shape, axes):
 
     found = [
         np.add.outer(offsets(part.starts[0]), offsets(part.views[0])) + part.views[0].offset
-        for part in panels.cut_into_panels(view, [view], axes, limits)
+        for part in panels.cut_into_panels(view, [view], axes, limits, False)
     ]
     assert sorted(np.concatenate(found, None)) == list(range(view.size))
 

@@ -20,7 +20,7 @@ _PLAIN = (bool, int, float, complex, str, type(None))
 
 def _is_plain(value: Any) -> bool:
     """A NumPy scalar is not, though it may be a float: as a reduction's result, it keeps its dtype."""
-    return isinstance(value, _PLAIN) and not hasattr(value, "dtype")
+    return issubclass(type(value), _PLAIN) and not hasattr(value, "dtype")
 
 
 def _of_arrays_too(name: str) -> Callable[..., Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import partial, update_wrapper
 from sys import modules
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
@@ -53,31 +53,41 @@ class Fused(Generic[_Parameters, _Result]):
             try:
                 flatten(given, key, leaves, slots)
             except Deferred:
-                return self._trace_and_run(args, options, None)
-        for bind, plan, function in FUSED_PLANS.get(frozen := tuple(key), ()):
-            if (bound := bind(self.function, leaves)) is None:
-                continue
-            if plan is not None:
-                arrays = []
-                slots += bound[1]
-                for allocate in plan.allocators:
-                    array, slot = allocate()
-                    arrays.append(array)
-                    slots.append(slot)
-                if not plan.run(slots):
-                    return function.assemble(plan.pick(arrays), (*leaves, *bound[0]))
-            return _run(function, (*leaves, *bound[0]))
-        return self._trace_and_run(args, options, frozen, len(leaves))
+                return self._run_deferred(args, options)
+        for bind, plan, function in FUSED_PLANS.get(frozen := tuple(key), ()):  # noqa: B007
+            if (bound := bind(self.function, leaves)) is not None:
+                break
+        else:
+            if TRACING.get():
+                return self.function(*args, **options)
+            function, trace = traced(self.function, args, options)
+            if not trace.guards.reusable:
+                return _run(function, trace.inputs)
+            bind, plan = (
+                trace.guards.binder(trace.names[len(leaves) :]),
+                _plan(function, trace.inputs),
+            )
+            make_room()
+            variants = [_Variant(bind, plan, function), *FUSED_PLANS.get(frozen, ())]
+            FUSED_PLANS[frozen] = variants[:_MOST_VARIANTS]
+            if (bound := bind(self.function, leaves)) is None:  # what it read has changed since
+                return _run(function, trace.inputs)
+        if plan is not None:
+            arrays = []
+            slots += bound[1]
+            for allocate in plan.allocators:
+                array, slot = allocate()
+                arrays.append(array)
+                slots.append(slot)
+            if not plan.run(slots):
+                return function.assemble(plan.pick(arrays), (*leaves, *bound[0]))
+        return _run(function, (*leaves, *bound[0]))
 
-    def _trace_and_run(self, args: Any, options: Any, key: Hashable, leaves: int = 0) -> Any:
+    def _run_deferred(self, args: Any, options: Any) -> Any:
+        """For arguments that another tracer stands behind."""
         if TRACING.get():
             return self.function(*args, **options)
-        function, trace = traced(self.function, args, options, lifts=key is not None)
-        if trace.guards.reusable:
-            bind = trace.guards.binder(trace.names[leaves:])
-            variant = _Variant(bind, _plan(function, trace.inputs), function)
-            make_room()
-            FUSED_PLANS[key] = [variant, *FUSED_PLANS.get(key, ())][:_MOST_VARIANTS]
+        function, trace = traced(self.function, args, options, lifts=False)
         return _run(function, trace.inputs)
 
     def explain(self, /, *args: _Parameters.args, **options: _Parameters.kwargs) -> str:

@@ -123,6 +123,10 @@ def _body(kernel: Kernel, loads: Mapping[Use, View], views: Sequence[View]) -> B
         row_outputs=(),
         decoded_loads=frozenset(n for n, v in enumerate(views) if v.access and v.access.decoding),
     )
+    if kernel.row == []:  # so that rows of one element share a kernel with longer ones
+        operands = (n for step in body.steps for n in step.reads[len(step.args) :])
+        sources = body.maps_for([*body.outputs, *operands], ())[1]
+        body = replace(body, row_loads=body.row_loads.intersection(sources))
     once = (
         kernel.row is not None and number in body.row_values and not row & axes_in(target.at)
         for number, target in zip(body.outputs, kernel.targets, strict=True)

@@ -48,7 +48,7 @@ class Panels(NamedTuple):
 
 
 def cut_into_panels(
-    lead: View, views: Sequence[View], axes: Shape, limits: PanelLimits
+    lead: View, views: Sequence[View], axes: Shape, limits: PanelLimits, batch_invariant: bool
 ) -> list[Panels]:
     """By the layout of `lead`; empty where panels do not pay. A narrower last strip stands apart.
 
@@ -63,6 +63,8 @@ def cut_into_panels(
     if is_along_rows(lead, axes) or _dense_run(lead, axes) >= SHORT_RUN:
         rows = _panels(views, kept)
         parts = [rows] if rows.bytes <= limits.longest_row else []
+    elif batch_invariant and _dense_run(lead, axes) == 1:  # a column's bits would follow the width
+        parts = []
     else:
         parts = _strips(views, axes, kept, limits)
     return parts if parts and parts[0].bytes >= limits.least_bytes else []

@@ -40,7 +40,8 @@ def in_stages(
     # The row decides before the size does, so that it has the same lead alone and in a batch.
     lead = max((loads[n] for n in reread), key=lambda v: (_rank(v, axes), _rank(v)))
     limits = job.backend.panel_limits
-    if limits and (parts := cut_into_panels(lead, views, axes, limits)):
+    measures = any(isinstance(step, Measure) for step in body.steps)
+    if limits and (parts := cut_into_panels(lead, views, axes, limits, measures)):
         for panels in parts:
             job.backend.in_panels(job, panels, partial(plan, panels.views))  # type: ignore[attr-defined]
     else:
