@@ -11,6 +11,7 @@ from typing import NamedTuple
 from rowfold.gpu.codegen.memory import WIDEST_ACCESS
 from rowfold.gpu.codegen.thread_groups import ThreadGroups
 from rowfold.gpu.tuning import CACHE_LINE, THREADS, TINY_GROUPS, TINY_STEPS, WARP, is_small
+from rowfold.numerics.accumulators import Merged
 from rowfold.planning.reduce import has_short_runs
 from rowfold.planning.views import ceil_div, power_of_two_above, power_of_two_below
 from rowfold.planning.work import Reduction
@@ -19,6 +20,7 @@ ROW_CHUNK = 1 << 15  # elements for one group; longer rows are cut up, to spread
 _FEWEST_TRANSPOSED = 8  # results that a group writes side by side
 _RESIDENT = 100_000  # threads that are all on the device at once, whatever registers they need
 _COLUMN_LOADS = 8  # in flight for each thread, down columns
+_MANY_ARRAYS, _LOADED_VALUES = 4, 64  # from so many arrays on, a thread holds at most so many values
 # Loads are rounded up to these: a few idle loads, for fewer kernels to compile.
 _LOAD_COUNTS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 
@@ -41,6 +43,17 @@ def _is_small(work: Reduction) -> bool:
 
 def _state_size(work: Reduction) -> int:
     return work.accumulator.tuning_size
+
+
+def _arrays(work: Reduction) -> int:
+    return sum(view.is_array for view in work.inputs)
+
+
+def _within_registers(work: Reduction, loads: int, vector_width: int) -> int:
+    """Fewer loads for each of many arrays. Spilled values would also take long to compile."""
+    if _arrays(work) < _MANY_ARRAYS:
+        return loads
+    return min(loads, max(power_of_two_below(_LOADED_VALUES // (_arrays(work) * vector_width)), 2))
 
 
 def is_long_run(count: int, by_columns: bool) -> bool:
@@ -81,7 +94,9 @@ def transposed_rows(work: Reduction, axis: int, elements: int) -> int:
 def column_vector_width(work: Reduction, vector_width: int) -> int:
     """Columns for one thread, which holds a state and the operands' values for each."""
     held = _state_size(work) + sum(view.is_array for view in work.inputs[2:])
-    return min(vector_width, 16 if held == 1 else 8 if held == 2 else 4)
+    if _arrays(work) >= _MANY_ARRAYS and isinstance(work.accumulator, Merged):
+        return 1  # stored states are few, and spread better over threads
+    return min(vector_width, 16 if held == 1 else 8 if held == 2 else 4 if held <= 8 else 2)
 
 
 def _most_lanes(work: Reduction, vector_width: int) -> int:
@@ -118,6 +133,7 @@ def down_columns(work: Reduction, vector_width: int) -> ReduceConfig:
         math.prod(work.shape[: work.kept]) // vector_width,
     )
     loads = _COLUMN_LOADS * (1 if work.batch_invariant or vector_width > 1 else 2)
+    loads = _within_registers(work, loads, 2 if work.batch_invariant else vector_width)
     lanes = power_of_two_above(ceil_div(work.count, loads))
     if work.batch_invariant:
         lanes = min(lanes, 4)
@@ -130,7 +146,7 @@ def down_columns(work: Reduction, vector_width: int) -> ReduceConfig:
         narrow = min(THREADS // power_of_two_above(work.shape[work.kept - 1] // vector_width), 8)
         lanes = min(lanes, _most_lanes(work, vector_width), max(filling, narrow))
     if loads < work.count // lanes < 4 * loads and not _is_small(work):
-        loads = _COLUMN_LOADS  # or the last round would be mostly idle
+        loads = min(loads, _COLUMN_LOADS)  # or the last round would be mostly idle
     groups = ThreadGroups.of_columns(lanes, max(THREADS // lanes, 1))
     if _is_small(work) and vectors <= _RESIDENT and not work.batch_invariant:
         return ReduceConfig(groups=groups, loads=loads)
@@ -152,6 +168,7 @@ def along_rows(work: Reduction, vector_width: int, realigned: bool) -> ReduceCon
         loads = min(128 // vector_bytes, 32 // vector_width)
     elif vectors <= 128:
         loads = 8 if vector_bytes == 16 and rich else 12 if vector_bytes == 4 else min(loads, 16)
+    loads, tile = (_within_registers(work, n, vector_width) for n in (loads, tile))
     cheap = work.accumulator.commutative and _state_size(work) <= 2
     most = 2 * THREADS if cheap and vectors * vector_bytes >= 1 << 17 else THREADS
     lanes = min(power_of_two_above(ceil_div(vectors, loads)), most)
@@ -164,6 +181,7 @@ def along_rows(work: Reduction, vector_width: int, realigned: bool) -> ReduceCon
     elif _lies_in_short_pieces(work):
         lanes = 1
     alone = max(loads, min(16, 64 // vector_width)) if rich else loads
+    alone = _within_registers(work, alone, vector_width)
     config = _in_rounds(
         work,
         ThreadGroups.of_rows(lanes, THREADS),
