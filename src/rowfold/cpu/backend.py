@@ -21,6 +21,7 @@ _BYTES_HEADER = bytes.__basicsize__ - 1  # where the contents of a bytes object 
 
 class CpuBackend:
     longest_fused_row = longest_ordered_row = longest_summed_row = tuning.LONGEST_CACHED_ROW
+    longest_held_row = rows.BUFFER_BYTES // 4
     sums_segments = True
     watches_range = bool(EXCEPTION_FLAGS)
     panel_limits, batch_bytes = None, tuning.BATCH_BYTES

@@ -52,6 +52,7 @@ _RULES: dict[Any, Callable[..., Sequence[Scalar]]] = {
     elementary.pow: _power,
 }
 _RULES[elementary.tame_quotient] = _RULES["div"]
+_RULES[elementary.falling_exp] = _RULES[elementary.exp]
 
 
 def value(formula: Formula, *args: Scalar) -> Scalar:

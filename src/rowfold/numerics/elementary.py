@@ -104,6 +104,14 @@ def scaled_exp(x: Value, exponent: Value) -> Value:
     return x * power_of_two(half) * power_of_two(exponent - half)
 
 
+def falling_exp(x: Value) -> Value:
+    """exp(x) for x <= 0, which saves a clamp and a factor."""
+    limit, lift = by_precision(x, 110, 760), by_precision(x, 64, 128)
+    exponent, fraction = _split_exp(select(x < -limit, -limit, x))
+    scale = power_of_two(exponent + lift)
+    return fma(fraction, scale, scale) * 2.0**-lift
+
+
 def decay(x: Value) -> Value:
     """exp(x) for x <= 0, as a term beside 1 in a sum: subnormal results may come out as 0."""
     lowest = (1 - np.finfo(x.dtype).maxexp) * math.log(2)

@@ -240,7 +240,7 @@ def elu(x: Scalar, alpha: Scalar = 1) -> Scalar:
 @_formula
 def sigmoid(x: Scalar) -> Scalar:
     x = x.astype(float_type(x))
-    small = exp(choose(x < 0, x, -x))
+    small = expand(elementary.falling_exp, choose(x < 0, x, -x))
     return expand(elementary.tame_quotient, choose(x < 0, small, 1), 1 + small)
 
 
@@ -269,7 +269,10 @@ def softplus(x: Scalar, beta: Scalar = 1) -> Scalar:
     """log(1 + exp(beta x)) / beta."""
     scaled = beta * x.astype(float_type(x))
     positive = scaled > 0
-    return (choose(positive, scaled, 0) + log1p(exp(choose(positive, -scaled, scaled)))) / beta
+    return (
+        choose(positive, scaled, 0)
+        + log1p(expand(elementary.falling_exp, choose(positive, -scaled, scaled)))
+    ) / beta
 
 
 @_formula

@@ -8,14 +8,16 @@ from typing import Any, ClassVar
 
 from rowfold.graph.operation import Arguments, Operation, Role
 from rowfold.numerics.accumulators import State
-from rowfold.numerics.math import exp, log
-from rowfold.numerics.monoids import ADD, Fold, floating_type
+from rowfold.numerics.elementary import falling_exp
+from rowfold.numerics.math import expand, log
+from rowfold.numerics.monoids import ADD, MAXIMUM, Fold, floating_type
 from rowfold.numerics.scaled import OnlineLogSumExp
 from rowfold.operations.members import as_mask
 from rowfold.operations.reduction import reduced
 from rowfold.planning.expressions import Expression, mapped
 from rowfold.planning.job import Job
-from rowfold.planning.views import Shape, reduced_axes
+from rowfold.planning.reduce import is_along_rows
+from rowfold.planning.views import Shape, View, dense_strides, reduced_axes
 from rowfold.scalars.tracing import bound
 from rowfold.scalars.values import Value, select
 from rowfold.support.dtypes import computed
@@ -67,9 +69,36 @@ def _shares(
         raise TypeError(f"x: got dtype {x.dtype}, expected real numbers")
     dtype = floating_type(x.dtype)
     state, finish = computed(dtype), bound(_largest_and_factor, logarithm)
+    if not logarithm and _is_held(job, x, axes):  # then a third pass costs less than a second exp
+        (largest,) = reduced(job, MAXIMUM.fold((state,), None), [x], where, False, [], axes, True)
+        terms = mapped(bound(_relative), [x, largest], state)
+        (total,) = reduced(job, ADD.fold((state,), None), [terms], where, False, [], axes, True)
+        factor = mapped(bound(_reciprocal), [total], state)
+        return mapped(bound(_scaled), [terms, factor, *_masks(where, x)], dtype)
     fold = Fold(OnlineLogSumExp(state, state), finish, (dtype,), (state, state))
     row = reduced(job, fold, [x], where, False, [], axes, keepdims=True)
     return mapped(bound(_share, logarithm), [x, *row, *_masks(where, x)], dtype)
+
+
+def _is_held(job: Job, x: Expression, axes: Shape) -> bool:
+    """Whether a row kernel would keep each row's exponentials between its passes."""
+    if job.backend is None or job.stage or not x.size:
+        return False
+    layout = View(0, x.dtype, x.shape, dense_strides(x.shape, x.like))
+    length = math.prod(x.shape[axis] for axis in axes)
+    return is_along_rows(layout, axes) and length <= job.backend.longest_held_row
+
+
+def _relative(x: Value, largest: Value) -> tuple[Value]:
+    return (expand(falling_exp, x.astype(largest.dtype) - largest),)
+
+
+def _reciprocal(total: Value) -> tuple[Value]:
+    return (1 / total,)
+
+
+def _scaled(term: Value, factor: Value, *mask: Value) -> tuple[Value]:
+    return (select(mask[0], term * factor, 0) if mask else term * factor,)
 
 
 def _masks(where: Expression | None, x: Expression) -> list[Expression]:
@@ -84,9 +113,10 @@ def _largest_and_factor(logarithm: bool, state: State) -> tuple[Value, Value]:
 
 
 def _share(logarithm: bool, x: Value, largest: Value, factor: Value, *mask: Value) -> tuple[Value]:
-    shifted = x.astype(largest.dtype) - largest
-    y = shifted - factor if logarithm else exp(shifted) * factor
-    return (select(mask[0], y, -math.inf if logarithm else 0) if mask else y,)
+    if not logarithm:
+        return _scaled(*_relative(x, largest), factor, *mask)
+    y = x.astype(largest.dtype) - largest - factor
+    return (select(mask[0], y, -math.inf) if mask else y,)
 
 
 def _term(logarithm: bool, share: Value, grad: Value) -> tuple[Value]:

@@ -121,6 +121,7 @@ class Runtime:
 class Backend(Protocol):
     longest_fused_row: int  # elements; longer rows are reduced, then mapped
     longest_ordered_row: int  # the same, if their order matters
+    longest_held_row: int  # elements; up to this, a pass over values that were kept costs little
     watches_range: bool  # see `Job.tries_unguarded`
     panel_limits: Any  # `PanelLimits`, if it has `in_panels`; else None
     batch_bytes: int  # of input that stays in cache from one launch to the next; 0 for no batches

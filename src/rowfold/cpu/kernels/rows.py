@@ -53,7 +53,7 @@ from rowfold.support.dtypes import FLOAT64, real_part
 _GROUP_ELEMENTS = 2048  # larger groups share more of the work after a pass, but take more cache
 _LEAST_BUFFERED_COST = 14  # a cheaper value is computed again as fast as it is stored and loaded
 _CHEAP_PASS = 32  # in the units of `Pass.cost`
-_BUFFER_BYTES = 1 << 17  # of the stack, which any thread can spare
+BUFFER_BYTES = 1 << 17  # of the stack, which any thread can spare
 _MOST_SUMMING_TASKS = 32  # each leaves a row of partial sums for a later stage to add
 _SUMMING_TASK_BYTES = 1 << 18  # the least that is worth such a row
 _APART = 520  # a page between tasks' sums, or prefetchers take cache lines from the other thread
@@ -113,7 +113,7 @@ def plan(job: Job, work: Rows) -> list[View]:
 def _buffer_vectors(schedule: Schedule) -> int:
     """How many vectors of each kept value there is room for."""
     itemsizes = (schedule.body.dtypes[n].itemsize for n in schedule.kept)
-    return _BUFFER_BYTES // (LANES * max(sum(itemsizes), 1))
+    return BUFFER_BYTES // (LANES * max(sum(itemsizes), 1))
 
 
 def _unroll(one: Pass) -> int:

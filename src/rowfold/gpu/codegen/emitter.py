@@ -207,7 +207,9 @@ class TritonEmitter(Emitter):
         if x.dtype == FLOAT32:
             if function is elementary.log:
                 return self.pure(FLOAT32, f"tl.log({x.ref})")
-            if function is elementary.exp and self.is_nvidia:  # a third of the instructions
+            if (
+                function in (elementary.exp, elementary.falling_exp) and self.is_nvidia
+            ):  # far shorter
                 return self.pure(FLOAT32, f"libdevice.exp({x.ref})")
             if function is elementary.tame_quotient and self.is_nvidia:  # needs no slow path
                 inverse = self._instruction("rcp.approx.ftz.f32 $0, $1;", FLOAT32, args[1])

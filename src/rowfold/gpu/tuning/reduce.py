@@ -20,7 +20,10 @@ ROW_CHUNK = 1 << 15  # elements for one group; longer rows are cut up, to spread
 _FEWEST_TRANSPOSED = 8  # results that a group writes side by side
 _RESIDENT = 100_000  # threads that are all on the device at once, whatever registers they need
 _COLUMN_LOADS = 8  # in flight for each thread, down columns
-_MANY_ARRAYS, _LOADED_VALUES = 4, 64  # from so many arrays on, a thread holds at most so many values
+_MANY_ARRAYS, _LOADED_VALUES = (
+    4,
+    64,
+)  # from so many arrays on, a thread holds at most so many values
 # Loads are rounded up to these: a few idle loads, for fewer kernels to compile.
 _LOAD_COUNTS = (0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 
