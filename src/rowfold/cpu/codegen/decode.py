@@ -63,7 +63,7 @@ class BlockDecoder:
     def _chosen(self, rows: np.ndarray, dtype: DType) -> Value:
         """The row of the vector picked; a scalar if lanes always agree."""
         k, rows = self._k, rows[:, 0] if (rows == rows[:, :1]).all() else rows
-        if (rows == rows[0]).all():
+        if self._which is None or (rows == rows[0]).all():
             return k.constant(rows[0], dtype)
         entries = rows.astype(UINT8 if dtype == BOOL else dtype)
         table = k.table(f"decoding_{hashlib.sha256(entries.tobytes()).hexdigest()[:16]}", entries)

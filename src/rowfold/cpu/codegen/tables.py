@@ -58,7 +58,7 @@ class Cpu(MemoryEmitter):
             if is_fixed(own_step, 1):
                 (later,) = self._row(table, offset, later=True).offsets
                 self.prefetch(plane.base, later * plane.dtype.itemsize)
-            return self.read(plane, *self._row(table, offset).offsets, own_step, mask)
+            return self.read(plane, self._row(table, offset).offsets[0], own_step, mask)
         (numbers,) = self.read(table.ids.operand, offset[-1], id_step, mask)
         (places,) = table.row(offset, numbers.astype(INT64)).offsets
         # A mask and a step that is not fixed make it a gather, which takes an offset for each lane.

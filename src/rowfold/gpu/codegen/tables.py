@@ -40,7 +40,7 @@ class TableEmitter(MemoryEmitter):
             if is_fixed(id_step, 0):
                 row, good = self._row(table, offset, mask)
                 values = self.read(
-                    *table.planes, *row.offsets, own_step, mask, vector_width=vector_width
+                    table.planes[0], row.offsets[0], own_step, mask, vector_width=vector_width
                 )
                 return self._filled(operand, values, good)
         grain = mask.grain if isinstance(mask, PrefixMask) else vector_width
@@ -70,7 +70,7 @@ class TableEmitter(MemoryEmitter):
         table = operand.table
         if table.decoding is None:
             row, good = self._row(table, offset, mask)
-            return self._filled(operand, self.read(*table.planes, *row.offsets, 0, mask), good)
+            return self._filled(operand, self.read(table.planes[0], row.offsets[0], 0, mask), good)
         if mask is not None:  # a decoder's loads take no mask, so they go to the view's start
             pairs = zip(offset[: 1 + len(table.planes)], operand.offset, strict=False)
             inside = [select(mask, self.index(own), first) for own, first in pairs]
