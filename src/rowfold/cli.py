@@ -17,7 +17,7 @@ import numpy as np
 import rowfold as rf
 from rowfold.support.dtypes import FLOAT32
 
-_NORMS = {"rms": rf.rms_norm, "layer": rf.layer_norm, "l2": rf.l2_norm}
+_NORMS: dict[str, Callable[..., object]] = {"rms": rf.rms_norm, "layer": rf.layer_norm, "l2": rf.l2_norm}
 _LONGEST_SHOWN = 70
 
 

@@ -24,7 +24,7 @@ class GpuBackend:
     longest_fused_row = 1 << 17  # longer rows go in stages
     longest_summed_row = 10240  # longer rows leave no registers for a gradient's column sums
     longest_ordered_row = row_tuning.LONGEST_ORDERED_ROW
-    longest_held_row = 0
+    longest_held_row = row_tuning.LONGEST_HELD_ROW
     sums_segments = watches_range = False
 
     longest_fused_column = staticmethod(row_tuning.longest_column)

@@ -18,6 +18,7 @@ from rowfold.planning.work import Rows
 WIDEST_VECTOR = 8  # elements; more single bytes would spread the wider arrays beside them too far
 SHORTEST_RUN = 4  # neighbouring elements that repay an exchange between lanes, in a scan
 AHEAD_BYTES = 1 << 21  # that blocks ask the cache for early; 6 MB was no faster
+LONGEST_HELD_ROW = 1 << 13  # elements that stay in registers, even with two values for each
 LONGEST_ORDERED_ROW = 40 * 256  # elements; a longer row is scanned faster by the scan kernel
 _REGISTERS = 1 << 16  # of one multiprocessor
 _THREE_BLOCKS = 168  # the most registers for each thread that leave room for 3 blocks of 128
@@ -86,7 +87,7 @@ def _lanes(vectors: int, loads: int) -> int:
 def gains_from_realigning(lead: View, vector_width: int, widest: int) -> bool:
     """Narrow accesses keep the first-level cache busy, but edges cost each lane one more element."""
     is_narrow = vector_width * lead.dtype.itemsize < 8 and vector_width < widest
-    return is_narrow and lead.shape[-1] >= 64 * widest and not is_small(lead)
+    return is_narrow and lead.shape[-1] * widest >= 1024 and not is_small(lead)
 
 
 def reads_ahead(lead: View, vector_width: int, groups: ThreadGroups) -> bool:
