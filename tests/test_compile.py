@@ -58,14 +58,12 @@ def with_gradients(function, x, weight, ids):
 
 
 def test_one_graph_serves_every_length_with_gradients():
-    counter = CompileCounterWithBackend("aot_eager")
-    compiled = torch.compile(everything, fullgraph=True, dynamic=True, backend=counter)
+    compiled = torch.compile(everything, fullgraph=True, dynamic=True, backend="aot_eager")
     for rows in (5, 11, 300):
         args = arguments(rows, requires_grad=True)
-        torch.testing.assert_close(
-            with_gradients(compiled, *args), with_gradients(everything, *args), rtol=1e-4, atol=1e-4
-        )
-    assert counter.frame_count == 1
+        with torch.compiler.set_stance("default" if rows == 5 else "fail_on_recompile"):
+            got = with_gradients(compiled, *args)
+        torch.testing.assert_close(got, with_gradients(everything, *args), rtol=1e-4, atol=1e-4)
 
 
 def test_modules_and_out_under_the_default_compiler():
@@ -262,8 +260,6 @@ def test_graph_capture_of_a_fused_function(cuda):
 
 
 def test_opcheck_passes_and_eager_calls_bypass_the_op():
-    from torch.fx.experimental.proxy_tensor import make_fx
-
     args = arguments(5)
     graph = make_fx(
         lambda x, w, ids: [rf.layer_norm(x, w), rf.std(x, 0), rf.get_rows(x, ids)],

@@ -84,9 +84,9 @@ def test_help_explains_each_argument_and_its_example_is_right(name, model, monke
 
 # From the top down. Parts on one line do not import each other.
 LAYERS = [
-    "__main__", "cli", "demo nn", "frameworks", "__init__", "fusion storage", "api math ops stored_names", "operations",
-    "quantized", "runtime", "cpu gpu", "codegen", "planning", "graph", "numerics", "scalars",
-    "support",
+    "__main__", "cli", "demo nn", "frameworks", "__init__", "fusion storage",
+    "api math ops stored_names", "operations", "quantized", "runtime", "cpu gpu", "codegen",
+    "planning", "graph", "numerics", "scalars", "support",
 ]  # fmt: skip
 UPWARD = {"rowfold.runtime.calls": {"rowfold.frameworks.pytorch.dynamo"}}  # see `for_dynamo`
 

@@ -143,6 +143,33 @@ def test_options_in_arrays_count_by_their_present_value(make):
         assert len(rf.get_rows_backward(x, [0, 0], option + 1)) == value + 1
 
 
+def test_fused_and_elementwise_functions_on_jax_arrays(random):
+    jax = pytest.importorskip("jax")
+    values = draw(random, (5, 7))
+    x, powers = jax.numpy.asarray(values), np.exp(values.astype(float))
+
+    @rf.fuse
+    def shares(x, scale):
+        y = rf.math.exp(x) * scale
+        return y / y.sum(-1, keepdims=True)
+
+    expected = powers / powers.sum(-1, keepdims=True)
+    for got, wanted in (
+        (shares(x, 2.0), expected),
+        (shares(x, 3.0), expected),
+        (rf.softmax(x), expected),
+        (rf.math.exp(x), powers),
+        (rf.vecdot(x, x), np.vecdot(values, values)),
+        (rf.astype(x, "int8"), values.astype("int8")),
+        (rf.nanargmax(x, 1), values.argmax(1)),
+    ):
+        assert isinstance(got, jax.Array) and got.device == x.device
+        np.testing.assert_allclose(got, wanted, rtol=1e-5)
+    assert shares.explain(x, 2.0) == shares.explain(values, 2.0)
+    with pytest.raises(TypeError, match=r"outside jax\.jit"):
+        jax.jit(shares)(x, 2.0)
+
+
 def test_a_jax_weight_beside_a_tensor():
     jnp = pytest.importorskip("jax.numpy")
     assert rf.rms_norm(torch.ones(2), jnp.full(2, 3.0), eps=0).equal(torch.full((2,), 3.0))

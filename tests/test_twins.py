@@ -12,6 +12,8 @@ import torch.nn.functional as F
 import twin_cases
 from devices import BF16, draw, host, to_torch, wide
 from scipy import special
+from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
+from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_pos_emb
 
 import rowfold as rf
 
@@ -145,3 +147,24 @@ def test_values_are_the_librarys(library, group, random):
 @pytest.mark.parametrize("group", ["elementwise", "reductions"])
 def test_values_that_are_not_finite_or_far_from_one(library, group, random):
     assert not wrong_values(GROUPS[library][group], *arguments(random, library, "f4", True))
+
+
+@pytest.mark.parametrize("norm", [LlamaRMSNorm, GemmaRMSNorm])
+@torch.no_grad()
+def test_norms_of_transformers_are_one_kernel_as_they_are(norm, random):
+    class Decorated(norm):
+        forward = rf.fuse(norm.forward)
+
+    layer, x = Decorated(64).bfloat16(), to_torch(draw(random, (2, 3, 64), BF16))
+    for _ in range(2):
+        layer.weight.copy_(to_torch(draw(random, (64,))))
+        torch.testing.assert_close(layer(x), norm.forward(layer, x))
+    assert len(layer.forward.explain(x).splitlines()) == 1
+
+
+def test_rotary_embedding_of_transformers_as_it_is(random):
+    shapes = (2, 4, 3, 16), (2, 2, 3, 16), (2, 3, 16), (2, 3, 16)
+    args = [to_torch(draw(random, shape)) for shape in shapes]
+    fused = rf.fuse(apply_rotary_pos_emb)
+    torch.testing.assert_close(fused(*args), apply_rotary_pos_emb(*args))
+    assert len(fused.explain(*args).splitlines()) == 2  # one for the queries and one for the keys

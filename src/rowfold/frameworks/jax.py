@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -26,22 +27,32 @@ def _is_jax(value: Any) -> bool:
     return isinstance(value, jax.Array)
 
 
+def _lent(array: Any) -> Any:
+    library_for(type(array))
+    if len(array.devices()) != 1:
+        raise ValueError(f"got a JAX array on {len(array.devices())} devices, expected one")
+    if array.device.platform == "cpu":
+        return np.asarray(array)
+    import torch
+
+    return torch.from_dlpack(array)
+
+
+def explain(node: Node, explanation: Callable[[Node], str]) -> str:
+    return explanation(node.replace(**map_arrays(_lent, _is_jax, node.arguments)))
+
+
 def handle(node: Node) -> Any:
     if any(map(_is_jax, jax.tree.leaves(node.arguments.get("out")))):
         raise TypeError("out: got a JAX array, which cannot be written to")
     places, lent = [], []
 
     def lend(array: Any) -> Any:
-        library_for(type(array))
-        if len(array.devices()) != 1:
-            raise ValueError(f"got a JAX array on {len(array.devices())} devices, expected one")
+        other = _lent(array)
         places.append(array.device)
-        if array.device.platform == "cpu":
-            return np.asarray(array)
-        import torch
-
-        lent.append(torch.from_dlpack(array))
-        return lent[-1]
+        if not isinstance(other, np.ndarray):
+            lent.append(other)
+        return other
 
     result = run(node, **map_arrays(lend, _is_jax, node.arguments))
     if lent:

@@ -16,6 +16,7 @@ from rowfold.fusion.trace import STAND_INS, StandIn, Trace, fixed, is_number
 from rowfold.graph.program import INPUTS, Ref
 from rowfold.operations.elementwise import ARITHMETIC, ASTYPE, COMPARISONS, apply
 from rowfold.operations.rearranging import RESHAPE, SLICE, TRANSPOSE
+from rowfold.planning.views import same_shape
 from rowfold.runtime.calls import call
 from rowfold.runtime.libraries import LIBRARIES, SEQUENCES, Scalars, as_numpy
 from rowfold.support.dtypes import INT64, DType, as_dtype
@@ -123,7 +124,7 @@ class TracedArray(StandIn):
                 lookups.append((_as_ids(x, item), len(shape)))
             shape += [] if _is_integer(item) else [x.shape[axis]]
             axis += 1
-        x = x if (*shape,) == x.shape else reshape(x, shape)
+        x = x if same_shape((*shape,), x.shape) else reshape(x, shape)
         # Beside an integer, NumPy may move the axes of the ids to the front and PyTorch does not.
         if len(lookups) > 1 or (lookups and lookups[0][1] and any(map(_is_integer, items))):
             raise refused(

@@ -6,7 +6,7 @@ from rowfold.graph.operation import Node
 from rowfold.planning.job import NeedsCopy, Summary
 from rowfold.runtime.devices import backend_for
 from rowfold.runtime.jobs import build_job, common_place
-from rowfold.runtime.libraries import LIBRARIES
+from rowfold.runtime.libraries import LIBRARIES, Redirect
 from rowfold.support import forks
 
 
@@ -15,6 +15,8 @@ def explanation(node: Node) -> str:
     try:
         with forks.lock:
             job = build_job(backend_for(common_place(node)[1]), node)[0]
+    except Redirect as redirect:
+        return forks.import_module(redirect.module).explain(node, explanation)
     except NeedsCopy as irregular:
         array = inputs[irregular.slot]
         inputs[irregular.slot] = LIBRARIES[type(array)].clone(array)

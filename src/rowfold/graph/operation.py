@@ -45,6 +45,8 @@ class Operation:
     roles: ClassVar[Mapping[str, Role]]
     groups: ClassVar[tuple[str, ...]] = ()  # those among them that hold a tuple of arrays
     options: ClassVar[tuple[str, ...]] = ()  # arguments whose value a plan depends on
+    reduces: ClassVar[bool] = False  # whether results lack `axes`, or with `keepdims` have 1 there
+    shape_option: ClassVar[str | None] = None  # the option that states the result's shape
 
     def __post_init__(self) -> None:
         if OPERATIONS.setdefault(self.name, self) is not self:
@@ -57,6 +59,27 @@ class Operation:
     def axes(self, arguments: Arguments, rank: int) -> tuple[int, ...]:
         """Those of the data along which elements meet."""
         return tuple(range(rank))
+
+    def merged_axes(self, arguments: Arguments, rank: int) -> tuple[int, ...]:
+        """Those of `axes` along which it can work on parts, and merge their states in order."""
+        return ()
+
+    def result_axes(
+        self, arguments: Arguments, name: str, shape: tuple[int, ...], rank: int
+    ) -> list[int | None]:
+        """For each axis of the array `name`, the results' axis that it becomes, from the end.
+
+        None if the array cannot be cut along it. `rank` is that of the data.
+        """
+        role, met = self.roles[name], self.axes(arguments, rank)
+        are_dropped = self.reduces and not arguments["keepdims"]
+        left = [axis for axis in range(rank) if not (are_dropped and axis in met)]
+        found = [None if axis in met else left.index(axis) - len(left) for axis in range(rank)]
+        if role is Role.PER_SEQUENCE:
+            found = [axis for axis in found if axis is not None]
+        elif role not in (Role.DATA, Role.BROADCAST):
+            found = []
+        return [found[n] if -n <= len(found) else None for n in range(-len(shape), 0)]
 
     def checked(self, arguments: Arguments) -> Arguments:
         """The arguments in the form that `lower` takes. This runs on every call.

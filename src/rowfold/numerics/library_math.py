@@ -15,11 +15,12 @@ from rowfold.scalars.values import Scalar, Value
 from rowfold.support.dtypes import INT32, signed
 
 __all__ = [
-    "add_scaled", "addcdiv", "addcmul", "celu", "conj", "copy", "deg2rad", "detach", "divide_toward_zero",
-    "exp2", "filled", "fmax", "fmin", "frac", "from_start", "hardtanh", "hypot", "imag", "isneginf", "isposinf",
-    "leaky_relu", "lerp", "log2", "log10", "logaddexp", "logical_and", "logical_not", "logical_or",
-    "logical_xor", "logsigmoid", "nan_to_num", "rad2deg", "real", "reciprocal", "relu6", "selu",
-    "sign_or_zero", "softplus_below", "softsign", "tan", "trunc", "xlogy",
+    "add_scaled", "addcdiv", "addcmul", "celu", "conj", "copy", "deg2rad", "detach",
+    "divide_toward_zero", "exp2", "filled", "fmax", "fmin", "frac", "from_start", "hardtanh",
+    "hypot", "imag", "isneginf", "isposinf", "leaky_relu", "lerp", "log2", "log10", "logaddexp",
+    "logical_and", "logical_not", "logical_or", "logical_xor", "logsigmoid", "nan_to_num",
+    "rad2deg", "real", "reciprocal", "relu6", "selu", "sign_or_zero", "softplus_below", "softsign",
+    "tan", "trunc", "xlogy",
 ]  # fmt: skip
 
 

@@ -25,6 +25,7 @@ class Dot(Operation):
 
     roles: ClassVar = {"a": Role.DATA, "b": Role.DATA, "out": Role.OUT}
     options = ("axis", "keepdims", "dtype", "out_dtype")
+    reduces = True
 
     def lower(
         self, job: Job, a: Expression, b: Expression, axis: Any, keepdims: bool, dtype: Any
@@ -37,6 +38,15 @@ class Dot(Operation):
 
 class Vecdot(Dot):
     """As in NumPy, `axis` is counted in each array by itself, and only the other axes broadcast."""
+
+    def axes(self, arguments: Arguments, rank: int) -> Shape:
+        return self.merged_axes(arguments, rank) or tuple(range(rank))
+
+    def merged_axes(self, arguments: Arguments, rank: int) -> Shape:
+        """None where `axis` is not the same one of both arrays as they broadcast."""
+        a, b = np.shape(arguments["a"]), np.shape(arguments["b"])
+        of_a, of_b = vector_axes(a, b, arguments["axis"])
+        return (of_a - len(a) + rank,) if of_a - len(a) == of_b - len(b) else ()
 
     def checked(self, arguments: Arguments) -> Arguments:
         if arguments["b"] is None:

@@ -25,6 +25,14 @@ class Dequantize(Operation):
     roles: ClassVar = {"table": Role.TABLE, "out": Role.OUT}
     options = ("out_dtype",)
 
+    def result_axes(
+        self, arguments: Arguments, name: str, shape: Shape, rank: int
+    ) -> list[int | None]:
+        table, cuttable = arguments["table"], shape
+        if getattr(table, "format", None) is not None:
+            cuttable = shape[:-1] if table.layout == "blocks" else ()
+        return [n - len(shape) if n < len(cuttable) else None for n in range(len(shape))]
+
     def lower(self, job: Job, table: Encoded, ids: Expression | None = None) -> Expression:
         if ids is None and table.format is None:
             return table.data
@@ -81,6 +89,15 @@ class Lookup(Dequantize):
     """The rows of `table` that `ids` pick."""
 
     roles: ClassVar = {"table": Role.TABLE, "ids": Role.INDICES, "out": Role.OUT}
+
+    def result_axes(
+        self, arguments: Arguments, name: str, shape: Shape, rank: int
+    ) -> list[int | None]:
+        if name == "table":
+            own = super().result_axes(arguments, name, shape, rank)
+            return [axis if axis == -1 else None for axis in own]
+        batch = len(np.shape(arguments["table"])) - 2
+        return [None if n < batch else n - len(shape) - 1 for n in range(len(shape))]
 
     def checked(self, arguments: Arguments) -> Arguments:
         arguments["ids"] = ids_beside(stored(arguments["table"]), arguments["ids"])

@@ -72,3 +72,8 @@ def finished(fold: Fold, state: State, *extras: Scalar) -> tuple[Scalar, ...]:
 
 def collective_of(job: Job) -> Callable[..., list[Expression]]:
     return collective if job.stage is None else job.stage.collective
+
+
+def held(job: Job, x: Expression) -> Expression:
+    """The part of `x` that this rank holds, where the call's axis is sharded."""
+    return x if job.stage is None else job.stage.held(x)

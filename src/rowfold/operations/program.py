@@ -15,11 +15,17 @@ from rowfold.runtime.calls import execute
 from rowfold.runtime.lowering import lowered
 
 
+def value_at(values: dict[int, Sequence[Any]], ref: Ref) -> Any:
+    if ref.call != INPUTS and ref.number >= len(values[ref.call]):
+        raise ValueError(f"this program is damaged: there is no result {ref.number} of a call")
+    return values[ref.call][ref.number]
+
+
 def lowered_call(job: Job, call: Call, values: dict[int, Sequence[Any]]) -> Any:
     """`values` holds the results of each earlier call, and the inputs."""
 
     def expression(ref: Ref, role: Role) -> Any:
-        value = values[ref.call][ref.number]
+        value = value_at(values, ref)
         return Encoded(value, ref.format, ref.layout) if role is Role.TABLE else value
 
     return lowered(job, call.filled(expression))
@@ -40,7 +46,7 @@ class RunProgram(Operation):
         values, job.is_program = {INPUTS: inputs}, True
         for number, call in enumerate(program.calls):
             values[number] = as_results(lowered_call(job, call, values))
-        return tuple(values[ref.call][ref.number] for ref in program.outputs)
+        return tuple(value_at(values, ref) for ref in program.outputs)
 
     def bad_indices(self, arguments: Arguments) -> IndexError:
         """Runs each lookup alone, for the error that it gives outside a program."""

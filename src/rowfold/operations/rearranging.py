@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from rowfold.graph.operation import Operation, Role
+from rowfold.graph.operation import Arguments, Operation, Role
 from rowfold.planning import expressions
 from rowfold.planning.expressions import Expression
 from rowfold.planning.job import Job
@@ -20,19 +20,33 @@ class Rearrangement(Operation):
 
 
 class Reshape(Rearrangement):
-    options = ("shape",)
+    options, shape_option = ("shape",), "shape"
+
+    def result_axes(
+        self, arguments: Arguments, name: str, shape: Shape, rank: int
+    ) -> list[int | None]:
+        """An axis becomes the one that has as many elements outside it."""
+        new = () if -1 in arguments["shape"] or 0 in shape else arguments["shape"]
+        by_outer = {math.prod(new[:n]): n - len(new) for n in range(len(new))}
+        return [by_outer.get(math.prod(shape[:n])) for n in range(rank)]
 
     def lower(self, job: Job, x: Expression, shape: Shape) -> Expression:
         known = math.prod(size for size in shape if size != -1)
         sizes = tuple(x.size // (known or 1) if size == -1 else size for size in shape)
-        unknown = sum(size == -1 for size in shape)
-        if math.prod(sizes) != x.size or min(sizes, default=0) < 0 or unknown > bool(known):
+        unknown = sum(1 for size in shape if size == -1)
+        if math.prod(sizes) != x.size or any(n < 0 for n in sizes) or unknown > bool(known):
             raise ValueError(f"shape: got {shape}, which does not fit an array of shape {x.shape}")
         return expressions.reshaped(x, sizes)
 
 
 class Transpose(Rearrangement):
     options = ("order",)
+
+    def result_axes(
+        self, arguments: Arguments, name: str, shape: Shape, rank: int
+    ) -> list[int | None]:
+        order = [axis % rank for axis in arguments["order"]]
+        return [order.index(axis) - rank for axis in range(rank)]
 
     def lower(self, job: Job, x: Expression, order: Shape) -> Expression:
         rank = len(x.shape)
@@ -47,12 +61,18 @@ class Slice(Rearrangement):
 
     options = ("axis", "start", "stop", "step")
 
+    def axes(self, arguments: Arguments, rank: int) -> Shape:
+        return checked_axes(arguments["axis"], rank)
+
     def lower(self, job: Job, x: Expression, axis: int, start: Any, stop: Any, step: Any) -> Any:
         return expressions.sliced(x, axis, *slice(start, stop, step).indices(x.shape[axis]))
 
 
 class Broadcast(Rearrangement):
-    options = ("shape",)
+    options, shape_option = ("shape",), "shape"
+
+    def axes(self, arguments: Arguments, rank: int) -> Shape:
+        return ()
 
     def lower(self, job: Job, x: Expression, shape: Shape) -> Expression:
         return expressions.broadcast(x, shape, "x")
@@ -64,6 +84,9 @@ class Concatenate(Operation):
     roles: ClassVar = {"parts": Role.DATA}
     groups = ("parts",)
     options = ("axis",)
+
+    def axes(self, arguments: Arguments, rank: int) -> Shape:
+        return checked_axes(arguments["axis"], rank)
 
     def lower(self, job: Job, parts: Sequence[Expression], axis: int) -> Expression:
         (axis,) = checked_axes(axis, len(parts[0].shape))

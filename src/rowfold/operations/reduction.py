@@ -37,6 +37,7 @@ class Reduction(Operation):
 
     roles: ClassVar = {"x": Role.DATA, "where": Role.BROADCAST, "out": Role.OUT}
     options: ClassVar[tuple[str, ...]] = ("axis", "keepdims", "dtype", "out_dtype")
+    reduces = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -48,9 +49,14 @@ class Reduction(Operation):
     def axes(self, arguments: Arguments, rank: int) -> Shape:
         return reduced_axes(arguments["axis"], rank)
 
+    def merged_axes(self, arguments: Arguments, rank: int) -> Shape:
+        """Parts lie in the order of the indices only along the outermost reduced axis."""
+        axes = self.axes(arguments, rank)
+        return axes[:1] if self.keeps_order(arguments) else axes
+
     def keeps_order(self, arguments: Arguments) -> bool:
-        """Whether real elements must be combined in the order of their indices."""
-        return False
+        """Whether elements must be combined in the order of their indices."""
+        return "complex" in str(getattr(arguments["x"], "dtype", ""))
 
     def checked(self, arguments: Arguments) -> Arguments:
         if type(arguments["axis"]) is list:
@@ -121,7 +127,8 @@ class MonoidReduction(Reduction):
     options = ("axis", "keepdims", "out_dtype", "fold", "several")
 
     def keeps_order(self, arguments: Arguments) -> bool:
-        return not arguments["op"].commutative
+        op = arguments["op"] if "op" in arguments else arguments["fold"].accumulator
+        return not op.commutative
 
     def checked(self, arguments: Arguments) -> Arguments:
         return with_members(super().checked(arguments), arguments["post"] is not None)

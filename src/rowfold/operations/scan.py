@@ -34,6 +34,9 @@ class Scan(Operation):
     def axes(self, arguments: Arguments, rank: int) -> tuple[int]:
         return (scanned_axis(arguments["axis"], rank),)
 
+    def merged_axes(self, arguments: Arguments, rank: int) -> tuple[int, ...]:
+        return () if arguments.get("include_initial") else self.axes(arguments, rank)
+
     def lower(
         self, job: Job, x: Expression, op: Operator, dtype: Any, return_indices: bool, **manner: Any
     ) -> Any:

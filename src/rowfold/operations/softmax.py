@@ -12,7 +12,7 @@ from rowfold.numerics.elementary import falling_exp
 from rowfold.numerics.math import expand, log
 from rowfold.numerics.monoids import ADD, MAXIMUM, Fold, floating_type
 from rowfold.numerics.scaled import OnlineLogSumExp
-from rowfold.operations.members import as_mask
+from rowfold.operations.members import as_mask, held
 from rowfold.operations.reduction import reduced
 from rowfold.planning.expressions import Expression, mapped
 from rowfold.planning.job import Job
@@ -32,6 +32,8 @@ class Softmax(Operation):
 
     def axes(self, arguments: Arguments, rank: int) -> Shape:
         return reduced_axes(arguments["axis"], rank)
+
+    merged_axes = axes
 
     def lower(self, job: Job, x: Expression, where: Expression | None, axis: Any) -> Expression:
         return _shares(job, x, where, reduced_axes(axis, len(x.shape)), self.logarithm)
@@ -77,7 +79,8 @@ def _shares(
         return mapped(bound(_scaled), [terms, factor, *_masks(where, x)], dtype)
     fold = Fold(OnlineLogSumExp(state, state), finish, (dtype,), (state, state))
     row = reduced(job, fold, [x], where, False, [], axes, keepdims=True)
-    return mapped(bound(_share, logarithm), [x, *row, *_masks(where, x)], dtype)
+    x, *masks = (held(job, each) for each in (x, *_masks(where, x)))
+    return mapped(bound(_share, logarithm), [x, *row, *masks], dtype)
 
 
 def _is_held(job: Job, x: Expression, axes: Shape) -> bool:

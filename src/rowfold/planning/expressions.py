@@ -13,7 +13,7 @@ from itertools import accumulate, count
 
 from rowfold.numerics.bodies import Scan, Step
 from rowfold.planning.elementwise import unchanged
-from rowfold.planning.views import Shape, View, broadcast_shapes, dense_strides
+from rowfold.planning.views import Shape, View, broadcast_shapes, dense_strides, same_shape
 from rowfold.scalars.casts import rounded
 from rowfold.scalars.tracing import Function, bound
 from rowfold.scalars.values import Scalar
@@ -142,7 +142,7 @@ def mapped(
     function: Function, inputs: Sequence[Expression], dtype: DType, kind: type[Mapped] = Mapped
 ) -> Expression:
     shape = broadcast_shapes([x.shape for x in inputs])
-    whole = [x for x in inputs if x.shape == shape]
+    whole = [x for x in inputs if same_shape(x.shape, shape)]
     order = whole[0].order if whole else None
     for x in whole:
         # Mapped part by part, a concatenation needs no memory of its own.
@@ -191,7 +191,7 @@ def collective(
 
 def broadcast(x: Expression, shape: Shape, argument: str = "operands") -> Expression:
     view = (x.view if isinstance(x, Load) else _dense(x)).broadcast(shape, argument)
-    if x.shape == shape:
+    if same_shape(x.shape, shape):
         return x
     return (
         load(view) if isinstance(x, Load) else Mapped(shape, x.dtype, (x,), None, bound(unchanged))
@@ -230,7 +230,7 @@ def flipped(x: Expression, axis: int) -> Expression:
 
 
 def reshaped(x: Expression, shape: Shape) -> Expression:
-    if shape == x.shape:
+    if same_shape(x.shape, shape):
         return x
     if isinstance(x, Load) and (view := x.view.reshaped(shape)) is not None:
         return load(view)

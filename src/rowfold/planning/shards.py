@@ -59,6 +59,9 @@ class Stage:
     gathered: Sequence[Expression]  # each part of the state, with a first axis for the ranks
     states: list[Expression] = field(default_factory=list)
 
+    def held(self, x: Expression) -> Expression:
+        return sliced(x, self.axis, self.start, self.stop)
+
     def collective(
         self,
         step: Any,
@@ -69,8 +72,7 @@ class Stage:
         order: Shape | None = None,
     ) -> list[Expression]:
         """In place of `expressions.collective`."""
-        whole = (broadcast(x, elements[0].shape) for x in elements)
-        own = [sliced(x, self.axis, self.start, self.stop) for x in whole]
+        own = [self.held(broadcast(x, elements[0].shape)) for x in elements]
         if isinstance(step, Scan):
             return self._scan(step, own, dtypes, order)
         accumulator = step.accumulator.for_long_runs()

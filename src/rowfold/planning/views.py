@@ -144,6 +144,11 @@ def ceil_div(a: Any, b: Any) -> Any:
     return -(-a // b)
 
 
+def same_shape(a: Shape, b: Shape) -> bool:
+    """Tuples compare their items first, which would put conditions on a graph's symbolic sizes."""
+    return len(a) == len(b) and a == b
+
+
 def broadcast_shapes(shapes: Sequence[Shape]) -> Shape:
     """NumPy's cannot take the symbolic sizes of a compiled graph."""
     sizes = []

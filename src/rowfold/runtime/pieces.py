@@ -57,7 +57,9 @@ def _staged(inner: Operation) -> Operation:
                 load(x.view.sliced(len(x.shape) + axis, -start, size - start)) if n in pieces else x
                 for n, (_, _, x) in enumerate(node.arrays())
             ]
-            stage = job.stage = Stage(len(arrays[0].shape) + axis, start, stop, rank, states)
+            data = [x for x, (_, r, _) in zip(arrays, node.arrays(), strict=True) if r is Role.DATA]
+            axis += max(len(x.shape) for x in data)
+            stage = job.stage = Stage(axis, start, stop, rank, states)
             whole = node.with_arrays(arrays).arguments
             results = inner.lower(job, **{name: whole[name] for name in given})
             return results if states else stage.states

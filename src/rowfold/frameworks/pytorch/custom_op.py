@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rowfold.graph.operation import Node, Role
 from rowfold.graph.program import Ref
-from rowfold.operations.program import PROGRAM, as_results
+from rowfold.operations.program import PROGRAM, as_results, value_at
 from rowfold.quantized import QuantizedTensor
 from rowfold.runtime import calls
 from rowfold.runtime.jobs import build_job
@@ -36,7 +36,7 @@ _remembered = lru_cache(calls.MOST_PLANS)(_opened)
 
 def _filled(
     stored: Stored, tensors: Sequence[Tensor], integers: Sequence[Any], is_fake: bool = False
-) -> tuple[Node, Sequence[int]]:
+) -> tuple[Node, Sequence[Ref]]:
     """What to run, and which of its results to return."""
 
     def given(value: Any) -> Any:
@@ -57,8 +57,9 @@ def _filled(
 
     inputs, program = tuple(map(given, stored.inputs)), stored.program
     if len(program.calls) > 1:
-        return Node(PROGRAM, {"inputs": inputs, "program": program}), range(len(program.outputs))
-    return program.calls[0].filled(argument), [ref.number for ref in program.outputs]
+        every = [Ref(0, number) for number in range(len(program.outputs))]
+        return Node(PROGRAM, {"inputs": inputs, "program": program}), every
+    return program.calls[0].filled(argument), program.outputs
 
 
 @torch.library.custom_op("rowfold::call", mutates_args=())
@@ -67,7 +68,7 @@ def call_op(recipe: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor
     node, picked = _filled(_remembered(recipe, tuple(sizes)), tensors, sizes)
     with torch.no_grad():
         results = as_results(calls.execute(*node))
-    return [results[number] for number in picked]
+    return [value_at({0: results}, ref) for ref in picked]
 
 
 @call_op.register_fake
@@ -78,5 +79,5 @@ def _(recipe: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
         arrays[v.slot]
         if v.slot >= 0
         else tensors[0].new_empty_strided(v.shape, v.strides, dtype=torch_type(v.dtype))
-        for v in (views[number] for number in picked)
+        for v in (value_at({0: views}, ref) for ref in picked)
     ]

@@ -5,104 +5,85 @@ Any placement that no rule here serves is replicated first, which is slower but 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import rowfold as rf
+from rowfold.frameworks import sharding
+from rowfold.frameworks.pytorch import autograd
+from rowfold.frameworks.sharding import Cut, LocalProgram, Ranks
 from rowfold.graph.operation import Arguments, Node, Role
-from rowfold.operations.lookup import Lookup, bad_id
-from rowfold.operations.norm import Normalization
-from rowfold.operations.reduction import Reduction
-from rowfold.operations.scan import Scan
-from rowfold.planning.views import ceil_div, dense_strides
+from rowfold.graph.program import INPUTS, Program, Ref
+from rowfold.operations.lookup import GET_ROWS, bad_id, stored
+from rowfold.operations.program import PROGRAM, as_results
+from rowfold.planning.views import View, dense_strides
 from rowfold.quantized import QuantizedTensor
-from rowfold.runtime.calls import run
-from rowfold.runtime.libraries import as_numpy
+from rowfold.runtime.calls import execute, run
+from rowfold.runtime.libraries import LIBRARIES, as_numpy
 from rowfold.runtime.pieces import Extent, Piece
 from rowfold.runtime.torch_arrays import as_tensor
 from rowfold.runtime.trees import arrays_in, map_arrays
+from rowfold.support.dtypes import as_dtype
 
-_ALONG_THE_DATA = (Role.DATA, Role.BROADCAST)
-
-
-def _is_distributed(value: Any) -> bool:
-    return isinstance(value, DTensor)
+Runner = Callable[[Node], Any]  # makes a call on local tensors
 
 
-class _Split:
-    """How the leading argument lies: sharded on `dim` along one mesh axis, and otherwise whole."""
+class _Split(NamedTuple):
+    """A call's work is cut along one axis of the mesh, or else repeated on every rank."""
 
-    def __init__(self, lead: DTensor, allowed: Sequence[int]) -> None:
-        self.mesh, self.shape = lead.device_mesh, lead.shape
-        sharded = [
-            (n, p.dim)
-            for n, p in enumerate(lead.placements)
-            if type(p) is Shard and p.dim in allowed
-        ]
-        self.dim: Any
-        self.mesh_axis, self.dim = sharded[0] if sharded else (0, None)
+    mesh: DeviceMesh
+    mesh_axis: int | None = None
+
+    @property
+    def ranks(self) -> Ranks:
+        if self.mesh_axis is None:
+            return Ranks(0, 1)
+        return Ranks(self.mesh.get_local_rank(self.mesh_axis), self.mesh.size(self.mesh_axis))
 
     def placements(self, own: Any) -> list[Any]:
         return [own if n == self.mesh_axis else Replicate() for n in range(self.mesh.ndim)]
 
-    @property
-    def rank(self) -> int:
-        return self.mesh.get_local_rank(self.mesh_axis)
-
-    @property
-    def span(self) -> tuple[int, int]:
-        """This rank's part of the sharded axis."""
-        size = self.shape[self.dim]
-        chunk = ceil_div(size, self.mesh.size(self.mesh_axis))
-        return min(self.rank * chunk, size), min((self.rank + 1) * chunk, size)
+    def sharded_axis(self, value: Any) -> int | None:
+        if not isinstance(value, DTensor) or self.mesh_axis is None:
+            return None
+        placement = value.placements[self.mesh_axis]
+        return placement.dim if type(placement) is Shard else None
 
     def local(self, value: Any, dim: int | None) -> Any:
         """The shard of `value` along `dim`. What stays whole gets part of its gradient on each rank."""
-        if not isinstance(value, Tensor) and dim is None:
+        if isinstance(value, QuantizedTensor):
+            return value.with_data(self.local(value.data, dim))
+        if not isinstance(value, Tensor | np.ndarray) and dim is None:
             return value
         if not isinstance(value, DTensor):
             value = value if isinstance(value, Tensor) else as_numpy(value, "array")
             value = as_tensor(value, self.mesh.device_type)
             value = DTensor.from_local(value, self.mesh, self.placements(Replicate()))
-        own = Replicate() if dim is None else Shard(dim)
-        grads = Partial() if dim is None and self.dim is not None else own
+        own, grads = (Replicate(), Partial()) if dim is None else (Shard(dim), Shard(dim))
         return value.redistribute(self.mesh, self.placements(own)).to_local(
             grad_placements=self.placements(grads)
         )
 
-    def own_axis(self, value: Any, rank: int | None = None, dim: int | None = None) -> int | None:
-        """Along which `value` is sharded, as it broadcasts to the lead or to a result of `rank`."""
-        rank, dim = (len(self.shape), self.dim) if rank is None else (rank, dim)
-        shape = value.shape if isinstance(value, Tensor) else np.shape(value)
-        if dim is None or (own := dim - rank + len(shape)) < 0:
-            return None
-        if shape[own] not in (1, self.shape[self.dim]):
-            raise ValueError(
-                f"got shape {tuple(shape)}, which does not broadcast along the sharded axis"
-            )
-        return own if shape[own] == self.shape[self.dim] else None
-
-    def broadcast(self, value: Any, rank: int | None = None, dim: int | None = None) -> Any:
-        return self.local(value, self.own_axis(value, rank, dim))
-
-    def wrap(self, result: Any, dim: int | None) -> Any:
+    def wrap(self, result: Any, cut: Cut | None) -> Any:
         def one(local: Tensor) -> DTensor:
-            shape = tuple(
-                self.shape[self.dim] if n == dim else size for n, size in enumerate(local.shape)
+            shape, own = (
+                [*local.shape],
+                Replicate() if cut is None else Shard(cut.axis % local.ndim),
             )
-            own = self.placements(Replicate() if dim is None else Shard(dim))
+            if cut is not None:
+                shape[cut.axis] = cut.size
             return DTensor.from_local(
                 local.contiguous(),
                 self.mesh,
-                own,
+                self.placements(own),
                 shape=torch.Size(shape),
-                stride=dense_strides(shape),
+                stride=dense_strides((*shape,)),
             )
 
         return map_arrays(one, lambda value: isinstance(value, Tensor), result)
@@ -115,37 +96,37 @@ class _Split:
         return torch.stack([part.view(state.dtype).view(state.shape) for part in parts])
 
 
-def _each(change: Callable[[Any], Any], value: Any, role: Role) -> Any:
-    several = isinstance(value, tuple) or role is Role.PER_RESULT
-    return tuple(map(change, value)) if several else change(value)
+def _on_shards(node: Node, split: _Split, cut: Cut | None, runner: Runner) -> Any:
+    """For a call whose shards do not interact. Without a `cut`, every rank does all of it."""
+
+    def local(name: str, role: Role, value: Any) -> Any:
+        axis = None if cut is None else sharding.axis_through(node, name, value, cut)
+        stays = role is Role.INDICES and axis is None and not isinstance(value, Tensor)
+        return value if stays else split.local(value, axis)  # ids on the host are checked there
+
+    shards = sharding.with_each(node, local)
+    if cut is not None:
+        shards = sharding.resized(shards, cut, split.ranks)
+    return split.wrap(runner(shards), cut)
 
 
-def _on_shards(node: Node, split: _Split, dim: int | None, rank: int) -> Any:
-    """For a call whose shards do not interact. The result has `rank` axes and is sharded on `dim`."""
+def _across_ranks(node: Node, split: _Split, cut: Cut, runner: Runner) -> Any:
+    """For a call that combines elements along the sharded axis, which is `cut` of the data."""
+    extent = Extent(cut.axis, *split.ranks.span(cut.size), cut.size, split.ranks.own)
+    reduces = node.operation.reduces
 
-    def local(role: Role, value: Any) -> Any:
-        if role is Role.PER_RESULT:
-            return split.broadcast(value, rank, dim)
-        if role is Role.PER_SEQUENCE:
-            (axis,) = node.operation.axes(node.arguments, rank)
-            return split.broadcast(value, rank - 1, None if dim is None else dim - (dim > axis))
-        return split.broadcast(value) if role in _ALONG_THE_DATA else split.local(value, None)
+    def local(name: str, role: Role, value: Any) -> Any:
+        is_data, shape = role in (Role.DATA, Role.BROADCAST), np.shape(value)
+        follows = is_data or (role is Role.PER_RESULT and not reduces)
+        size = shape[cut.axis] if follows and -cut.axis <= len(shape) else None
+        if size not in (None, 1, cut.size):
+            raise ValueError(
+                f"{name}: got shape {tuple(shape)}, which does not broadcast along the sharded axis"
+            )
+        shard = split.local(value, len(shape) + cut.axis if size == cut.size else None)
+        return Piece(shard, extent, split.gathered) if is_data and size == cut.size else shard
 
-    shards = {n: _each(partial(local, r), node.arguments[n], r) for n, r in node.roles.items()}
-    return split.wrap(run(node, **shards), dim)
-
-
-def _across_ranks(node: Node, split: _Split, dim: int | None) -> Any:
-    extent = Extent(split.dim - len(split.shape), *split.span, split.shape[split.dim], split.rank)
-
-    def local(role: Role, value: Any) -> Any:
-        if role not in _ALONG_THE_DATA:
-            return split.local(value, None) if _is_distributed(value) else value
-        shard = split.broadcast(value)
-        return shard if split.own_axis(value) is None else Piece(shard, extent, split.gathered)
-
-    shards = {n: _each(partial(local, r), node.arguments[n], r) for n, r in node.roles.items()}
-    return split.wrap(run(node, **shards), dim)
+    return split.wrap(runner(sharding.with_each(node, local)), None if reduces else cut)
 
 
 def _trains(node: Node) -> bool:
@@ -154,38 +135,10 @@ def _trains(node: Node) -> bool:
     )
 
 
-def _reduction(operation: Reduction, node: Node, x: DTensor) -> Any:
-    axes, keepdims = operation.axes(node.arguments, x.ndim), node.arguments["keepdims"]
-    # Rank order is index order only along the outermost reduced axis.
-    in_order = x.is_complex() or operation.keeps_order(node.arguments)
-    exchanges = () if _trains(node) else axes[:1] if in_order else axes
-    split = _Split(x, [a for a in range(x.ndim) if a not in axes or a in exchanges])
-    if split.dim in axes:
-        return _across_ranks(node, split, None)
-    dropped = () if keepdims else axes
-    dim = None if split.dim is None else split.dim - sum(a < split.dim for a in dropped)
-    return _on_shards(node, split, dim, x.ndim - len(dropped))
-
-
-def _scan(operation: Scan, node: Node, x: DTensor) -> Any:
-    (axis,) = operation.axes(node.arguments, x.ndim)
-    stays = _trains(node) or node.arguments.get("include_initial")
-    split = _Split(x, [a for a in range(x.ndim) if a != axis or not stays])
-    if split.dim == axis:
-        return _across_ranks(node, split, axis)
-    return _on_shards(node, split, split.dim, x.ndim)
-
-
-def _norm(operation: Normalization, node: Node, x: DTensor) -> Any:
-    axes = operation.axes(node.arguments, x.ndim)
-    split = _Split(x, [a for a in range(x.ndim) if a not in axes])
-    return _on_shards(node, split, split.dim, x.ndim)
-
-
-def _lookup(given: Arguments, data: DTensor) -> Any:
+def _lookup(given: Arguments, split: _Split) -> Any:
     """Each rank looks up the rows that it holds and gives zeros for the rest."""
-    split, table = _Split(data, [0]), given["table"]
-    (start, stop), local = split.span, split.local(data, 0)
+    table, data = given["table"], stored(given["table"])
+    (start, stop), local = split.ranks.span(len(data)), split.local(data, 0)
     ids = split.local(given["ids"], None)
     ids = as_tensor(ids if isinstance(ids, Tensor) else as_numpy(ids, "ids"), local.device)
     if ids.is_floating_point() or ids.dtype == torch.bool:
@@ -202,36 +155,112 @@ def _lookup(given: Arguments, data: DTensor) -> Any:
     # Adding -0.0 changes nothing, not even the sign of a zero.
     found = torch.where((mine | (rows < 0))[..., None], found, found.new_full((), -0.0))
     whole = DTensor.from_local(found, split.mesh, split.placements(Partial()))
-    return whole.redistribute(split.mesh, split.placements(Replicate()))
+    whole = whole.redistribute(split.mesh, split.placements(Replicate()))
+    rest = {name: given[name] for name in ("out_dtype", "post", "operands")}
+    is_plain = rest["out_dtype"] is None and rest["post"] is None and not rest["operands"]
+    return whole if is_plain else rf.dequantize(whole, **rest)
 
 
-def _replicated(node: Node, lead: DTensor) -> Any:
-    split = _Split(lead, [])
-    whole = map_arrays(lambda t: split.local(t, None), _is_distributed, node.arguments)
-    return split.wrap(run(node, **whole), None)
+def _sharded(node: Node, mesh: DeviceMesh) -> Iterator[tuple[str, Any, _Split, int]]:
+    """Each argument that is sharded, by name, with how and along which of its axes."""
+    for name, _, value in sharding.arrays_of(node):
+        for split in (_Split(mesh, mesh_axis) for mesh_axis in range(mesh.ndim)):
+            if (axis := split.sharded_axis(stored(value))) is not None:
+                yield name, value, split, axis
+
+
+def _call(node: Node, mesh: DeviceMesh, runner: Runner) -> Any:
+    """The first sharded argument that can stay as it is decides how the work is cut."""
+    operation, arguments = node
+    for name, value, split, axis in _sharded(node, mesh):
+        if cut := sharding.cut_of_results(node, name, value, axis, split.ranks):
+            return _on_shards(node, split, cut, runner)
+        rank, cut = sharding.rank_of(node), Cut(axis - value.ndim, value.shape[axis])
+        merges = rank + cut.axis in operation.merged_axes(arguments, rank)
+        if merges and node.roles[name] is Role.DATA and not _trains(node):
+            return _across_ranks(node, split, cut, runner)
+        by_rows = name == "table" and value.ndim == 2 and axis == 0
+        if operation is GET_ROWS and by_rows and getattr(value, "layout", None) != "planar":
+            return _lookup(arguments, split)
+    return _on_shards(node, _Split(mesh), None, runner)
+
+
+def _whole_view(value: Any, slot: int) -> View | None:
+    if not isinstance(value, Tensor):
+        return None if value is None else LIBRARIES[type(value)].view(value, slot, "a number")
+    shape = tuple(value.shape)
+    return View(slot, as_dtype(value.dtype, "an array"), shape, dense_strides(shape))
+
+
+def _call_by_call(program: Program, inputs: list[Any], mesh: DeviceMesh) -> tuple[Any, ...]:
+    values = {INPUTS: inputs}
+
+    def array(ref: Ref, _: Role) -> Any:
+        data = values[ref.call][ref.number]
+        return QuantizedTensor(data, ref.format, layout=ref.layout or "") if ref.format else data
+
+    for number, call in enumerate(program.calls):
+        node = call.filled(array)
+        if arrays_in(node.arguments, DTensor):
+            values[number] = as_results(_call(node, mesh, lambda local: execute(*local)))
+        else:
+            values[number] = as_results(execute(*node))
+    return tuple(values[ref.call][ref.number] for ref in program.outputs)
+
+
+def _localized(node: Node, mesh: DeviceMesh) -> tuple[list[Any], _Split, LocalProgram | None]:
+    """A fused function's inputs, and what this rank runs if the shards do not interact."""
+    given = node.arguments["inputs"]
+    inputs = [as_tensor(x, mesh.device_type) if type(x) is np.ndarray else x for x in given]
+    split = next((split for _, _, split, _ in _sharded(node, mesh)), _Split(mesh))
+    views = tuple(_whole_view(x, slot) for slot, x in enumerate(inputs))
+    axes = tuple(map(split.sharded_axis, inputs))
+    return (
+        inputs,
+        split,
+        sharding.local_program(node.arguments["program"], views, axes, split.ranks),
+    )
+
+
+def _program(node: Node, mesh: DeviceMesh) -> Any:
+    if _trains(node):
+        return autograd.handle(node)
+    inputs, split, local = _localized(node, mesh)
+    if local is None:
+        return _call_by_call(node.arguments["program"], inputs, mesh)
+    shards = tuple(split.local(x, split.sharded_axis(x)) for x in inputs)
+    results = run(node, inputs=shards, program=local.program)
+    return tuple(
+        split.wrap(y, cut) if any(isinstance(inputs[n], DTensor) for n in sources) else y
+        for y, cut, sources in zip(results, local.cuts, local.sources, strict=True)
+    )
+
+
+def explain(node: Node, explanation: Callable[[Node], str]) -> str:
+    """Of this rank's kernels. Nothing travels."""
+    inputs, split, local = _localized(node, _mesh_of(node))
+    if local is None:
+        return "not fused: the shards of a DTensor interact, so each call runs alone"
+
+    def like_shard(x: DTensor) -> Tensor:
+        shape, axis = [*x.shape], split.sharded_axis(x)
+        if axis is not None:
+            shape[axis] = len(range(*split.ranks.span(shape[axis])))
+        return torch.empty(shape, dtype=x.dtype, device=x.device)
+
+    shards = map_arrays(like_shard, lambda x: isinstance(x, DTensor), (*inputs,))
+    return explanation(node.replace(inputs=shards, program=local.program))
+
+
+def _mesh_of(node: Node) -> DeviceMesh:
+    mesh, *others = (tensor.device_mesh for tensor in arrays_in(node.arguments, DTensor))
+    if any(other != mesh for other in others):
+        raise ValueError("got DTensors on different meshes, expected one mesh")
+    return mesh
 
 
 def handle(node: Node) -> Any:
-    (operation, arguments), tensors = node, arrays_in(node.arguments, DTensor)
-    if arguments.get("out") is not None:
+    if node.arguments.get("out") is not None:
         raise TypeError("out: given with a DTensor, which is not supported")
-    if any(tensor.device_mesh != tensors[0].device_mesh for tensor in tensors):
-        raise ValueError("got DTensors on different meshes, expected one mesh")
-    lead = next(iter(arrays_in(node.data, DTensor)), None)
-    if lead is None:
-        return _replicated(node, tensors[0])
-    if isinstance(operation, Reduction):
-        return _reduction(operation, node, lead)
-    if isinstance(operation, Scan):
-        return _scan(operation, node, lead)
-    if isinstance(operation, Normalization):
-        return _norm(operation, node, lead)
-    by_rows = lead.ndim == 2 and _Split(lead, [0]).dim == 0
-    if isinstance(operation, Lookup) and by_rows and getattr(node.data, "layout", None) != "planar":
-        rows, rest = (
-            _lookup(arguments, lead),
-            {n: arguments[n] for n in ("out_dtype", "post", "operands")},
-        )
-        plain = rest["out_dtype"] is None and rest["post"] is None and not rest["operands"]
-        return rows if plain else rf.dequantize(rows, **rest)
-    return _replicated(node, lead)
+    mesh = _mesh_of(node)
+    return _program(node, mesh) if node.operation is PROGRAM else _call(node, mesh, run)

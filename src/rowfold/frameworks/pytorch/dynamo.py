@@ -128,8 +128,15 @@ def _fused_outside_graph(function: Callable[..., Any], args: Any, options: dict[
     return Fused(function)(*args, **options)
 
 
+@torch.compiler.assume_constant_result
+def _is_exporting() -> bool:
+    """Asked outside Dynamo, which in some versions of PyTorch always answers yes."""
+    return torch.compiler.is_exporting()
+
+
 class _Nesting:
-    is_inside = False  # only ever true as Dynamo sees it
+    def __init__(self) -> None:
+        self.is_inside = False  # only ever true as Dynamo sees it
 
 
 _NESTING = _Nesting()
@@ -144,7 +151,8 @@ def handle_fused(function: Callable[..., Any], args: Any, options: dict[str, Any
         _NESTING.is_inside = True
         # A symbolic float that Dynamo first meets in a subgraph cannot be used outside it. So it
         # meets them all here, in code whose results are unused and which the compiler drops.
-        function(*args, **options)
+        if not _is_exporting():  # which drops nothing, and has no symbolic floats
+            function(*args, **options)
         return dynamo_bypassing_wrapper(_as_one_op, lambda: function(*args, **options))
     finally:
         _NESTING.is_inside = False

@@ -32,8 +32,8 @@ _TORCH_ONLY = ("sub", "mul", "div", "lt", "le", "gt", "ge", "eq", "ne")
 _IN_BOTH = """abs ceil cos deg2rad exp exp2 expm1 floor fmax fmin hypot isfinite isinf isnan isneginf
     isposinf log log10 log1p log2 logaddexp logical_and logical_not logical_or logical_xor maximum
     minimum rad2deg reciprocal sin sqrt square tan tanh trunc erf xlogy"""
-_IN_TORCH = """addcdiv addcmul celu elu frac gelu hardtanh leaky_relu lerp logsigmoid mish neg relu6 rsqrt
-    selu sigmoid silu softsign"""
+_IN_TORCH = """addcdiv addcmul celu elu frac gelu hardtanh leaky_relu lerp logsigmoid mish neg relu6
+    rsqrt selu sigmoid silu softsign"""
 # A formula, and its other names in NumPy and in PyTorch.
 _RENAMED = {
     "abs": ("absolute fabs", "absolute"),

@@ -75,9 +75,11 @@ def _define_ufunc_method(name: str, implementation: Function, function: Function
     define(method, "x axis dtype out keepdims", numpy=name, keywords=keywords)
 
 
+_function: Function
 for _name in ("sum", "nansum", "mean", "nanmean", "prod"):
     define(partial(_total, getattr(sums, _name)), "x axis dtype out keepdims", numpy=_name)
     define(partial(_total, getattr(sums, _name)), "x axis keepdims", torch=_name)
+define(partial(_total, sums.nanprod), "x axis dtype out keepdims", numpy="nanprod")
 define(partial(_total, sums.logsumexp), "x axis keepdims", torch="logsumexp special.logsumexp")
 for _function, _numpy, _torch in (
     (extremes.max, "max amax", "amax"),

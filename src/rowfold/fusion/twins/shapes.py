@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from functools import partial
 from itertools import accumulate
@@ -29,7 +30,7 @@ def broadcast(x: TracedArray, shape: Any) -> TracedArray:
 
 def flat_without(axis: Any, x: TracedArray) -> tuple[TracedArray, int]:
     """For functions that work on the flattened array if they are given no axis."""
-    x = reshape(x, [np.prod(x.shape, dtype=int)]) if axis is None or not x.ndim else x
+    x = reshape(x, [math.prod(x.shape)]) if axis is None or not x.ndim else x
     return x, 0 if axis is None else one_axis(axis, x.ndim)
 
 
@@ -115,7 +116,7 @@ def _joined(request: Request, parts: Any, axis: Any) -> TracedArray:
 def _concatenate(request: Request, x: Any, axis: Any = 0, dtype: Any = None) -> TracedArray:
     parts = [as_array(request, part) for part in x]
     if request.dialect is TORCH:  # which skips these, whatever the others' shape
-        parts = [part for part in parts if part.shape != (0,)] or parts
+        parts = [part for part in parts if part.ndim != 1 or part.shape[0]] or parts
     if axis is None:
         parts, axis = [_ravel(request, part) for part in parts], 0
     return _joined(request, parts, axis)

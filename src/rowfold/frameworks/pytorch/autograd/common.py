@@ -13,6 +13,7 @@ from rowfold.graph import derivatives
 from rowfold.graph.operation import Arguments
 from rowfold.numerics.user_formulas import trace_post
 from rowfold.operations.dot import repeated_axes
+from rowfold.planning.views import same_shape
 from rowfold.runtime.libraries import LIBRARIES, Scalars, as_numpy
 from rowfold.runtime.lowering import type_after
 from rowfold.runtime.torch_arrays import as_tensor, concrete, torch_type
@@ -110,7 +111,7 @@ class _Post(torch.autograd.Function):
 
         def of(which: int) -> Tensor:
             arg, formula = args[which], bound(derivatives.gradient, ctx.formula, which)
-            dtype = arg.dtype if arg.shape == grad.shape else working_type(arg.dtype)
+            dtype = arg.dtype if same_shape(arg.shape, grad.shape) else working_type(arg.dtype)
             return summed_to(mapped(formula, dtype, grad, *args), arg.shape, arg.dtype)
 
         return (
