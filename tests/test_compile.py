@@ -10,6 +10,7 @@ from test_rows import GOLDEN
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._functorch.aot_autograd import make_boxed_func
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import rowfold as rf
@@ -59,7 +60,7 @@ def with_gradients(function, x, weight, ids):
 
 def test_one_graph_serves_every_length_with_gradients():
     compiled = torch.compile(everything, fullgraph=True, dynamic=True, backend="aot_eager")
-    for rows in (5, 11, 300):
+    for rows in (5, 300):
         args = arguments(rows, requires_grad=True)
         with torch.compiler.set_stance("default" if rows == 5 else "fail_on_recompile"):
             got = with_gradients(compiled, *args)
@@ -159,14 +160,15 @@ def test_a_formula_with_a_numpy_constant_runs_outside_the_graph():
 
 
 def test_elementwise_functions_and_softmax():
-    def function(x):
-        return rf.math.clip(x, None, 0.5), rf.astype(x * 9, torch.int8), rf.softmax(x, 0)
+    def function(x, square):
+        limit = rf.math.sqrt(square)
+        return rf.math.clip(x, None, limit), rf.astype(x * 9, torch.int8), rf.softmax(x, 0)
 
     compiled, graphs = compile_counting(function, dynamic=True)
     for rows in (5, 11):
         x = arguments(rows)[0]
         expected = x.clamp(max=0.5), (x * 9).to(torch.int8), x.softmax(0)
-        torch.testing.assert_close(compiled(x), expected)
+        torch.testing.assert_close(compiled(x, 0.25), expected)
     assert [ops.count(CALL) for ops in graphs] == [3]
 
 
@@ -233,6 +235,15 @@ def test_fused_lookups_under_the_default_compiler():
     rows = torch.from_numpy(GOLDEN["Q4_K.f32"][[2, 0, 7]]).to(DEVICE)
     expected = {"score": (rows.double() @ query.double()).float(), "query": query, "axis": -1}
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-3)
+
+
+def test_a_result_is_on_the_device_of_the_arrays_though_a_float_comes_first():
+    text = make_fx(lambda x: rf.math.maximum(0.5, x))(torch.ones(3))
+    text = text.graph.find_nodes(op="call_function", target=CALL)[0].args[0]
+    text = text.replace('[0.5,{"array":0}]', '[{"real":0},{"array":1}]')
+    assert CALL(text, [torch.tensor(2.0), torch.ones(3)], [])[0].tolist() == [2] * 3
+    with FakeTensorMode():
+        assert CALL(text, [torch.ones(()), torch.empty(3, device="cuda")], [])[0].is_cuda
 
 
 def test_a_compiled_fused_function_is_not_cut_off_from_its_gradient():

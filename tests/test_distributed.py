@@ -129,7 +129,7 @@ def check_traffic_and_tables(mesh):
         assert rf.softmax(x, 0).placements == (Shard(0),)
         assert rf.cumulative_sum(x, 0).placements == (Shard(0),)
     dist.all_gather = original
-    assert traffic.get_total_counts() == 3 and sent == [32, 32, 16]
+    assert traffic.get_total_counts() == 4 and sent == [32, 16, 32, 16]  # softmax has two parts
     for rows in (16, 2):
         data = distribute_tensor(torch.from_numpy(GOLDEN["Q4_K.raw"][-rows:]), mesh, [Shard(0)])
         got = rf.get_rows(rf.QuantizedTensor(data, "Q4_K"), [rows - 1, 0]).full_tensor()

@@ -5,6 +5,8 @@ from functools import wraps
 from inspect import signature as _signature
 from typing import TYPE_CHECKING, Any
 
+from numpy import generic as _NumPyScalar
+
 from rowfold.numerics import math as _of_scalars
 from rowfold.numerics.math import __all__ as __all__
 from rowfold.numerics.user_formulas import FIXED_FUNCTIONS as _FIXED
@@ -20,7 +22,7 @@ _PLAIN = (bool, int, float, complex, str, type(None))
 
 def _is_plain(value: Any) -> bool:
     """A NumPy scalar is not, though it may be a float: as a reduction's result, it keeps its dtype."""
-    return issubclass(type(value), _PLAIN) and not hasattr(value, "dtype")
+    return issubclass(type(value), _PLAIN) and not isinstance(value, _NumPyScalar)
 
 
 def _of_arrays_too(name: str) -> Callable[..., Any]:

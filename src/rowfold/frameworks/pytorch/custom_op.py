@@ -75,9 +75,10 @@ def call_op(recipe: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor
 def _(recipe: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
     node, picked = _filled(_opened(recipe, sizes), tensors, sizes, is_fake=True)
     arrays, views = [array for _, _, array in node.arrays()], as_results(build_job(None, node)[2])
+    like = next((t for t in tensors if not t.is_cpu), tensors[0])  # floats come on the host
     return [
         arrays[v.slot]
         if v.slot >= 0
-        else tensors[0].new_empty_strided(v.shape, v.strides, dtype=torch_type(v.dtype))
+        else like.new_empty_strided(v.shape, v.strides, dtype=torch_type(v.dtype))
         for v in (value_at({0: views}, ref) for ref in picked)
     ]
