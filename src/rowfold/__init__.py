@@ -15,6 +15,7 @@ from rowfold.api.norms import (
     rms_norm,
     rms_norm_backward,
 )
+from rowfold.api.quantize import quantize
 from rowfold.api.reduce import reduce
 from rowfold.api.scans import (
     cumulative_logsumexp,
@@ -96,6 +97,7 @@ __all__ = [
     "open_gguf",
     "ops",
     "prod",
+    "quantize",
     "reduce",
     "rms_norm",
     "rms_norm_backward",

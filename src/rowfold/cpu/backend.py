@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from rowfold.codegen.arguments import Slot
 from rowfold.cpu import tuning
-from rowfold.cpu.kernels import bags, elementwise, reduce, rows, scan
+from rowfold.cpu.kernels import bags, elementwise, encode, reduce, rows, scan
 from rowfold.cpu.runtime.compiler import kernel_address
 from rowfold.cpu.runtime.float_mode import EXCEPTION_FLAGS
 from rowfold.cpu.runtime.threads import Pool
@@ -38,6 +38,7 @@ class CpuBackend:
     reduce = staticmethod(reduce.plan)
     rows = staticmethod(rows.plan)
     elementwise = staticmethod(elementwise.plan)
+    encode = staticmethod(encode.plan)
 
     def __init__(self) -> None:
         self._pool = Pool()

@@ -8,7 +8,7 @@ from typing import Any
 
 from rowfold.codegen.arguments import Number, Slot
 from rowfold.gpu import tuning
-from rowfold.gpu.kernels import bags, elementwise, panels, reduce, rows, scan, sort_ids
+from rowfold.gpu.kernels import bags, elementwise, encode, panels, reduce, rows, scan, sort_ids
 from rowfold.gpu.kernels.launch import Step
 from rowfold.gpu.runtime import compiler
 from rowfold.gpu.runtime.driver import Driver, Launcher
@@ -16,6 +16,7 @@ from rowfold.gpu.tuning import panels as panel_tuning
 from rowfold.gpu.tuning import reduce as reduce_tuning
 from rowfold.gpu.tuning import rows as row_tuning
 from rowfold.numerics.blocks import Format
+from rowfold.planning.faults import bad_values
 from rowfold.planning.job import Job, Runtime
 from rowfold.planning.views import View
 
@@ -39,6 +40,7 @@ class GpuBackend:
     reduce = staticmethod(reduce.plan)
     rows = staticmethod(rows.plan)
     elementwise = staticmethod(elementwise.plan)
+    encode = staticmethod(encode.plan)
     panel_limits, in_panels = panel_tuning.LIMITS, staticmethod(panels.plan)
     batch_bytes = 0
 
@@ -64,8 +66,13 @@ class GpuBackend:
         self._heed_alarm()
 
     def _heed_alarm(self) -> None:
-        if self.driver.alarm.value:
+        if status := self.driver.alarm.value:
             self.driver.alarm.value = 0
+            if values := bad_values(status):
+                raise ValueError(
+                    f"an earlier quantize on {self.driver.device} got {values}; their blocks "
+                    "decode to NaN"
+                )
             raise IndexError(
                 f"an earlier lookup on {self.driver.device} got ids or offsets that were out of "
                 "range; their rows were filled with NaN or 0, or skipped"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from rowfold.numerics.blocks import Format
 from rowfold.numerics.user_formulas import Traced
 from rowfold.planning.views import Shape, View, ceil_div, dense_strides
-from rowfold.planning.work import BagReduction, Elementwise, Reduction, Rows, Scan
+from rowfold.planning.work import BagReduction, Elementwise, Encoding, Reduction, Rows, Scan
 from rowfold.support.dtypes import DType
 
 OUT_OF_RANGE = 2  # what a job returns after a watched exception; bad indices give 1
@@ -52,7 +52,7 @@ class Job:
         self.guarded = guarded  # a first try left the range of its floats
         self.watched: tuple[str, ...] = ()  # the floating-point exceptions that fail a first try
         self.is_program = False  # any arithmetic may share its kernels, and raise those too
-        self.indexed = False  # its kernels report bad ids after the fact
+        self.indexed = False  # its kernels report bad ids or values after the fact
         self.post_arguments: tuple[Any, ...] = ()
         self.traced: Traced | None = None
         self.kernels: list[Summary] = []
@@ -158,6 +158,7 @@ class Backend(Protocol):
     def combine_bags(self, job: Job, work: BagReduction) -> None: ...
     def check_offsets(self, job: Job, bags: Any, count: int) -> None: ...
     def elementwise(self, job: Job, work: Elementwise) -> None: ...
+    def encode(self, job: Job, work: Encoding) -> None: ...
     def check_ids(self, job: Job, ids: View, rows: int) -> None: ...
     def codebooks(self, format: Format) -> tuple[int, ...]:
         """The address of each, unless they are compiled into kernels."""

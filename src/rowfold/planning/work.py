@@ -108,6 +108,14 @@ class Decoding(NamedTuple):
         return plane, self.format.starts(self.planes[plane])[field]
 
 
+class Encoding(NamedTuple):
+    """blocks = `values` in a quantized format. Their last axes are a block's values and its bytes."""
+
+    format: Format
+    values: View
+    blocks: View
+
+
 class Lookup(NamedTuple):
     """The first inputs are a table, and an id chooses their row."""
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from rowfold.graph.operation import Arguments, Node, Operation, Role
 from rowfold.numerics.user_formulas import Traced, trace_post
+from rowfold.planning.faults import bad_values
 from rowfold.planning.job import OUT_OF_RANGE, Job, NeedsCopy
 from rowfold.runtime.devices import backend_for
 from rowfold.runtime.jobs import build_job, common_place, with_sequences_converted
@@ -140,6 +141,8 @@ def execute(operation: Operation, arguments: Arguments, guarded: bool = False) -
     if status := plan.run(slots):
         if status == OUT_OF_RANGE:
             return execute(operation, arguments, guarded=True)
+        if values := bad_values(status):
+            raise ValueError(f"x: got {values}")
         raise operation.bad_indices(arguments)
     return plan.pick(arrays)
 

@@ -30,7 +30,7 @@ def _new_backend(device: Device) -> Backend:
 
 
 def synchronize() -> None:
-    """Wait for every GPU that rowfold has used; raise IndexError if a kernel met a bad index.
+    """Wait for every GPU that rowfold has used; raise if a kernel met a bad index or value.
 
     Example:
         >>> rows = rf.get_rows(np.eye(3), [2, 0])

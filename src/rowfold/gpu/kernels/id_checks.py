@@ -15,7 +15,7 @@ from rowfold.gpu.kernels.indexing import IndexSpace, index_space
 from rowfold.planning.job import Job
 from rowfold.planning.views import regroup
 from rowfold.planning.work import Lookup
-from rowfold.scalars.values import Value
+from rowfold.scalars.values import Scalar, Value, convert
 from rowfold.support.dtypes import INT32
 
 
@@ -23,8 +23,8 @@ def alarm_of(job: Job) -> Number:
     return Number(job.backend.driver.alarm_address, wide=True)  # type: ignore[attr-defined]
 
 
-def raise_alarm(k: GpuEmitter, alarm: Value, where: Value) -> None:
-    k.store(Vector(alarm, INT32, 0, 0), [k.constant(1, INT32)], where)
+def raise_alarm(k: GpuEmitter, alarm: Value, where: Value, status: Scalar = 1) -> None:
+    k.store(Vector(alarm, INT32, 0, 0), [convert(k, status, INT32)], where)
 
 
 class IdCheck(NamedTuple):
