@@ -110,6 +110,7 @@ WIDE = {
     "Q6_K": lambda: lookup("Q6_K", 210, np.float32),
     "IQ2_XXS": lambda: lookup("IQ2_XXS", 66, np.float16),
     "MXFP4": lambda: lookup("MXFP4", 17, np.float32),
+    "quantize": lambda: rf.quantize(empty(99, 512, dtype=BF16), "Q3_K"),
     "sum": lambda: rf.sum(empty(1 << 20)),
     "logsumexp": lambda: rf.logsumexp(empty(8, 32000, dtype=BF16), 1),
     "bytes": lambda: rf.sum(empty(512, 512, dtype=np.uint8), 0),

@@ -45,17 +45,18 @@ def encoded(k: Emitter, format: Format, read: Reader) -> tuple[list[Value], Valu
     layout, encoder = packing(format), ENCODERS[format.name]
     if isinstance(encoder, Search):
         grids, largest = _fitted_grids(k, layout, read)
-        halves = scale_search.block_scales(layout, grids.items())
+        fits = [Grid(*item) for item in grids.items()]
+        halves = scale_search.block_scales(layout, fits, encoder.headroom)
         sub_blocks = _searched(k, layout, encoder, read, grids, halves)
     else:
         halves, codes, largest = encoder(layout.code, read(0, format.values))
         sub_blocks = [[layout.code.gathered(codes)]]
     is_finite = largest < math.inf
-    fits = largest_magnitude([*halves.values()]) < _FLOAT16_OVERFLOW
+    in_range = largest_magnitude([*halves.values()]) < _FLOAT16_OVERFLOW
     too_large, not_finite = (
         k.constant(value_fault(c, format), INT32) for c in (TOO_LARGE, NOT_FINITE)
     )
-    fault = select(is_finite, select(fits, 0, too_large), not_finite)
+    fault = select(is_finite, select(in_range, 0, too_large), not_finite)
     halves["d"] = select(fault == 0, halves["d"], math.nan)
     return layout.packed(halves, sub_blocks), fault
 

@@ -91,6 +91,7 @@ class Search(NamedTuple):
 
     scales: int
     minima: int = 1  # for each scale
+    headroom: int = 0  # scales left beyond the widest sub-block's, which can then try larger ones
 
 
 Rule = Callable[[IntegerField, Sequence[Value]], Rounded]
@@ -102,8 +103,8 @@ ENCODERS: dict[str, Rule | Search] = {
     "Q5_1": by_range,
     "Q8_0": by_magnitude,
     "Q2_K": Search(scales=3, minima=3),
-    "Q3_K": Search(scales=7),
-    "Q4_K": Search(scales=5, minima=3),
+    "Q3_K": Search(scales=7, headroom=1),
+    "Q4_K": Search(scales=5, minima=5),
     "Q5_K": Search(scales=5, minima=3),
-    "Q6_K": Search(scales=13),
+    "Q6_K": Search(scales=13, headroom=3),
 }

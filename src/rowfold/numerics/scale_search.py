@@ -23,6 +23,7 @@ from rowfold.support.dtypes import FLOAT16, FLOAT32, INT32
 _ROUNDER = np.float32(1.5 * 2**23)
 _ROUNDER_BITS = int(_ROUNDER.view(INT32))
 _HALF_OF_LEAST_FLOAT16 = 2.0**-25
+_LEAST_SPACING = 1 / 6  # of a step, between the minima tried; closer ones give the same codes
 _CHAINS = 2  # of multiply-adds in a sum, so that one runs while the other waits
 
 
@@ -30,7 +31,7 @@ class Grid(NamedTuple):
     """The numbers `step * code - depth`."""
 
     step: Value
-    depth: Value | None = None
+    depth: Scalar = None  # where the format has no minima
 
 
 def _nearest_bits(field: IntegerField, x: Value, inverse: Value) -> Value:
@@ -72,32 +73,38 @@ def fitted_grid(packing: Packing, values: Sequence[Value]) -> Grid:
     return Grid(_ratio(products - intercept * total, squares), depth - intercept)
 
 
-def _unit(field: IntegerField, numbers: Sequence[Value]) -> Value:
-    """The float16 by which the field's farthest integer gives the farthest of `numbers`.
+def _unit(numbers: Sequence[Value], integer: int) -> Value:
+    """The float16 by which `integer` gives the farthest of `numbers`.
 
     Among subnormals it rounds away from zero, or tiny values would be clipped or lost.
     """
-    unit = extreme(numbers) / (field.low or field.high)
+    unit = extreme(numbers) / integer
     return copysign(abs(unit) + _HALF_OF_LEAST_FLOAT16, unit).astype(FLOAT16).astype(FLOAT32)
 
 
-def block_scales(packing: Packing, grids: Sequence[Sequence[Value]]) -> dict[str, Value]:
+def block_scales(packing: Packing, grids: Sequence[Grid], headroom: int) -> dict[str, Value]:
     """`d`, and `m` if the format has minima."""
-    fields = zip("dm", packing[2:], zip(*grids, strict=True), strict=False)
-    return {name: _unit(field, numbers) for name, field, numbers in fields if field}
+    scale, minimum = packing.scale, packing.minimum
+    assert scale is not None
+    farthest = scale.low + headroom if scale.low else scale.high - headroom
+    halves = {"d": _unit([grid.step for grid in grids], farthest)}
+    if minimum is not None:
+        halves["m"] = _unit([grid.depth for grid in grids], minimum.high)
+    return halves
 
 
 def nearby_scale(packing: Packing, d: Value, fit: Grid, away: Value) -> Value:
-    """The integer scale that lies `away` from the fitted step."""
+    """The integer scale that lies `away` from the fitted step, as a float."""
     assert packing.scale is not None
     return _nearest(packing.scale, fma(away, d, fit.step), _ratio(1, d))
 
 
 def nearby_minimum(packing: Packing, m: Value, fit: Grid, step: Value, away: Value) -> Value:
-    """The integer minimum that lies `away` from the one that keeps the grid's middle in place."""
+    """The integer minimum `away` tries from the one that keeps the grid's middle in place."""
     assert packing.minimum is not None
     depth = fma(step - fit.step, packing.code.high / 2, fit.depth)
-    return _nearest(packing.minimum, fma(away, m, depth), _ratio(1, m))
+    spacing = greater(m, step * _LEAST_SPACING)
+    return _nearest(packing.minimum, fma(away, spacing, depth), _ratio(1, m))
 
 
 def _heights(grid: Grid, values: Sequence[Value]) -> Sequence[Value]:

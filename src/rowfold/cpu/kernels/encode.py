@@ -106,5 +106,5 @@ def encode(k: Cpu, task: Value, tiling: Tiling, params: EncodeParams) -> Scalar:
         faults.set([greater(fault, *faults.get())])
     worst = k.variable(k.index(0))
     with k.loop(0, LANES) as lane:
-        worst.set([greater(*worst.get(), k.lane(*faults.get(), lane).astype(INT64))])
+        worst.set([greater(*worst.get(), k.lane(faults.get()[0], lane).astype(INT64))])
     return worst.get()[0]
