@@ -48,6 +48,8 @@ CALLS = [
     lambda: rf.get_rows(odd(9, 117), ids(9, 13)),
     lambda: rf.embedding_bag(odd(9, 13), ids(9, 3, 131)),
     lambda: rf.get_rows_backward(odd(301, 13), ids(7, 301), 45),
+    lambda: rf.quantize(odd(37, 97)[:, 1:], "Q5_0"),
+    lambda: rf.quantize(odd(512, 67).T, "Q4_K"),
 ]
 
 if __name__ == "__main__":

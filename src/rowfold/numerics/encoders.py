@@ -7,7 +7,7 @@ whose bytes they must give. The others search; see `scale_search.py`.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ import numpy as np
 from rowfold.numerics.accumulators import tree
 from rowfold.numerics.packing import IntegerField
 from rowfold.scalars.values import Value, copysign, primitive, select
-from rowfold.support.dtypes import FLOAT32, INT32
+from rowfold.support.dtypes import FLOAT32, INT32, UINT32
 
 _BELOW_HALF = np.nextafter(np.float32(0.5), np.float32(0))
 
@@ -41,9 +41,21 @@ def extreme(values: Sequence[Value]) -> Value:
     return tree(larger, [(_magnitude(x), x) for x in values])[1]
 
 
+def bounds(values: Sequence[Value]) -> tuple[Value, Value]:
+    """The least and the greatest value, one of which is NaN if any is.
+
+    Comparing bits takes a CPU half the instructions. As unsigned integers, floats run from zero up,
+    then from zero down.
+    """
+    top = tree(greater, [x.view(INT32) for x in values])
+    first, last = (tree(pick, [x.view(UINT32) for x in values]) for pick in (lesser, greater))
+    least = select(last.view(INT32) < 0, last, first)
+    return least.view(FLOAT32), select(top < 0, first.view(INT32), top).view(FLOAT32)
+
+
 class Rounded(NamedTuple):
     halves: dict[str, Value]  # the float16 fields, not yet rounded
-    codes: list[Value]
+    codes: Iterable[Value]  # each is computed as it is packed, which spills fewer registers
     largest: Value  # magnitude among the values; NaN if one is
 
 
@@ -54,25 +66,26 @@ def _inverse(d: Value) -> tuple[Value, Value]:
     return select(is_finite, inverse, 0), ~is_finite & (d != 0)
 
 
-def _truncated(code: IntegerField, values: Sequence[Value], d: Value) -> list[Value]:
+def _steps(code: IntegerField, values: Iterable[Value], d: Value) -> Iterable[Value]:
+    """How far each value's code is above the lowest. Ties round up."""
     inverse, overflowed = _inverse(d)
     shift = select(overflowed, np.float32(0), np.float32(0.5 - code.low))
-    steps = ((x * inverse + shift).astype(INT32) for x in values)
-    return [lesser(step, code.high - code.low) + code.low for step in steps]
+    return ((x * inverse + shift).astype(INT32) for x in values)
 
 
 def by_extreme(code: IntegerField, values: Sequence[Value]) -> Rounded:
     """The value farthest from zero gets the lowest code."""
     farthest = extreme(values)
     d = farthest / code.low
-    return Rounded({"d": d}, _truncated(code, values, d), abs(farthest))
+    codes = (lesser(n, code.high - code.low) + code.low for n in _steps(code, values, d))
+    return Rounded({"d": d}, codes, abs(farthest))
 
 
 def by_range(code: IntegerField, values: Sequence[Value]) -> Rounded:
     """The codes run from the least value to the greatest."""
-    least, greatest = tree(lesser, values), tree(greater, values)
+    least, greatest = bounds(values)
     d = (greatest - least) / code.high
-    codes = _truncated(code, [x - least for x in values], d)
+    codes = _steps(code, (x - least for x in values), d)
     return Rounded({"d": d, "m": least}, codes, largest_magnitude([least, greatest]))
 
 
@@ -82,7 +95,7 @@ def by_magnitude(code: IntegerField, values: Sequence[Value]) -> Rounded:
     d = largest / code.high
     inverse, _ = _inverse(d)
     half = d.scope.constant(_BELOW_HALF, FLOAT32)
-    codes = [(y + copysign(half, y)).astype(INT32) for y in (x * inverse for x in values)]
+    codes = ((y + copysign(half, y)).astype(INT32) for y in (x * inverse for x in values))
     return Rounded({"d": d}, codes, largest)
 
 
@@ -104,7 +117,7 @@ ENCODERS: dict[str, Rule | Search] = {
     "Q8_0": by_magnitude,
     "Q2_K": Search(scales=3, minima=3),
     "Q3_K": Search(scales=7, headroom=1),
-    "Q4_K": Search(scales=5, minima=5),
+    "Q4_K": Search(scales=7, minima=5),
     "Q5_K": Search(scales=5, minima=3),
     "Q6_K": Search(scales=13, headroom=3),
 }

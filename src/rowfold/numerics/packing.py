@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -43,14 +43,15 @@ class IntegerField(NamedTuple):
         word, layer = divmod(n // 4, 8 // self.width)
         return word, 8 * (n % 4) + self.width * layer
 
-    def gathered(self, integers: Sequence[Value]) -> list[Value]:
+    def gathered(self, integers: Iterable[Value]) -> list[Value]:
         """The bits of one sub-block's integers, in few words."""
-        words: dict[int, list[Value]] = defaultdict(list)
+        words: dict[int, Value] = {}
         for n, integer in enumerate(integers):
             bits = integer - self.bias if self.bias == self.low else integer & (1 << self.width) - 1
             word, shift = self.slot(n)
-            words[word].append(_shifted(bits.view(UINT32), shift))
-        return [tree(operator.or_, parts) for parts in words.values()]
+            placed = _shifted(bits.view(UINT32), shift)
+            words[word] = words[word] | placed if word in words else placed
+        return [*words.values()]
 
 
 class Packing(NamedTuple):

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rowfold.numerics.accumulators import total_of, tree
-from rowfold.numerics.encoders import extreme, greater, lesser
+from rowfold.numerics.accumulators import total_of
+from rowfold.numerics.encoders import bounds, extreme, greater, lesser
 from rowfold.numerics.packing import IntegerField, Packing
 from rowfold.scalars.values import Scalar, Value, copysign, fma, select
 from rowfold.support.dtypes import FLOAT16, FLOAT32, INT32
@@ -61,9 +61,10 @@ def fitted_grid(packing: Packing, values: Sequence[Value]) -> Grid:
         inverse = _ratio(code.low, extreme(values))
         codes = [_nearest(code, x, inverse) for x in values]
         return Grid(_ratio(_dot(values, codes), _dot(codes, codes)))
-    depth = greater(-tree(lesser, values), 0)  # a minimum can only lower the grid
+    least, greatest = bounds(values)
+    depth = greater(-least, 0)  # a minimum can only lower the grid
     heights = [x + depth for x in values]
-    inverse = _ratio(code.high, tree(greater, heights))
+    inverse = _ratio(code.high, greatest + depth)
     codes = [_nearest(code, y, inverse) for y in heights]
     total, squares, products = total_of(codes), _dot(codes, codes), _dot(heights, codes)
     intercept = _ratio(
