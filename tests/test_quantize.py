@@ -60,6 +60,8 @@ def raises_by_synchronize(match):
 def test_fixed_rules_give_the_bytes_of_gguf(device, random, name):
     count = device.size(2001, 21)
     normal = random.standard_normal((count, 32))
+    scaled = np.float32(normal * 10.0 ** random.uniform(-46, 4, (count, 1)))  # 1 / d may overflow
+    scaled[scaled == 0] = 0  # NumPy's minimum of 0 and -0 depends on their places
     halves = random.integers(-16, 17, (count, 32)) / 2  # extremes of both signs, and ties to round
     ties = random.integers(-254, 255, (count, 32)) / 2
     ties[:, 5] = 127
@@ -67,8 +69,7 @@ def test_fixed_rules_give_the_bytes_of_gguf(device, random, name):
     below_ties[:, 5:7] = 127, np.nextafter(np.float32(0.5), 0)
     x = np.concatenate(
         [
-            normal * 10.0 ** random.uniform(-46, 4, (count, 1)),  # down to where 1 / d overflows
-            *(normal, normal + 100, halves, ties, below_ties),
+            *(scaled, normal, normal + 100, halves, ties, below_ties),
             *(np.full((1, 32), constant) for constant in (0.0, -0.0, 3.7, -3.7)),
             np.eye(32) * 5,
             np.eye(32) * -5,
