@@ -5,6 +5,7 @@ import doctest
 import graphlib
 import inspect
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -17,6 +18,7 @@ from gguf_files import write_gguf
 import rowfold as rf
 
 ROOT = Path(__file__).parent.parent
+LLAMA = ROOT / "tests" / "data" / "models" / "llama-q8_0.gguf"
 PAGES = [
     page
     for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
@@ -43,6 +45,7 @@ def model(tmp_path, random):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_code_in_the_docs_runs(page, model, monkeypatch):
     monkeypatch.chdir(model.parent)
+    shutil.copy(LLAMA, "llama.gguf")
     namespace = {}
     for block in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         exec(block, namespace)
@@ -54,7 +57,7 @@ def test_examples_run(example, model, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
     launcher = torchrun.split() if example.stem == "sharded" else []
-    arguments = [model] if example.stem == "gguf_layers" else []
+    arguments = {"gguf_layers": [model], "generate": [LLAMA]}.get(example.stem, [])
     done = subprocess.run(
         [sys.executable, *launcher, example, *arguments],
         capture_output=True,

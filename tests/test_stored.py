@@ -44,6 +44,7 @@ def from_state_dict():
 def test_models(load):
     models = load()
     assert rowfold.nn.patch(models) == []
+    assert [models[0][n].weight.dtype for n in (0, 2)] == [torch.float32] * 2
     for n, model in enumerate(models):
         got = host(model(torch.arange(8)))
         np.testing.assert_allclose(got, EXPECTED[f"model_{n}"], rtol=1e-4, atol=1e-5)

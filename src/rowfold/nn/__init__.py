@@ -1,6 +1,7 @@
-"""PyTorch modules that run on rowfold's kernels, and `patch`, which switches a model over to them."""
+"""PyTorch modules that run on rowfold's kernels, and whole models switched over or loaded onto them."""
 
 from rowfold.frameworks.pytorch import custom_op as _op  # noqa: F401  (exported programs need it)
+from rowfold.nn.gguf_model import load_gguf
 from rowfold.nn.layers import Embedding, GroupNorm, LayerNorm, RMSNorm
 from rowfold.nn.patching import patch
 from rowfold.nn.quantized import QuantizedEmbedding, QuantizedLinear
@@ -12,5 +13,6 @@ __all__ = [
     "QuantizedEmbedding",
     "QuantizedLinear",
     "RMSNorm",
+    "load_gguf",
     "patch",
 ]

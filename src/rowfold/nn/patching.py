@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from rowfold.nn import families, layers
+from rowfold.nn.quantized import QuantizedEmbedding
 
 _log = logging.getLogger("rowfold")
 _NORM = re.compile("norm(?!al)|normali[sz]", re.IGNORECASE)
@@ -35,7 +36,7 @@ def _is_norm_like(layer: nn.Module) -> bool:
 
 
 def _is_candidate(layer: nn.Module) -> bool:
-    if families.is_switched(layer) or isinstance(layer, tuple(_OWN.values())):
+    if families.is_switched(layer) or isinstance(layer, (*_OWN.values(), QuantizedEmbedding)):
         return False
     # A block such as PreNorm only holds a norm, which is switched or reported by itself.
     return isinstance(layer, tuple(_OWN)) or (

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,13 @@ from torch import Tensor, nn
 
 import rowfold as rf
 from rowfold.frameworks.pytorch.autograd.common import incoming
+from rowfold.nn.frozen_weight import FrozenWeight, refuse_change
 from rowfold.nn.layers import Embedding
 from rowfold.runtime.libraries import as_numpy
 from rowfold.runtime.torch_arrays import as_tensor
+
+HALF_FORMATS = {torch.float16: "F16", torch.bfloat16: "BF16"}
+_HALF_TYPES = {format: dtype for dtype, format in HALF_FORMATS.items()}
 
 
 def _own_tensor(array: Any, device: Any) -> Tensor:
@@ -26,23 +31,61 @@ def _format_and_layout(state: Tensor) -> list[str]:
     return bytes(state.tolist()).decode().split()
 
 
+def _table(data: Tensor, format: str, layout: str) -> Any:
+    if format in _HALF_TYPES:
+        return data.view(_HALF_TYPES[format])
+    return rf.QuantizedTensor(data, format, layout=layout)
+
+
 class _QuantizedLayer(nn.Module):
-    """The bytes are an integer buffer, which follows `.to(device)` and ignores `.half()`."""
+    """The bytes are an integer buffer, which follows `.to(device)` and ignores `.half()`.
+
+    The empty buffer `marker` follows both, and so holds the dtype that the layer stands for.
+    """
 
     data: Tensor
+    marker: Tensor
 
-    def __init__(self, table: rf.QuantizedTensor) -> None:
-        super().__init__()
-        if not isinstance(table, rf.QuantizedTensor):
-            raise TypeError(f"table: got {type(table).__name__}, expected a QuantizedTensor")
+    def __init__(self, table: rf.QuantizedTensor | Tensor, dtype: torch.dtype | None) -> None:
+        nn.Module.__init__(self)  # that of nn.Linear or nn.Embedding would allocate a dense weight
+        if isinstance(table, rf.QuantizedTensor):
+            self.format, self.layout, data = table.format, table.layout, table.data
+        elif isinstance(table, Tensor) and table.dtype in HALF_FORMATS:
+            self.format, self.layout = HALF_FORMATS[table.dtype], "blocks"
+            data = table.detach().contiguous().view(torch.uint8)
+        else:
+            raise TypeError(
+                f"table: got {type(table).__name__}, "
+                "expected a QuantizedTensor, or a float16 or bfloat16 tensor"
+            )
+        self.shape = tuple(table.shape)
         if table.ndim != 2:
-            raise ValueError(f"table: got shape {table.shape}, expected a matrix")
-        self.format, self.layout, self.shape = table.format, table.layout, table.shape
-        self.register_buffer("data", _own_tensor(table.data, None))
+            raise ValueError(f"table: got shape {self.shape}, expected a matrix")
+        self.register_buffer("data", _own_tensor(data, None))
+        self._mark(dtype)
+
+    def _mark(self, dtype: torch.dtype | None) -> None:
+        marker = torch.empty(0, dtype=dtype, device=self.data.device)
+        self.register_buffer("marker", marker, persistent=False)
 
     @property
-    def table(self) -> rf.QuantizedTensor:
-        return rf.QuantizedTensor(self.data, self.format, layout=self.layout)
+    def table(self) -> Any:
+        data: Any = self._buffers["data"]  # `self.data` takes a microsecond more on every call
+        return _table(data, self.format, self.layout)
+
+    @property
+    def weight(self) -> Tensor:
+        dtype = self.marker.dtype
+        decode = partial(rf.dequantize, self.table, out_dtype=dtype)
+        if torch.compiler.is_compiling():  # the compiler drops it unless its values are used
+            return decode()
+        like = torch.empty(self.shape, dtype=dtype, device="meta")
+        return FrozenWeight(like, self.data.device, decode)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            refuse_change("assignment")
+        super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
         return f"{self.shape[0]}, {self.shape[1]}, format={self.format}"
@@ -60,25 +103,26 @@ class _QuantizedLayer(nn.Module):
         data, extra = state.get(prefix + "data"), state.get(prefix + "_extra_state")
         if data is not None and extra is not None:
             format, layout = _format_and_layout(extra)
-            stored = rf.QuantizedTensor(data, format, layout=layout)
+            stored = _table(data, format, layout)
             if (stored.shape, data.shape) != (self.shape, self.data.shape):
                 raise ValueError(
-                    f"{prefix}data: got {stored}, expected one as large as {self.table}"
+                    f"{prefix}data: got {format} of shape {tuple(stored.shape)}, "
+                    f"expected one as large as {self.format} of shape {self.shape}"
                 )
         super()._load_from_state_dict(state, prefix, *args)
 
 
-class QuantizedEmbedding(_QuantizedLayer):
+class QuantizedEmbedding(_QuantizedLayer, nn.Embedding):  # type: ignore[override]
     """Rows come in `dtype`, which `.half()` and `.to(dtype)` change; by default PyTorch's default."""
 
-    marker: Tensor
+    # nn.Embedding's options, which adapters read.
+    padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse = None, None, 2.0, False, False
 
-    def __init__(self, table: rf.QuantizedTensor, dtype: torch.dtype | None = None) -> None:
-        super().__init__(table)
-        self.num_embeddings, self.embedding_dim = table.shape
-        self.register_buffer(
-            "marker", torch.empty(0, dtype=dtype, device=self.data.device), persistent=False
-        )
+    def __init__(
+        self, table: rf.QuantizedTensor | Tensor, dtype: torch.dtype | None = None
+    ) -> None:
+        super().__init__(table, dtype)
+        self.num_embeddings, self.embedding_dim = self.shape
 
     @classmethod
     def from_gguf(
@@ -106,7 +150,7 @@ class _Product(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(data)
         ctx.format, ctx.layout = format, layout
-        weight = rf.dequantize(rf.QuantizedTensor(data, format, layout=layout), out_dtype=x.dtype)
+        weight = rf.dequantize(_table(data, format, layout), out_dtype=x.dtype)
         return nn.functional.linear(x, weight, bias)
 
     @staticmethod
@@ -114,7 +158,7 @@ class _Product(torch.autograd.Function):
         grad = incoming(grad)
         dx = dbias = None
         if ctx.needs_input_grad[0]:
-            table = rf.QuantizedTensor(ctx.saved_tensors[0], ctx.format, layout=ctx.layout)
+            table = _table(ctx.saved_tensors[0], ctx.format, ctx.layout)
             dx = grad @ rf.dequantize(table, out_dtype=grad.dtype)
         if ctx.needs_input_grad[1]:
             dbias = rf.sum(grad, 0)
@@ -126,17 +170,30 @@ def _product(*args: Any) -> Tensor:
     return _Product.apply(*args)
 
 
-class QuantizedLinear(_QuantizedLayer):
+class QuantizedLinear(_QuantizedLayer, nn.Linear):  # type: ignore[override]
     """x @ table.T + bias. The weight is decoded for each product and never kept."""
 
-    def __init__(self, table: rf.QuantizedTensor, bias: Any = None) -> None:
-        super().__init__(table)
-        self.out_features, self.in_features = table.shape
+    def __init__(
+        self, table: rf.QuantizedTensor | Tensor, bias: Any = None, dtype: torch.dtype | None = None
+    ) -> None:
+        """`dtype` is what `weight` shows: by default that of `bias`, or else PyTorch's default."""
+        super().__init__(table, dtype)
+        self.out_features, self.in_features = self.shape
         if bias is not None and not isinstance(bias, nn.Parameter):
             bias = nn.Parameter(_own_tensor(bias, self.data.device))
-        if bias is not None and bias.shape != table.shape[:1]:
-            raise ValueError(f"bias: got shape {tuple(bias.shape)}, expected {table.shape[:1]}")
+        if bias is not None and bias.shape != self.shape[:1]:
+            raise ValueError(f"bias: got shape {tuple(bias.shape)}, expected {self.shape[:1]}")
         self.register_parameter("bias", bias)
+        if dtype is None:
+            self._mark_as_bias()
+
+    def _mark_as_bias(self) -> None:
+        self._mark(None if self.bias is None else self.bias.dtype)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "marker" not in self._buffers:  # pickles of version 0.1 have none
+            self._mark_as_bias()
 
     def forward(self, x: Tensor) -> Tensor:
         if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:

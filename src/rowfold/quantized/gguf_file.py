@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import mmap
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -105,7 +106,12 @@ def open_gguf(path: str | os.PathLike[str]) -> GGUFFile:
         >>> rf.get_rows(file["token_embd.weight"], [1, 2]).dtype
         dtype('float32')
     """
-    given = read_header(Path(path))
+    return map_gguf(Path(path), mmap.ACCESS_READ)
+
+
+def map_gguf(path: Path, access: int) -> GGUFFile:
+    """With `mmap.ACCESS_COPY` the tensors are writable, and a written page becomes a private copy."""
+    given = read_header(path, access)
     count = given.metadata.get("split.count", 1)
     if not isinstance(count, int) or count <= 1:
         return GGUFFile([given])
@@ -121,7 +127,7 @@ def open_gguf(path: str | os.PathLike[str]) -> GGUFFile:
         if not sibling.exists():
             raise FileNotFoundError(f"{sibling}: part {number} of {count} is missing")
         if parts:  # only the first part need state the alignment
-            parts.append(read_header(sibling, parts[0].alignment))
+            parts.append(read_header(sibling, access, parts[0].alignment))
         else:
-            parts.append(given if sibling == given.path else read_header(sibling))
+            parts.append(given if sibling == given.path else read_header(sibling, access))
     return GGUFFile(parts)

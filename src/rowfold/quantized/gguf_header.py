@@ -101,9 +101,19 @@ class _Reader:
         self.need(8 * count, f"an array with a count of {count:,}")
         self._items += count
         self.limit(self._items, MOST_ITEMS, "strings or arrays in its metadata arrays")
-        if kind == _STRING and not decode:
-            return self._skip_strings(count)
+        if kind == _STRING:
+            return self._strings(count) if decode else self._skip_strings(count)
         return [self.value(kind, decode, depth + 1) for _ in range(count)]
+
+    def _strings(self, count: int) -> list[str]:
+        """Their lengths were checked when the file was opened."""
+        content, end, strings = self.content, self.position, []
+        for _ in range(count):
+            start = end + 8
+            end = start + _length_at(content, end)[0]
+            strings.append(content[start:end].decode("utf-8", "replace"))
+        self.position = end
+        return strings
 
     def _skip_strings(self, count: int) -> None:
         """The time to open a file goes here, on the vocabulary."""
@@ -141,7 +151,7 @@ class Metadata(Mapping[str, Any]):
         return f"<metadata of {len(self)} keys>"
 
 
-def _map(path: Path) -> mmap.mmap:
+def _map(path: Path, access: int) -> mmap.mmap:
     with path.open("rb") as file:
         start = file.read(64)
         if not start.startswith(b"GGUF"):
@@ -149,11 +159,11 @@ def _map(path: Path) -> mmap.mmap:
             known = (what for prefix, what in _LOOKALIKES.items() if opening.startswith(prefix))
             other = f"no GGUF file: it starts with {start[:4]!r}" if start else "empty"
             raise GGUFError(path, f"it is {next(known, other)}")
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return mmap.mmap(file.fileno(), 0, access=access)
 
 
-def read_header(path: Path, default_alignment: int = 32) -> Header:
-    content = _map(path)
+def read_header(path: Path, access: int, default_alignment: int = 32) -> Header:
+    content = _map(path, access)
     reader = _Reader(path, content, 4)
     version, tensor_count, key_count = reader.numbers("IQQ")
     if version in (2 << 24, 3 << 24):
