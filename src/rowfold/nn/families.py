@@ -22,6 +22,7 @@ _LLAMA = Recipe("variance_epsilon", "both")
 _OLMO = Recipe("variance_epsilon", "input")
 _GEMMA = Recipe("eps", "input", 1.0)
 _T5 = Recipe("variance_epsilon", "weight")
+_OLMO_EPS = 1e-5  # of the first OLMo, whose class has no attribute for it
 _FAMILIES = {
     _LLAMA: "Llama Mistral Mixtral Ministral Qwen2 Qwen2Moe Qwen3 Qwen3Moe Phi3 Olmoe SmolLM3 Granite",
     _OLMO: "Olmo2 Olmo3",
@@ -44,12 +45,23 @@ class _Switched(nn.Module):
             and (hidden_states.is_contiguous() or has_clear_order(hidden_states))
         ):
             return self.original.forward(self, hidden_states)
-        (eps, result, offset), dtype = self.recipe, hidden_states.dtype
-        if weight.dtype != dtype and result != "input":
-            dtype = weight.dtype if result == "weight" else torch.promote_types(weight.dtype, dtype)
+        eps, _, offset = self.recipe
+        dtype = self._result_type(hidden_states.dtype, weight.dtype)
         return rf.rms_norm(
             hidden_states, weight, eps=getattr(self, eps), weight_offset=offset, out_dtype=dtype
         )
+
+    def _result_type(self, given: torch.dtype, own: torch.dtype) -> torch.dtype:
+        result = self.recipe.result
+        if own == given or result == "input":
+            return given
+        return own if result == "weight" else torch.promote_types(own, given)
+
+    def _in_pytorch(self, x: Tensor) -> Tensor:
+        """What `forward` computes, without the seconds that it takes to compile a kernel."""
+        (eps, _, offset), weight = self.recipe, parameter(self, "weight")
+        y = torch.rms_norm(x.float(), x.shape[-1:], weight.float() + offset, getattr(self, eps))
+        return y.to(self._result_type(x.dtype, weight.dtype))
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _blank, (self.original,), self.__getstate__()
@@ -61,7 +73,10 @@ class _SwitchedOlmo(_Switched):
     def forward(self, hidden_states: Tensor) -> Tensor:
         if not serves(hidden_states):
             return self.original.forward(self, hidden_states)
-        return rf.layer_norm(hidden_states, eps=1e-5).contiguous()
+        return rf.layer_norm(hidden_states, eps=_OLMO_EPS).contiguous()
+
+    def _in_pytorch(self, x: Tensor) -> Tensor:
+        return torch.layer_norm(x.float(), x.shape[-1:], eps=_OLMO_EPS).to(x.dtype)
 
 
 def _blank(original: type) -> nn.Module:
@@ -106,9 +121,8 @@ def agrees(original: type) -> bool:
                 layer.weight.copy_(weight[0])
         single, half = torch.float32, torch.bfloat16
         for own, given in ((single, single), (single, half), (half, single), (half, half)):
-            expected, got = (
-                layer.to(own)(((x + 1) * scales).to(given)) for layer in (theirs, ours)
-            )
+            sample = ((x + 1) * scales).to(given)
+            expected, got = theirs.to(own)(sample), ours.to(own)._in_pytorch(sample)
             tolerance = 1e-5 if own == given == single else 3e-2
             if got.dtype != expected.dtype or not torch.allclose(
                 got, expected, tolerance, tolerance

@@ -1,8 +1,8 @@
 """Turns the metadata of a GGUF file into the arguments of a transformers configuration.
 
 A key that starts with the architecture's name says what the model computes, so one that nothing
-here reads is refused. Defaults are llama.cpp's. Arguments are spelled as in a `config.json` of
-transformers 4, which later versions read too.
+here reads is refused. Defaults are llama.cpp's. Arguments are spelled as in the published
+`config.json` files of these models, which every version of transformers must read.
 """
 
 from __future__ import annotations
