@@ -7,7 +7,7 @@ import os
 import platform
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import metadata, util
 from pathlib import Path
 from typing import Any, NoReturn
@@ -17,7 +17,11 @@ import numpy as np
 import rowfold as rf
 from rowfold.support.dtypes import FLOAT32
 
-_NORMS: dict[str, Callable[..., object]] = {"rms": rf.rms_norm, "layer": rf.layer_norm, "l2": rf.l2_norm}
+_NORMS: dict[str, Callable[..., object]] = {
+    "rms": rf.rms_norm,
+    "layer": rf.layer_norm,
+    "l2": rf.l2_norm,
+}
 _LONGEST_SHOWN = 70
 
 

@@ -16,7 +16,8 @@ from rowfold.support.dtypes import BOOL, DType, as_dtype, real_part
 _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "exp": elementary.exp, "expm1": elementary.expm1, "log": elementary.log,
     "log1p": elementary.log1p, "tanh": elementary.tanh, "erf": elementary.erf, "pow": elementary.pow,
-    "decay": elementary.decay,
+    "decay": elementary.decay, "falling_exp": elementary.falling_exp,
+    "tame_quotient": elementary.tame_quotient,
 }  # fmt: skip
 _NAMES = {function: name for name, function in _FUNCTIONS.items()}
 _CASTS, _COMPARISONS = ("cast", "saturate", "bitcast"), ("lt", "le", "eq", "ne")
@@ -24,6 +25,7 @@ _ARITIES = {
     **dict.fromkeys((*_FUNCTIONS, *_CASTS), 1),
     **dict.fromkeys(("neg", "abs", "sqrt", "round", "floor", "ceil", "sin", "cos"), 1),
     **dict.fromkeys(("add", "sub", "mul", "div", "quot", "rem", "minimum", "maximum", "pow"), 2),
+    "tame_quotient": 2,
     **dict.fromkeys(("and", "or", "xor", "shl", "shr", *_COMPARISONS), 2),
     **dict.fromkeys(("fma", "where"), 3),
 }
