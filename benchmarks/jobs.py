@@ -200,7 +200,7 @@ def long(size, random):
 
 
 _SETS = workloads, fresh, sweep, formats, widths, extras, programs, held_out, softmax, long
-SETS = {set_.__name__: set_ for set_ in _SETS if set_ is not held_out or held_out("small", None)}
+SETS = {set_.__name__: set_ for set_ in _SETS}
 
 
 def chosen(sets, sizes, seed):
