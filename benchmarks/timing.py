@@ -208,6 +208,9 @@ class Bench:
                 raise AssertionError(
                     f"wrong shape for {self.job}: {got.shape}, not {expected.shape}"
                 )
+            if expected.is_floating_point() and got.dtype == torch.float32:
+                undefined = got.isnan() & expected.isnan()
+                got, expected = got.masked_fill(undefined, 0), expected.masked_fill(undefined, 0)
             scale, limit = _exact(expected).abs().max().item(), got.dtype == torch.int8
             if got.is_floating_point() or got.is_complex():
                 expected = expected.clamp(-65504, 65504) if got.dtype == torch.float16 else expected
