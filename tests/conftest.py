@@ -1,3 +1,4 @@
+import gc
 import zlib
 from functools import cache
 
@@ -13,6 +14,21 @@ if GPU == "interpreter":
         import interpreter
     except ModuleNotFoundError:  # Triton has wheels for Linux only
         interpreter = None
+
+# Their tests take up to minutes each. A worker that began one last would end alone.
+FIRST_FILES = {"test_compile.py", "test_distributed.py", "test_docs.py", "test_processes.py"}
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name not in FIRST_FILES)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk through all of PyTorch and JAX
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton's bindings report leaks at exit
 
 
 @cache

@@ -1,6 +1,6 @@
 """Compiles GPU kernels for a target without running them: `cross_compile.py cuda 90 32`.
 
-It needs a process of its own, since Triton cannot compile once its interpreter is on.
+It needs a process of its own, since it takes the place of the host's back end for good.
 """
 
 import ctypes

@@ -1,6 +1,6 @@
 """Runs the GPU back end on host memory: each kernel's source on NumPy, one block after another.
 
-Triton's own interpreter is some twenty times slower. Its front end still checks a share of the
+Triton's own interpreter is many times slower. Its front end still checks a share of the
 kernels, chosen by their source, for what only a compiler sees: scopes, and types across branches.
 """
 

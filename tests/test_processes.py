@@ -16,8 +16,7 @@ SUM = "assert rf.sum(np.ones(1 << 20, np.float32)) == 1 << 20"
 
 
 def start(code, **variables):
-    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
-    environment |= {name: str(value) for name, value in variables.items()}
+    environment = os.environ | {name: str(value) for name, value in variables.items()}
     command = [sys.executable, "-c", PREAMBLE + textwrap.dedent(code)]
     return subprocess.Popen(
         command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
