@@ -1,4 +1,5 @@
 import gc
+import os
 import zlib
 from functools import cache
 
@@ -17,6 +18,11 @@ if GPU == "interpreter":
 
 # Their tests take up to minutes each. A worker that began one last would end alone.
 FIRST_FILES = {"test_compile.py", "test_distributed.py", "test_docs.py", "test_processes.py"}
+
+
+def pytest_configure():
+    # For the workers and other processes yet to start: they share cores, so threads must not spin.
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
 def pytest_collection_modifyitems(items):
