@@ -31,8 +31,6 @@ def test_bags_follow_torch(device, random, sizes, mode, padding_idx):
 @pytest.mark.parametrize("name", ["Q4_0", "Q6_K", "IQ2_XS"])
 @pytest.mark.parametrize("length", [3, 300])
 def test_quantized_bags_with_weights(device, random, name, length):
-    if device.name == "interpreter" and length > 3 and name != "Q4_0":
-        pytest.skip("slow in the interpreter")
     table, values = golden(device, name)
     ids, weights = random.integers(8, size=(2, length)), draw(random, (2, length))
     table = table.with_layout("planar") if name == "Q6_K" else table

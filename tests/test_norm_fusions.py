@@ -56,8 +56,6 @@ def test_repeat_tiles_parameters(device, random, weight_shape, bias_shape):
     ],
 )
 def test_group_norm(device, random, shape, groups, order):
-    if device.name == "interpreter" and shape[-1] > 100:
-        pytest.skip("slow in the interpreter")
     x, weight, bias = order(draw(random, shape) + 3), draw(random, shape[1]), draw(random, shape[1])
     got = rf.group_norm(device(x), groups, device(weight), device(bias))
     assert_close(got, references.group_norm(x, groups, weight, bias), np.float32)

@@ -66,8 +66,6 @@ def test_every_norm(device, random, name, dtype):
 
 @pytest.mark.parametrize("width", [3, 1001, 8192, 20_000, 300_000])
 def test_every_width(device, random, width):
-    if device.name == "interpreter" and width > 20_000:
-        pytest.skip("slow in the interpreter")
     shape = (device.size(max(2, 600_000 // width), 2), width)
     check(
         device,

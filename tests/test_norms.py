@@ -80,8 +80,6 @@ HARD_ROWS = {
 @pytest.mark.parametrize("arrangement", ARRANGEMENTS)
 @pytest.mark.parametrize("case", HARD_ROWS)
 def test_hard_rows(device, case, arrangement):
-    if device.name == "interpreter" and arrangement in ("streamed", "split") and " " in case:
-        pytest.skip("slow in the interpreter")
     name, values, eps = HARD_ROWS[case]
     check(
         device,

@@ -83,8 +83,6 @@ def test_fixed_rules_give_the_bytes_of_gguf(device, random, name):
 
 @pytest.mark.parametrize("name", SEARCHES)
 def test_searches_match_ggml_and_keep_zeros_constants_and_outliers(device, random, name):
-    if device.name == "interpreter" and name in ("Q4_K", "Q5_K", "Q6_K"):
-        pytest.skip("slow in the interpreter, and made of the same parts as Q2_K and Q3_K")
     x = weights()
     exact = np.zeros((9, 256), np.float32)
     exact[1:5] = [[3.7], [-3.7], [0.4], [-2000]]
@@ -142,8 +140,6 @@ def test_a_gpu_gives_the_bytes_of_the_cpu(cuda):
 
 @pytest.mark.parametrize("name", RULES + SEARCHES)
 def test_bad_values_raise_with_their_cause(device, random, name):
-    if device.name == "interpreter" and name not in RULES:
-        pytest.skip("slow in the interpreter")
     causes = dict.fromkeys([np.nan, np.inf, -np.inf], f"NaN or infinity, which {name}")
     causes |= dict.fromkeys([1e9, -1e9, 1e20, 3e38, -3e38], f"too large for .* scales of {name}")
     for value, cause in [*causes.items()][:: device.size(1, 3)]:

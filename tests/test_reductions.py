@@ -106,8 +106,6 @@ REGIMES = {
 @pytest.mark.parametrize("regime", REGIMES)
 @pytest.mark.parametrize("name", ["sum", "var", "logsumexp"])
 def test_every_regime(device, random, name, regime):
-    if device.name == "interpreter" and name != "sum" and regime.startswith("long"):
-        pytest.skip("slow in the interpreter")
     shape, axis = REGIMES[regime]
     check(device, name, draw(random, shape), axis)
 
@@ -304,8 +302,6 @@ def test_long_sums_do_not_stall(device):
 
 @pytest.mark.parametrize("shape", [(100, 50), (500, 40), (1000, 17), (40_000, 20), (60_000, 3)])
 def test_sums_are_as_accurate_as_numpy_along_any_axis(device, random, shape):
-    if device.name == "interpreter" and shape[0] > 1000:
-        pytest.skip("slow in the interpreter")
     for x in (random.random(shape, np.float32), np.full(shape, 0.1, np.float32)):
         exact, rows = wide(x).sum(0), np.ascontiguousarray(x.T)
         allowed = max(np.abs(rows.sum(1) / exact - 1).max(), 1.2e-7) * 1.5

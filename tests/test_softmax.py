@@ -69,8 +69,6 @@ def test_what_a_mask_leaves_out_has_no_share(device, dtype):
 
 @pytest.mark.parametrize("shape", [(9, 37), (2, 300_001)])
 def test_in_place_with_post(device, random, shape):
-    if device.name == "interpreter" and shape[1] > 100:
-        pytest.skip("slow in the interpreter")
     x = draw(random, shape)
     out = device(x.copy())
     assert rf.softmax(out, [1], out=out, post=lambda y, old: y * old, operands=(out,)) is out
