@@ -117,3 +117,18 @@ def test_what_lies_between_ids_is_no_id(device):
 def test_no_ids(device):
     total = rf.fuse(lambda table, ids: rf.sum(rf.get_rows(table, ids), 0))
     assert not host(total(device(GOLDEN["Q8_0.f32"]), device(np.zeros(0, int)))).any()
+
+
+@pytest.mark.parametrize("shape", [(), (2, 3)])
+def test_only_the_rows_picked_are_mapped(device, random, shape):
+    table, scales, shift = (
+        draw(random, (50, 40), np.int8),
+        draw(random, (50, 1)),
+        draw(random, (1, 40)),
+    )
+    ids = random.integers(0, 50, shape)
+    picked = rf.fuse(lambda table, scales, shift, ids: rf.get_rows(table * scales + shift, ids))
+    arguments = [*map(device, (table, scales, shift, ids))]
+    (line,) = picked.explain(*arguments).splitlines()
+    assert f"writes {160 * np.size(ids):,} bytes" in line
+    assert_close(picked(*arguments), (table * wide(scales) + shift)[ids], np.float32)

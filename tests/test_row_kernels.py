@@ -182,3 +182,10 @@ def test_out_may_be_the_input(device, random):
     given = device(x.copy())
     rf.softmax(given, out=given)
     assert_close(given, softmax_of(wide(x)))
+
+
+def test_a_scan_and_a_sum_that_are_independent(fused, random):
+    x = draw(random, (2, 3, 50))
+    running, total = fused(lambda x: (rf.cumulative_sum(x, 2), rf.sum(x, 2)), x)
+    assert_close(running, wide(x).cumsum(2))
+    assert_close(total, wide(x).sum(2))

@@ -9,7 +9,15 @@ import numpy as np
 
 from rowfold.graph.operation import Arguments, Operation, Role
 from rowfold.planning.elementwise import elementwise, unchanged
-from rowfold.planning.expressions import Expression, Source
+from rowfold.planning.expressions import (
+    Expression,
+    Load,
+    Mapped,
+    Source,
+    broadcast,
+    mapped,
+    reshaped,
+)
 from rowfold.planning.job import Job
 from rowfold.planning.tables import Encoded, Table
 from rowfold.planning.views import Shape, View
@@ -17,6 +25,8 @@ from rowfold.quantized import QuantizedTensor
 from rowfold.runtime.libraries import HOST, LIBRARIES, Array, as_numpy, device_of
 from rowfold.scalars.tracing import bound
 from rowfold.support.dtypes import computed
+
+_MOST_MAPS = 32  # in a row, that a lookup is moved ahead of
 
 
 class Dequantize(Operation):
@@ -85,6 +95,16 @@ def _plan(
     )
 
 
+def _maps_rows(x: Expression) -> bool:
+    """Whether it is a matrix that is made row by row from arrays."""
+    if not isinstance(x, Mapped) or len(x.shape) != 2:
+        return False
+    varying = [arg for arg in x.inputs if len(arg.shape) == 2 and arg.shape[0] != 1]
+    return bool(varying) and all(
+        not isinstance(a, Load) or a.view.kind == "memory" for a in varying
+    )
+
+
 class Lookup(Dequantize):
     """The rows of `table` that `ids` pick."""
 
@@ -98,6 +118,26 @@ class Lookup(Dequantize):
             return [axis if axis == -1 else None for axis in own]
         batch = len(np.shape(arguments["table"])) - 2
         return [None if n < batch else n - len(shape) - 1 for n in range(len(shape))]
+
+    def lower(self, job: Job, table: Encoded, ids: Expression | None = None) -> Expression:
+        """The rows of a mapped table are maps of its inputs' rows, so the rest is never computed."""
+        rows = super().lower(job, table, ids)
+        found: dict[Expression, Expression] = {}
+
+        def rows_of(x: Expression, depth: int) -> Expression:
+            if len(x.shape) < 2 or x.shape[0] == 1:
+                return reshaped(x, x.shape[-1:])
+            if x not in found and depth < _MOST_MAPS and _maps_rows(x):
+                assert isinstance(x, Mapped)
+                inputs = [rows_of(arg, depth + 1) for arg in x.inputs]
+                picked = mapped(x.function, inputs, x.dtype, type(x))
+                found[x] = broadcast(picked, (*rows.shape[:-1], x.shape[1]))
+            elif x not in found:
+                found[x] = Dequantize.lower(self, job, Encoded(x), ids)
+            return found[x]
+
+        is_mapped = job.backend is not None and table.format is None and _maps_rows(table.data)
+        return rows_of(table.data, 0) if is_mapped else rows
 
     def checked(self, arguments: Arguments) -> Arguments:
         arguments["ids"] = ids_beside(stored(arguments["table"]), arguments["ids"])

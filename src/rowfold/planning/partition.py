@@ -210,17 +210,21 @@ def _arrays(kernel: Kernel) -> set[object]:
 
 
 def _alignments(host: Kernel, x: Expression) -> list[Index]:
-    """Indices that visit each element of `x` once: like something of its size in `host`."""
+    """Indices that visit each element of `x` once: like something of its size in `host`, or its space."""
     everything = set(range(len(host.sizes)))
     spans = [everything, everything - set(host.row or ())]
     spans = [span for span in spans if math.prod(host.sizes[axis] for axis in span) == x.size]
     found: dict[Index, None] = {}
-    for other, index in sorted(
-        host.uses, key=lambda use: (use[0] is not x, use[0].shape != x.shape)
-    ):
-        if other.size == x.size and axes_in(index) in spans and len(found) < _MOST_TRIES:
+    uses = sorted(host.uses, key=lambda use: (use[0] is not x, use[0].shape != x.shape))
+    choices = [
+        (y.shape, index) for y, index in uses if y.size == x.size and axes_in(index) in spans
+    ]
+    for axes in map(sorted, spans):
+        choices.append((tuple(host.sizes[a] for a in axes), tuple(map(indexing.along, axes))))
+    for shape, index in choices:
+        if len(found) < _MOST_TRIES:
             try:
-                found[indexing.reshaped_from(index, other.shape, x.shape, host.sizes)] = None
+                found[indexing.reshaped_from(index, shape, x.shape, host.sizes)] = None
             except (Irregular, NeedsSplit):
                 continue
     return list(found)
