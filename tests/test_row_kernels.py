@@ -189,3 +189,13 @@ def test_a_scan_and_a_sum_that_are_independent(fused, random):
     running, total = fused(lambda x: (rf.cumulative_sum(x, 2), rf.sum(x, 2)), x)
     assert_close(running, wide(x).cumsum(2))
     assert_close(total, wide(x).sum(2))
+
+
+@pytest.mark.parametrize("weights", ["wider", "narrower", "stepped", "reversed"])
+def test_a_fused_norm_has_the_same_bits_alone_as_in_a_batch(device, random, weights):
+    x = device(draw(random, (3, 1024), np.float32 if weights == "narrower" else np.float16))
+    w = draw(random, 2048, np.float16 if weights == "narrower" else np.float32)
+    w = device(w[:: {"stepped": 2, "reversed": -1}.get(weights, 1)][:1024])
+    for norm in rf.layer_norm, lambda y: rf.vector_norm(y, -1):
+        function = rf.fuse(lambda w, x, norm: norm(w * x))
+        assert_same_bits(function(w, x[1:2], norm), function(w, x, norm)[1:2])

@@ -151,3 +151,18 @@ def test_more_than_two_to_the_31_elements(place):
     assert rf.cumulative_max(x, 0)[-2:, -1].tolist() == [1, 2]
     assert rf.cumulative_max(x.view(-1))[-4097:-4095].tolist() == [1, 2]
     assert rf.dequantize(x, post=lambda y: y + 1, out_dtype=torch.int8)[-2:, -1].tolist() == [2, 3]
+
+
+@pytest.mark.parametrize("jobs", ["gpu"], indirect=True)
+def test_numbers_that_pass_32_bits_make_a_kernel_wide(jobs):
+    @rf.fuse
+    def beside_a_large_cut(large, small):
+        return rf.cumulative_sum(small + rf.max(rf.max(rf.cumulative_sum(large, 0), 1), 0))
+
+    def strided(shape, strides, dtype):  # over memory that no kernel here will touch
+        return np.lib.stride_tricks.as_strided(np.zeros(1, dtype), shape, strides)
+
+    beside_a_large_cut(strided((4, 2**28 + 64), (2**31 + 512, 8), float), np.zeros(1 << 20))
+    first_ids = rf.fuse(lambda table, ids: rf.sum(rf.get_rows(table, ids)[:5], 1))
+    first_ids(np.zeros((9, 64)), strided((2**16,), (2**19,), np.int64))
+    assert all(job.steps[-1].wide for job in jobs) and len(jobs) == 2

@@ -52,7 +52,7 @@ class GpuBackend:
         return 1
 
     def check_ids(self, job: Job, ids: View, rows: int) -> None:
-        """Kernels check each id as they use it."""
+        """The kernels that use ids check them too."""
         job.indexed = True
 
     def check_offsets(self, job: Job, bags: Any, count: int) -> None:

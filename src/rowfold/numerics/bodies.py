@@ -27,6 +27,10 @@ class Step:
     def reads(self) -> tuple[int, ...]:
         return self.args
 
+    @property
+    def is_batch_invariant(self) -> bool:
+        return False
+
 
 @dataclass(frozen=True)
 class Map(Step):
@@ -48,10 +52,14 @@ class Reduce(Step):
     def reads(self) -> tuple[int, ...]:
         return self.args + self.operands
 
+    @property
+    def is_batch_invariant(self) -> bool:
+        return self.batch_invariant
+
 
 @dataclass(frozen=True)
 class Measure(Step):
-    """The results are the `Factors` of a norm of the one arg. They are always batch-invariant."""
+    """The results are the `Factors` of a norm of the one arg."""
 
     norm: Norm
     dtype: DType
@@ -60,6 +68,10 @@ class Measure(Step):
     @property
     def reads(self) -> tuple[int, ...]:
         return *self.args, self.eps
+
+    @property
+    def is_batch_invariant(self) -> bool:
+        return True
 
     @property
     def sum_count(self) -> int:

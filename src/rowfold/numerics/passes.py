@@ -77,6 +77,10 @@ class Schedule:
         }
         return self._passes(reductions, chosen | fixed)
 
+    @property
+    def keeps_all(self) -> bool:
+        return self.least_kept_cost == KEEP_ALL
+
     @cached_property
     def kept(self) -> Numbers:
         return tuple(sorted({n for one in self.passes for n in one.kept}))

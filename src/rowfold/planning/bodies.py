@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from rowfold.numerics.bodies import Body, Map, Scan
 from rowfold.numerics.passes import depths_of, is_ordered
 from rowfold.planning.job import Job
-from rowfold.planning.normalize import arranged, fuses, lead_of, row_size
+from rowfold.planning.leads import lead_among
+from rowfold.planning.normalize import arranged, fuses, row_size
 from rowfold.planning.stages import in_stages
 from rowfold.planning.views import Shape, View
 
@@ -17,7 +18,8 @@ def plan_body(
 
     An output that is stored once for a row has stride 0 along `axes`.
     """
-    lead = lead_of([view for n, view in enumerate(loads) if n not in body.row_loads] or loads)
+    varying = {n: view for n, view in enumerate(loads) if n not in body.row_loads}
+    lead = loads[lead_among(body, body.steps, varying or dict(enumerate(loads)), axes)]
     if (
         job.skips(lead)
         or _is_one_stage(body)

@@ -15,7 +15,6 @@ from rowfold.planning.reduce import LONGEST_LANE_STEP, SHORT_RUN, arrange, has_s
 from rowfold.planning.views import Shape, View, outermost_first
 from rowfold.planning.work import Rows
 from rowfold.scalars.tracing import bound
-from rowfold.support.dtypes import BOOL
 
 _SCATTERED_RUNS = 16  # a row in this many short runs is read better by a reduction
 _SPARSE = 16  # elements of x for each repeated coefficient, at the least, so that copies stay cheap
@@ -32,16 +31,6 @@ def fuses(job: Job, x: View, axes: Shape) -> bool:
 
 def row_size(x: View, axes: Shape) -> int:
     return math.prod(x.shape[axis] for axis in axes)
-
-
-def lead_of(loads: Sequence[View]) -> View:
-    """The first of the largest arrays. A mask gives way to the data beside it."""
-
-    def rank(view: View) -> tuple[int, bool]:
-        moving = tuple(axis for axis, stride in enumerate(view.strides) if stride)
-        return row_size(view, moving) if view.is_array else 0, view.dtype != BOOL
-
-    return max(loads, key=rank)
 
 
 def arranged(body: Body, lead: View, views: Sequence[View], axes: Shape) -> Rows:

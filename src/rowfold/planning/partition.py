@@ -210,7 +210,7 @@ def _arrays(kernel: Kernel) -> set[object]:
 
 
 def _alignments(host: Kernel, x: Expression) -> list[Index]:
-    """Indices that visit each element of `x` once: like something of its size in `host`, or its space."""
+    """Indices that visit each element of `x` once: as `host` does something of that size, or all."""
     everything = set(range(len(host.sizes)))
     spans = [everything, everything - set(host.row or ())]
     spans = [span for span in spans if math.prod(host.sizes[axis] for axis in span) == x.size]

@@ -16,8 +16,10 @@ from typing import Any
 
 from rowfold.numerics.accumulators import Accumulator, Both, Element, Prepared, State
 from rowfold.numerics.bodies import Body, Map, Measure, Reduce, Scan, Step
+from rowfold.numerics.passes import depths_of
 from rowfold.planning.elementwise import elementwise
 from rowfold.planning.job import Job
+from rowfold.planning.leads import lead_among
 from rowfold.planning.normalize import repeat_innermost, row_size
 from rowfold.planning.panels import cut_into_batches, cut_into_panels
 from rowfold.planning.reduce import is_along_rows, reduce
@@ -25,7 +27,6 @@ from rowfold.planning.scan import scan
 from rowfold.planning.views import Shape, View, number
 from rowfold.scalars.tracing import bound
 from rowfold.scalars.values import Scalar
-from rowfold.support.dtypes import is_real_float
 
 Numbers = tuple[int, ...]
 
@@ -37,8 +38,7 @@ def in_stages(
     if job.backend is None or not (reread := _read_again(body)):
         plan(views, job)
         return
-    # The row decides before the size does, so that it has the same lead alone and in a batch.
-    lead = max((loads[n] for n in reread), key=lambda v: (_rank(v, axes), _rank(v)))
+    lead = loads[lead_among(body, body.steps, {n: loads[n] for n in reread}, axes)]
     limits = job.backend.panel_limits
     measures = any(isinstance(step, Measure) for step in body.steps)
     if limits and (parts := cut_into_panels(lead, views, axes, limits, measures)):
@@ -49,24 +49,14 @@ def in_stages(
             plan(batch, job)
 
 
-def _rank(view: View, axes: Shape | None = None) -> tuple[int, bool, int]:
-    """Its claim to lead: most elements along `axes`, then data before masks and wider weights."""
-    along = range(len(view.shape)) if axes is None else axes
-    moving = tuple(axis for axis in along if view.strides[axis])
-    elements = row_size(view, moving) if view.is_array else 0
-    return elements, is_real_float(view.dtype), -view.dtype.itemsize
-
-
 def _read_again(body: Body) -> list[int]:
     """The loads that several stages read. None count unless every step can be cut into tiles."""
-    depths = dict.fromkeys(range(body.loads), 0)  # how many reductions in turn lead to a value
+    depths = depths_of(body)
     full = [n for n, is_row in zip(body.outputs, body.row_outputs, strict=True) if not is_row]
     wanted = {-1: full}  # by each stage; the last map counts as -1
     for step in body.steps:
-        depth = max((depths[n] for n in step.reads), default=0)
-        depths.update(dict.fromkeys(step.results, depth + (not isinstance(step, Map))))
         if isinstance(step, Reduce | Measure) and _of(step).commutative:
-            wanted.setdefault(depth, []).extend(step.args)
+            wanted.setdefault(depths[step.results[0]], []).extend(step.args)
         elif not isinstance(step, Map):
             return []
     reads = Counter(n for values in wanted.values() for n in body.maps_for(values, ())[1])
@@ -110,9 +100,9 @@ class _Stages:
             view = view.sliced(axis, 0, 1)
         return view
 
-    def led(self, numbers: Numbers) -> Numbers:
-        """With the largest array first, since the first decides the order of the axes."""
-        first = max(numbers, key=lambda number: _rank(self.stored[number]))
+    def led(self, numbers: Numbers, steps: Sequence[Step] = ()) -> Numbers:
+        """With their lead first."""
+        first = lead_among(self.body, steps, {n: self.stored[n] for n in numbers}, self.axes)
         return first, *(number for number in numbers if number != first)
 
     def take(
@@ -142,13 +132,13 @@ class _Stages:
         return fold_left(Both, each)  # type: ignore[arg-type]
 
     def reduce(self, steps: Sequence[Any]) -> None:
-        inputs = self.led(self.sources(arg for step in steps for arg in step.args))
+        inputs = self.led(self.sources(arg for step in steps for arg in step.args), steps)
         wanted, targets, found = self.take(steps, rows=True)
         reads = [n for step in steps for n in step.reads[len(step.args) :]]
         extras = tuple(n for n in self.sources([*wanted, *reads]) if n in self.stored)
         views = [self.stored[n] for n in inputs]
         measures = any(isinstance(step, Measure) for step in steps)
-        exact = any(getattr(step, "batch_invariant", False) for step in steps)
+        exact = any(step.is_batch_invariant for step in steps)
         length = [number(row_size(self.lead, self.axes))] if measures else []
         reduce(
             self.job,

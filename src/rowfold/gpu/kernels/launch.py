@@ -51,10 +51,13 @@ def submit(
         reach = max(map(abs, view.reach)) + extra_reach
         return max(view.size, reach * (2 if view.dtype.kind == "c" else 1))
 
-    wide = max(map(extent, views)) > _NARROW_LIMIT
+    lookups = dict.fromkeys(v.access.lookup for v in views if v.access and v.access.lookup)
+    # A kernel's own scratch memory, such as a scan's tile status, lies after that of earlier ones.
+    extents = [*map(extent, views), *(extent(lookup.ids) for lookup in lookups), job.scratch_bytes]
+    wide = max(extents) > _NARROW_LIMIT
     if streams:
         skeleton, arguments = reading_ahead, (skeleton, arguments, streams)
-    if lookups := dict.fromkeys(v.access.lookup for v in views if v.access and v.access.lookup):
+    if lookups:
         checks = tuple(IdCheck.of(job, lookup, blocks * threads) for lookup in lookups)
         wide |= blocks * threads > _NARROW_LIMIT
         skeleton, arguments = with_id_checks, (skeleton, arguments, checks)

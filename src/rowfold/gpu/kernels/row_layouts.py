@@ -42,7 +42,7 @@ def access_bytes(view: View, vector_width: int) -> int:
 def _may_realign(work: Rows, vector_width: int) -> bool:
     """It makes the order of combining follow addresses, and the arrays must agree on those."""
     x, steps = work.lead, work.body.steps
-    if any(isinstance(s, Measure) or getattr(s, "batch_invariant", False) for s in steps):
+    if any(step.is_batch_invariant for step in steps):
         return False
 
     def agrees(view: View) -> bool:
@@ -61,7 +61,7 @@ def layout_of(work: Rows, schedule: Schedule) -> tuple[RowLayout, row_tuning.Row
     width = math.prod(row)
     grain = vector_width = _vector_width(work, first)
     if footprint.ordered and len(row) == 1 and not is_column:
-        vector_width = row_tuning.run_length(width, vector_width, footprint)
+        vector_width = row_tuning.run_length(width, vector_width)
     vectors, dealt = ceil_div(width, vector_width), vector_width > grain
     widest = min(WIDEST_ACCESS // x.dtype.itemsize, row_tuning.WIDEST_VECTOR)
     realigned = row_tuning.gains_from_realigning(x, grain, widest) and _may_realign(work, widest)

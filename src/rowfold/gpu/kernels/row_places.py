@@ -185,5 +185,6 @@ class RowLayout(NamedTuple):
         return exists if place.mask is None else exists & place.mask
 
     def _steps_by_segment(self, operand: Operand) -> bool:
-        own = operand.strides[-3 - len(self.row.inner) : -2]
+        axes = len(self.row.inner) + 1  # of the row; `by_flat_index` adds two after them
+        own = operand.strides[-2 - axes : -2]
         return not all(is_fixed(stride, 0) for stride in own)

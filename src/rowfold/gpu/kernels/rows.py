@@ -4,9 +4,10 @@ A row is all the elements that are reduced or scanned together; `row_places.py` 
 lane takes. In a pass, each lane computes its elements and reduces them, and the group merges the
 lanes' states. Every lane then finishes those into row values, such as a mean, for the next pass.
 
-A row that fits in one round stays in registers, so memory is read once. What stays is the last value
-that later passes share, such as x + skip in place of both, so no map is computed twice. A longer row
-is streamed in each pass, after the first from the L2 cache.
+A round is as many vectors as the group loads at once. A row that fits in one round stays in registers,
+so memory is read once. What stays is the last value that later passes share, such as x + skip in place
+of both, so no map is computed twice. A longer row is streamed in each pass, after the first from the
+L2 cache.
 
 A gradient also needs sums down the columns, for its weight and bias. Then each group loops over many
 rows, keeps its sums in registers, and writes them at the end as one row of `parts`.
@@ -49,8 +50,10 @@ class RowParams(NamedTuple):
     loads: tuple[Operand, ...]
     outputs: tuple[Operand, ...]  # the body's further outputs are terms of the sums below
     parts: tuple[Operand, ...]  # of the column sums, one row for each group
-    row_sums: tuple[Operand, ...]  # in place of column sums, where a row has one weight throughout
-    stack: tuple[Any, ...]  # addresses that the first load takes in turn, along the first axis
+    segment_sums: tuple[
+        Operand, ...
+    ]  # in place of column sums, where a row has one weight throughout
+    stack: tuple[Any, ...]  # for many arrays in one launch: their addresses, along the first axis
     rows: IndexSpace  # the kept axes
     layout: RowLayout
     group_count: Any  # in the whole launch, if each takes many rows
@@ -87,7 +90,7 @@ def plan(job: Job, work: Rows) -> list[View]:
         loads=tuple(operand(view, n in body.row_loads) for n, view in enumerate(work.loads)),
         outputs=tuple(map(operand, work.outputs, body.row_outputs)),
         parts=tuple(by_flat_index(view, 1, grain) for view in parts),
-        row_sums=tuple(map(operand, work.segment_sums)),
+        segment_sums=tuple(map(operand, work.segment_sums)),
         stack=tuple(map(Slot, work.stack)),
         rows=index_space(kept),
         layout=layout,
@@ -95,7 +98,7 @@ def plan(job: Job, work: Rows) -> list[View]:
         sum_dtype=sum_dtype,
     )
     views = [*work.loads, *work.outputs]
-    is_held = schedule.least_kept_cost == KEEP_ALL and not sums and not work.stack
+    is_held = schedule.keeps_all and not sums and not work.stack
     reads_ahead = is_held and row_tuning.reads_ahead(x, grain, groups)
     streams = streams_of(work.loads, blocks, row_tuning.AHEAD_BYTES) if reads_ahead else ()
     submit(
@@ -141,7 +144,11 @@ class _Vector(NamedTuple):
 
 
 class _Row(RowWalk):
-    """One lane's part in row `number`. Making it loads the row, if that is to stay in registers."""
+    """One lane's part in row `number`. Making it loads the row, if that is to stay in registers.
+
+    `RowWalk.run` calls `sweep` for each pass. A sweep's totals have one value for each group, and
+    `to_lanes` hands them to all its lanes.
+    """
 
     def __init__(
         self, k: GpuEmitter, params: RowParams, number: Value, column_sums: Variable | None
@@ -157,11 +164,10 @@ class _Row(RowWalk):
             self.indices
         )
         self.outputs = Cursor.start(params.outputs).at(self.indices)
-        self.data = self.schedule.passes[0].loads  # later loads are mostly small parameters
+        self.data = self.schedule.passes[0].loads  # later loads are mostly weights and biases
         offsets = (offset for own, offset in zip(*self.loads, strict=True) if _moves(own))
         self.layout = params.layout.starting_at(k.index(next(offsets, 0)))
-        holds = self.schedule.least_kept_cost == KEEP_ALL
-        self.held = self._loaded(self._places(), self.data) if holds else None
+        self.held = self._loaded(self._places(), self.data) if self.schedule.keeps_all else None
 
     def _places(self) -> list[Place]:
         """Of a row that takes one round."""
@@ -190,6 +196,7 @@ class _Row(RowWalk):
         return self._of_any_lane((value,))[0]
 
     def _of_any_lane(self, state: State) -> State:
+        """One for each group, of a state that all its lanes have."""
         return self.k.group_reduce(self.groups, state, lambda left, right: left)
 
     def sweep(self, one: Pass, row_values: Values) -> State:
@@ -198,14 +205,14 @@ class _Row(RowWalk):
         state = k.variable(*k.identity(accumulator) if accumulator else ())
         carries = {step: k.variable(*k.identity(step.accumulator)) for step in one.scans}
         summed = [self.body.outputs[n] for n in one.stores if n >= len(params.outputs)]
-        adding = Sums(bound(unchanged), (FLOAT64,) * len(params.row_sums))
-        row_sums = k.variable(*k.identity(adding))
+        adding = Sums(bound(unchanged), (FLOAT64,) * len(params.segment_sums))
+        segment_sums = k.variable(*k.identity(adding))
 
         def scan(step: Scan, elements: list[Element]) -> list[State]:
             return self._scanned(step, elements, carries[step])
 
         def visit(vectors: list[_Vector]) -> None:
-            # The compiler moves no load above a store, so a batch's parameters are loaded first.
+            # The compiler moves no load above a store, so several vectors' weights are loaded first.
             together = row_tuning.parameter_loads(self.layout.row.vector_width)
             together = len(vectors) if carries else together
             elements = []
@@ -217,12 +224,12 @@ class _Row(RowWalk):
             if summed and self.column_sums is not None:
                 self._add_to_columns(self.column_sums, terms)
             elif summed:
-                row_sums.set(adding.combine(row_sums.get(), adding.reduce_tile(terms)))
+                segment_sums.set(adding.combine(segment_sums.get(), adding.reduce_tile(terms)))
 
         self._each_round(one, visit)
-        if summed and params.row_sums:
-            totals = StateArray(adding, 1).group_total(k, self.groups, row_sums.get())
-            Cursor.start(params.row_sums).at(self.indices).write(
+        if summed and params.segment_sums:
+            totals = StateArray(adding, 1).group_total(k, self.groups, segment_sums.get())
+            Cursor.start(params.segment_sums).at(self.indices).write(
                 k, -1, [totals], self.is_first_lane
             )
         if accumulator is None:
@@ -248,7 +255,7 @@ class _Row(RowWalk):
         self, places: Sequence[Place], numbers: Sequence[int], eviction: str = ""
     ) -> list[_Vector]:
         cursor = self.loads.picked(numbers)
-        if self.layout.dealt_length is not None:  # each load waits for the exchange before it
+        if self.layout.dealt_length is not None:  # dealing one vector out holds up the next load
             self.layout.prefetch(self.k, cursor, places[1:])
         reads = (self.layout.read(self.k, cursor, place, eviction) for place in places)
         return [
@@ -259,7 +266,7 @@ class _Row(RowWalk):
     def _computed(
         self, one: Pass, vectors: Sequence[_Vector], row_values: Values, scan: Any
     ) -> list[Element]:
-        """Load the parameters of a few vectors, run the pass's steps, and store its outputs."""
+        """Load the weights of a few vectors, run the pass's steps, and store its outputs."""
         places = [vector.place for vector in vectors]
         parameters = self._loaded(places, [n for n in one.loads if n not in self.data])
         owns = [own for vector in vectors for own in vector.values]

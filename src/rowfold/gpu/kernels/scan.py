@@ -77,7 +77,7 @@ def plan(job: Job, work: Scan) -> None:
 def _plan_launch(job: Job, work: Scan, views: list[View], bundled_length: int = 0) -> None:
     by_columns, interleaved = work.by_columns, 1
     if by_columns and (packed := as_one_axis(views, -1, -2, scan_tuning.NARROW)):
-        # A few columns that lie together are read as one row, in which they alternate.
+        # Up to `NARROW` columns that lie together are read as one row, in which they alternate.
         views, by_columns, interleaved = packed, False, views[0].shape[-2]
     lead, accumulator = views[0], work.accumulator
     kept, length = lead.shape[:-1], lead.shape[-1]
@@ -87,11 +87,12 @@ def _plan_launch(job: Job, work: Scan, views: list[View], bundled_length: int = 
         itemsize=lead.dtype.itemsize,
         state_bytes=sum(
             max(part.itemsize, 4) for part in accumulator.identity[: accumulator.tuning_size]
-        ),
-        words=sum(1 + (view.dtype.kind == "c") for view in work.inputs if view.is_array),
+        ),  # without the parts that only guard the range
+        input_words=sum(1 + (view.dtype.kind == "c") for view in work.inputs if view.is_array),
         processors=job.backend.driver.processors,  # type: ignore[attr-defined]
     )
     across = by_columns and kept[-1] > scan_tuning.NARROW  # vectors lie across the sequences
+    # A tiny job takes the one shape that serves all of them, so that few kernels are compiled.
     tiny = not (by_columns or bundled_length) and tuning.is_tiny(sizes.count, length)
     columns = 1  # for each thread
     if bundled_length:
@@ -105,7 +106,7 @@ def _plan_launch(job: Job, work: Scan, views: list[View], bundled_length: int = 
         groups, steps, loops = scan_tuning.down_few_columns(sizes, kept[-1])
     else:
         groups, steps, loops = scan_tuning.TINY if tiny else scan_tuning.along_rows(sizes)
-    if interleaved > 1:  # each lane must start at the first sequence; NARROW is less than 8
+    if interleaved > 1:  # each lane must start at the first sequence; 8 steps hold one of each
         steps = max(steps, 8) // interleaved * interleaved
 
     sequences, lookback = index_space(kept, columns), None
@@ -131,7 +132,7 @@ def _plan_launch(job: Job, work: Scan, views: list[View], bundled_length: int = 
         grain=grain,
         loops=tiny or (tiles > 1 and loops),  # the one kernel for tiny jobs serves every length
         lookback=lookback,
-        rescans=len(accumulator.identity) > sizes.words,  # a state is larger than its element
+        rescans=len(accumulator.identity) > sizes.input_words,  # a state is larger than its element
         bundled_length=bundled_length,
     )
     submit(job, scan, blocks, groups.threads, views, params)
@@ -189,7 +190,7 @@ class _Thread:
 
         # Within the lane again, now that it knows what comes before it.
         nothing_before = carry is None and groups.size == 1
-        if work.rescans:
+        if work.rescans:  # `advance` takes one more element into a state
             head = (
                 array.reduce_tile(steps[:1]) if nothing_before else array.advance(before, steps[0])
             )
@@ -210,6 +211,7 @@ class _Thread:
         states = [array.reduce_tile([step]) for step in steps]
         results: list[State] = []
         for n in range(0, work.steps, length):
+            # So few states stay in range without the renormalizing of a full `combine`.
             scanned = [array.identity(k), *accumulate(states[n : n + length], array.combine_few)]
             results += scanned[:-1] if work.exclusive else scanned[1:]
         self._write(start, results, steps)

@@ -95,7 +95,7 @@ def reads_ahead(lead: View, vector_width: int, groups: ThreadGroups) -> bool:
     return groups.axis == 1 and vector_width * lead.dtype.itemsize >= 8 and not is_small(lead)
 
 
-def run_length(width: int, vector_width: int, footprint: Footprint) -> int:
+def run_length(width: int, vector_width: int) -> int:
     """The neighbouring elements for one lane, along a row whose order matters."""
     return vector_width if vector_width >= SHORTEST_RUN else min(power_of_two_above(width), 8)
 

@@ -29,7 +29,7 @@ class Sequences(NamedTuple):
     length: int
     itemsize: int
     state_bytes: int  # of registers
-    words: int  # that are loaded for each step
+    input_words: int  # that are loaded for each step
     processors: int
 
     def lanes_to_fill_device(self, vector_width: int = 1) -> int:
@@ -132,7 +132,7 @@ def down_columns(sequences: Sequences, width: int, vector_width: int) -> ScanCon
         if vector_width > 2:
             return ScanConfig(groups=ThreadGroups.of_columns(most, side), steps=steps, loops=False)
         side = min(side, WARP if vector_bytes == held.state_bytes == 4 else 16)
-        steps = 32 if held.state_bytes <= 16 and sequences.words < 4 else 16
+        steps = 32 if held.state_bytes <= 16 and sequences.input_words < 4 else 16
         return ScanConfig(
             groups=ThreadGroups.of_columns(2 * THREADS // side, side), steps=steps, loops=False
         )
