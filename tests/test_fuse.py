@@ -5,6 +5,7 @@ import functools
 import gc
 import math
 import pickle
+import queue
 import random
 import sys
 import threading
@@ -321,8 +322,9 @@ def test_what_cannot_be_traced_is_named(body, named):
 
 
 def test_a_stand_in_that_escapes_is_refused():
-    kept = []
-    rf.fuse(lambda x: kept.append(x) or x)(X)
+    hidden = queue.SimpleQueue()  # whose contents Python cannot see
+    rf.fuse(lambda x: hidden.put(x) or x)(X)
+    kept = [hidden.get()]
     for use in (lambda: kept[0] + 1, lambda: rf.fuse(lambda x: x + kept[0])(X)):
         with pytest.raises(TypeError, match="kept from another call"):
             use()

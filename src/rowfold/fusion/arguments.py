@@ -22,6 +22,7 @@ def is_option(value: Any) -> bool:
     return issubclass(kind, _OPTIONS) or (kind.__module__, kind.__name__) in (
         ("torch", "dtype"),
         ("torch", "device"),
+        ("torch", "memory_format"),
     )
 
 

@@ -11,11 +11,13 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from rowfold.api.lookups import get_rows
-from rowfold.fusion.dialects import NUMPY, TORCH, Dialect, Kind
+from rowfold.fusion.dialects import NUMPY, TORCH, Dialect, Kind, is_weak
+from rowfold.fusion.numbers import with_wide_as_floats
 from rowfold.fusion.trace import STAND_INS, StandIn, Trace, fixed, is_number
+from rowfold.fusion.type_tests import is_users_type_test
 from rowfold.graph.program import INPUTS, Ref
 from rowfold.operations.elementwise import ARITHMETIC, ASTYPE, COMPARISONS, apply
-from rowfold.operations.rearranging import RESHAPE, SLICE, TRANSPOSE
+from rowfold.operations.rearranging import ARRANGE, RESHAPE, SLICE, TRANSPOSE
 from rowfold.planning.views import same_shape
 from rowfold.runtime.calls import call
 from rowfold.runtime.libraries import LIBRARIES, SEQUENCES, Scalars, as_numpy
@@ -34,6 +36,24 @@ class TracedArray(StandIn):
     def __init__(self, trace: Trace, ref: Ref) -> None:
         self._trace, self._ref = trace, ref
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `isinstance` answers as it would without the decorator."""
+        trace = self._trace
+        if not (trace.is_open and is_users_type_test(sys._getframe(1))):
+            return TracedArray
+        if self._ref.call == INPUTS:
+            return trace.asked(self._ref, type)
+        if self._dialect is TORCH:
+            return TORCH.array_type
+        others = (type(x) for x in self._inputs_alike() if not isinstance(x, np.ndarray))
+        return next(others, np.ndarray if self.shape else self._dtype.type)  # JAX's or CuPy's
+
+    def _inputs_alike(self) -> list[Any]:
+        """The program's arrays of the same library."""
+        inputs = (self._trace.inputs[r.number] for r in self._trace.dialects if r.call == INPUTS)
+        return [array for array in inputs if Dialect.of(array) is self._dialect]
+
     def _reference(self) -> Ref:
         return self._ref
 
@@ -47,6 +67,10 @@ class TracedArray(StandIn):
     @property
     def _dtype(self) -> DType:
         return self._trace.expression(self._ref).dtype
+
+    @property
+    def _is_weak(self) -> bool:
+        return self._ref in self._trace.weak
 
     @property
     def dtype(self) -> Any:
@@ -64,8 +88,7 @@ class TracedArray(StandIn):
     @property
     def device(self) -> Any:
         """That of the program: of its first array that is not on the host, if there is one."""
-        inputs = (self._trace.inputs[r.number] for r in self._trace.dialects if r.call == INPUTS)
-        own = [array.device for array in inputs if Dialect.of(array) is self._dialect]
+        own = [array.device for array in self._inputs_alike()]
         return next((device for device in own if str(device) != "cpu"), own[0])
 
     def __repr__(self) -> str:
@@ -86,7 +109,11 @@ class TracedArray(StandIn):
         raise refused("writing to an array (x[...] = y)", "use rf.math.where or concatenate")
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
-        raise refused("converting an array to NumPy (np.asarray, np.array)")
+        raise refused(
+            "converting an array to NumPy (np.asarray, np.array, np.ascontiguousarray)",
+            "convert it before the call, or use x itself, x.astype(dtype), x.copy() for C order, "
+            "or np.stack for a list",
+        )
 
     def __matmul__(self, other: Any) -> NoReturn:
         raise refused("a matrix product (@)", "do it outside, or use rf.vecdot")
@@ -109,6 +136,9 @@ class TracedArray(StandIn):
         return operate("floordiv", self, other), operate("mod", self, other)
 
     def __getitem__(self, index: Any) -> TracedArray:
+        if type(index) is tuple and len(index) == 2 and _picks_one_of_each_row(self, *index):
+            ids = _as_ids(self, index[1])[:, None]
+            return apply("copy", take_along(self, ids, 1, wraps=True)[:, 0])
         items = _one_for_each_axis(index if type(index) is tuple else (index,), self.ndim)
         x, shape, axis, lookups = self, list[int](), 0, []
         for item in items:
@@ -128,7 +158,8 @@ class TracedArray(StandIn):
         # Beside an integer, NumPy may move the axes of the ids to the front and PyTorch does not.
         if len(lookups) > 1 or (lookups and lookups[0][1] and any(map(_is_integer, items))):
             raise refused(
-                "indexing with an array beside other arrays or integers", "take two steps"
+                "indexing with an array beside other arrays or integers",
+                "take two steps, or use np.take_along_axis or torch.gather",
             )
         return take(x, *lookups[0], wraps=True) if lookups else x
 
@@ -156,6 +187,19 @@ def sliced(x: TracedArray, axis: int, start: Any, stop: Any, step: Any = None) -
     return call(SLICE, x=x, axis=axis, start=start, stop=stop, step=step)
 
 
+def arranged(x: TracedArray, order: Any) -> TracedArray:
+    """A copy whose axes lie in memory in this order, the outermost first."""
+    return call(ARRANGE, x=x, order=tuple(order))
+
+
+def weakened(x: TracedArray, weak: bool) -> TracedArray:
+    """Typed weakly or not, as JAX has it."""
+    if x._is_weak != weak:
+        x = apply("copy", x)
+        (x._trace.weak.add if weak else x._trace.weak.discard)(x._ref)
+    return x
+
+
 def converted(x: TracedArray, dtype: Any) -> TracedArray:
     """`x` itself if it has that dtype."""
     dtype = as_dtype(dtype, "dtype")
@@ -177,6 +221,27 @@ def take(x: TracedArray, ids: TracedArray, axis: int, wraps: bool) -> TracedArra
     rows, last = reshape(rows, (*ids.shape, *before, *after)), ids.ndim + axis
     order = [*range(ids.ndim, last), *range(ids.ndim), *range(last, rows.ndim)]
     return apply("copy", transpose(rows, order))  # which, unlike a view, may be changed in place
+
+
+def take_along(x: TracedArray, ids: TracedArray, axis: int, wraps: bool) -> TracedArray:
+    """Their other axes match. Each row of `x` is a table whose rows hold one value."""
+    if wraps and ids._dtype.kind == "i":
+        ids = apply("from_start", ids, x.shape[axis], common=INT64)
+    swap = [*range(x.ndim)]
+    swap[axis], swap[-1] = swap[-1], swap[axis]
+    x, ids = (transpose(each, swap) for each in (x, ids))
+    picked = reshape(get_rows(reshape(x, [*x.shape, 1]), ids), ids.shape)
+    return arranged(transpose(picked, swap), range(x.ndim))
+
+
+def _picks_one_of_each_row(x: TracedArray, rows: Any, columns: Any) -> bool:
+    """As in `x[np.arange(len(x)), labels]`."""
+    if x.ndim != 2 or type(rows).__name__ not in ("ndarray", "Tensor", "range"):
+        return False
+    if not isinstance(columns, TracedArray) or columns.shape != x.shape[:1]:
+        return False
+    numbers = [*rows] if type(rows) is range else rows.tolist()
+    return numbers == [*range(len(x))] and all(type(n) is int for n in numbers)
 
 
 def _is_integer(item: Any) -> bool:
@@ -220,7 +285,8 @@ def _kind(value: Any) -> Kind:
         return value.__class__
     if isinstance(library := LIBRARIES[value.__class__], Scalars):  # a compiled graph's number
         return library.kind
-    return as_dtype(value.dtype, "an operand"), len(value.shape) > 0
+    weak = value._is_weak if isinstance(value, TracedArray) else is_weak(value)
+    return as_dtype(value.dtype, "an operand"), len(value.shape) > 0, weak
 
 
 def operate(name: str, *args: Any) -> TracedArray:
@@ -235,14 +301,15 @@ def operate(name: str, *args: Any) -> TracedArray:
     dialects = [a._dialect if isinstance(a, TracedArray) else Dialect.of(a) for a in arrays]
     dialect = next((d for d in dialects if d is not NUMPY), NUMPY)
     kinds = [*map(_kind, args)]
-    common = dialect.result_type("mul" if name in COMPARISONS else name, *kinds)
+    common, weak = dialect.result_type("mul" if name in COMPARISONS else name, *kinds)
     if name == "pow" and kinds[1] is int and dialect is NUMPY and arrays[0].dtype == bool:
         common = (np.ones(1, bool) ** fixed(args[1])).dtype  # NumPy has a rule of its own for 2
     trace = next(arg for arg in args if isinstance(arg, StandIn))._trace
     trace.note_promotion(dialect, [k[0] for k in kinds if not isinstance(k, type)], common)
     if common.kind in "iu" and name not in COMPARISONS:
         check_integers(name, args, common, wraps=dialect is TORCH)
-    return apply(name, *args, common=common)
+    result = apply(name, *with_wide_as_floats(args, common), common=common)
+    return weakened(result, weak and name not in COMPARISONS)
 
 
 def check_integers(name: str, args: tuple[Any, ...], dtype: DType, wraps: bool) -> None:
@@ -285,8 +352,17 @@ def _in_place(name: str) -> Callable[..., Any]:
     return method
 
 
+def written_to_real_array(what: str) -> TypeError:
+    return refused(
+        f"{what} that puts traced values into a real array, such as one from `zeros`,",
+        "write acc = acc + ... in place of acc += ...",
+    )
+
+
 def overwritten(x: TracedArray, result: TracedArray, what: str) -> TracedArray:
     trace = x._trace
+    if trace.is_constant(x._ref):
+        raise written_to_real_array(what)
     if x._ref.call == INPUTS or trace.shares_memory(x._ref):
         raise refused(f"{what} on an argument, or on an array that has views,", "write x = x + y")
     if result.shape != x.shape:

@@ -14,6 +14,7 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
+from itertools import pairwise
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -104,6 +105,15 @@ def uses_in(code: CodeType) -> tuple[dict[str, Uses], dict[str, Uses]]:
     return found
 
 
+@lru_cache(1024)
+def _compares_variables(code: CodeType) -> bool:
+    """Whether it has an `a is b` that could be of two arrays."""
+    return any(
+        second.opname == "IS_OP" and ("LOAD_FAST" in first.opname or first.opname == "LOAD_DEREF")
+        for first, second in pairwise(dis.get_instructions(code))
+    ) or any(_compares_variables(c) for c in code.co_consts if isinstance(c, CodeType))
+
+
 def _is_pure(value: Any) -> bool:
     """Whether it is a library's function or class whose result follows from its arguments."""
     if isinstance(value, np.ufunc | Operator):
@@ -124,6 +134,7 @@ class Lifter:
     def __init__(self, guards: Guards, stand_in: Callable[[Any, str], Any]) -> None:
         self._guards, self._stand_in = guards, stand_in
         self._functions: dict[int, tuple[str, FunctionType | None]] = {}
+        self.tests_identity = False  # whether a function that it has met may
 
     def lifted(self, value: Any, expression: str, uses: Uses = WHOLE) -> Any:
         """What the function is to see in place of `value`, which `expression` finds again."""
@@ -207,6 +218,7 @@ class Lifter:
         self._functions[id(function)] = name, None
         guards.require_same(f"{name}.__code__", code)
         local_uses, global_uses = uses_in(code)
+        self.tests_identity |= _compares_variables(code)
         scope, seen = guards.let(f"{name}.__globals__"), {"__builtins__": function.__builtins__}
         for key, uses in global_uses.items():
             if key in function.__globals__:

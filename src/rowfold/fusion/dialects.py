@@ -14,7 +14,8 @@ import numpy as np
 
 from rowfold.support.dtypes import DType, as_dtype
 
-Kind = tuple[DType, bool] | type  # an array's dtype and whether it has axes; or a number's class
+# An array's dtype, whether it has axes and whether JAX types it weakly; or a number's class.
+Kind = tuple[DType, bool, bool] | type
 _ARRAY_TYPES = {"numpy": "ndarray", "torch": "Tensor", "jax": "Array"}
 
 
@@ -36,12 +37,18 @@ def within(value: Any, kind: type) -> list[Any]:
     return [item for item in items if isinstance(item, kind)]
 
 
+def is_weak(array: Any) -> bool:
+    """Whether it is a JAX array that promotes as a Python number does."""
+    return getattr(array, "weak_type", False)
+
+
 @dataclass(eq=False)
 class Sample:
     """Stands for an array of ones, which takes no memory."""
 
     shape: tuple[int, ...]
     dtype: DType
+    is_weak: bool = False
 
 
 @dataclass(frozen=True)
@@ -66,8 +73,8 @@ class Dialect:
             return sys.modules["torch"].get_default_dtype()
         return sys.modules["jax"].config.jax_enable_x64 if self is JAX else None
 
-    def result_type(self, name: str, *kinds: Kind) -> DType:
-        """Of the operator `name`. Where the library refuses such operands, this raises its error."""
+    def result_type(self, name: str, *kinds: Kind) -> tuple[DType, bool]:
+        """Of the operator `name`, and whether it is weak. This raises what the library would."""
         return _probed(self, self.default_float(), name, repr(kinds), kinds)
 
     def called(self, function: Callable[..., Any], args: Any, options: dict[str, Any]) -> Any:
@@ -88,6 +95,9 @@ class Dialect:
         if self is TORCH:
             one = sys.modules["torch"].ones((), dtype=self.own(sample.dtype), device="cpu")
             return one.expand(sample.shape)
+        if self is JAX:
+            form = sys.modules["jax"].ShapeDtypeStruct
+            return form(sample.shape, sample.dtype, weak_type=sample.is_weak)
         return np.broadcast_to(np.ones((), sample.dtype), sample.shape)
 
 
@@ -95,7 +105,10 @@ NUMPY, TORCH, JAX = Dialect("numpy"), Dialect("torch"), Dialect("jax")
 
 
 @lru_cache(4096)
-def _probed(dialect: Dialect, setting: Any, name: str, text: str, kinds: tuple[Kind, ...]) -> DType:
+def _probed(
+    dialect: Dialect, setting: Any, name: str, text: str, kinds: tuple[Kind, ...]
+) -> tuple[DType, bool]:
     """`setting` and `text` are for the cache: a dtype equals the Python class that it holds."""
-    samples = [k(1) if isinstance(k, type) else Sample((1,) * k[1], k[0]) for k in kinds]
-    return as_dtype(dialect.called(getattr(operator, f"__{name}__"), samples, {}).dtype, name)
+    samples = [k(1) if isinstance(k, type) else Sample((1,) * k[1], k[0], k[2]) for k in kinds]
+    result = dialect.called(getattr(operator, f"__{name}__"), samples, {})
+    return as_dtype(result.dtype, name), is_weak(result)

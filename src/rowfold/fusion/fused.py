@@ -48,7 +48,7 @@ class Fused(Generic[_Parameters, _Result]):
                 layout, slot = READERS[type(leaf)](leaf)
                 key.append(layout)
                 slots.append(slot)
-        except (KeyError, Redirect, Deferred):
+        except (KeyError, ValueError, Redirect, Deferred):
             given, key, leaves, slots = leaves, [self._identity, *options], [], []
             try:
                 flatten(given, key, leaves, slots)
@@ -99,6 +99,11 @@ class Fused(Generic[_Parameters, _Result]):
         if "torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling():
             return self if owner is None else lambda *args, **options: self(owner, *args, **options)
         return self if owner is None else _Method(self, owner)
+
+    @property
+    def __code__(self) -> Any:
+        """`torch.export` asks a module's `forward` for it."""
+        return self.function.__code__
 
     def __reduce__(self) -> str:
         return self.__qualname__  # type: ignore[attr-defined]

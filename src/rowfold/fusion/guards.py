@@ -19,7 +19,16 @@ def layout_of(value: Any) -> tuple[Any, int]:
     try:
         return LIBRARIES[type(value)].read(value)
     except Redirect:
-        return (type(value), tuple(value.shape), value.dtype), 0
+        return (type(value), tuple(value.shape), value.dtype, getattr(value, "weak_type", False)), 0
+    except ValueError:
+        if not is_wide(value):
+            raise
+        return "wide", 0
+
+
+def is_wide(value: Any) -> bool:
+    """Whether it is an integer that no slot can hold. A program can read it only as a float."""
+    return type(value) is int and not -(2**63) <= value < 2**64
 
 
 class Guards:

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from rowfold.fusion.guards import is_wide
 from rowfold.fusion.trace import STAND_INS, StandIn, Trace, is_number
 from rowfold.graph.operation import Node
 from rowfold.graph.program import Ref
@@ -20,6 +21,7 @@ from rowfold.numerics import math as of_scalars
 from rowfold.operations.elementwise import ARITHMETIC, COMPARISONS
 from rowfold.runtime.calls import run
 from rowfold.runtime.libraries import LIBRARIES
+from rowfold.support.dtypes import DType
 
 
 class Number(StandIn):
@@ -100,6 +102,17 @@ def numbers_fixed(value: Any) -> Any:
     if type(value) in (tuple, list):
         return type(value)(map(numbers_fixed, value))
     return value._fixed() if type(value) is Number else value
+
+
+def with_wide_as_floats(args: Any, dtype: DType) -> tuple[Any, ...]:
+    """An integer beyond 64 bits can be an operand where floats are computed."""
+
+    def as_float(arg: Any) -> Any:
+        if type(arg) is Number:
+            return arg._derived(float, arg) if is_wide(arg._value) else arg
+        return float(arg) if is_wide(arg) else arg
+
+    return tuple(args if dtype.kind in "biu" else map(as_float, args))
 
 
 def _passed_on(function: Any, args: Any, options: dict[str, Any]) -> Any:

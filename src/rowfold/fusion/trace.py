@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar
 
-from rowfold.fusion.dialects import NUMPY, Dialect
+from rowfold.fusion.constants import Constants, state_of
+from rowfold.fusion.dialects import NUMPY, Dialect, is_weak
 from rowfold.fusion.guards import Guards
 from rowfold.graph.operation import OPERATIONS, Node, Role
 from rowfold.graph.program import INPUTS, Call, Ref
@@ -81,7 +82,9 @@ class Trace:
         self.indices: set[int] = set()  # those that are ids or offsets, which may be on the host
         self.dialects: dict[Ref, Dialect] = {}
         self._expressions: dict[int, Any] = {INPUTS: {}}
-        self._captured: dict[int, Ref] = {}  # by id; `inputs` keeps them alive
+        self.weak: set[Ref] = set()  # the arrays that JAX types weakly
+        self.constants = Constants()
+        self._captured: dict[Hashable, tuple[Ref, Any]] = {}  # by id and state, with the array
 
     def expression(self, ref: Ref) -> Expression:
         return self._expressions[ref.call][ref.number]
@@ -98,6 +101,7 @@ class Trace:
         else:
             shape, self.dialects[ref] = tuple(value.shape), Dialect.of(value)
             view = View(number, as_dtype(value.dtype, "an array"), shape, dense_strides(shape))
+            self.weak |= {ref} if is_weak(value) else set()
         self._expressions[INPUTS][number] = load(view)
         return ref
 
@@ -120,9 +124,21 @@ class Trace:
             self.indices.add(len(self.inputs))  # like those, a list follows the other arguments
         if is_number(value):
             return self.input(value, self.guards.constant(value))
-        if id(value) not in self._captured:
-            self._captured[id(value)] = self.input(value, self.guards.constant(value))
-        return self._captured[id(value)]
+        if (key := (id(value), state_of(value))) not in self._captured:
+            kept = self.constants.kept(value)
+            self._captured[key] = self.input(kept, self.guards.constant(kept)), value
+        return self._captured[key][0]
+
+    def is_constant(self, ref: Ref) -> bool:
+        """Whether it is a real array or number that the body made or found, and not a traced one."""
+        return ref.call == INPUTS and self.guards.is_constant(self.names[ref.number])
+
+    def asked(self, ref: Ref, question: Callable[[Any], Any]) -> Any:
+        """The answer for an input, on which the trace then depends."""
+        answer = question(self.inputs[ref.number])
+        name = self.names[ref.number]
+        self.guards.require_same(f"{self.guards.constant(question)}({name})", answer)
+        return answer
 
     def array(self, value: Any) -> Any:
         """The stand-in for an array or a list."""
@@ -171,6 +187,9 @@ class Trace:
         dialect = next((d for d in dialects if d not in (None, NUMPY)), NUMPY)
         made = [Ref(number, n) for n in range(len(results))]
         self.dialects |= dict.fromkeys(made, dialect)
+        keeps_type = operation is APPLY or isinstance(operation, Rearrangement)
+        if keeps_type and self.weak.issuperset(ref for ref in refs if ref in self.dialects):
+            self.weak.update(made if self.weak else ())
         arrays = [self.array_class(self, ref) for ref in made]
         return type(returned)(arrays) if returned is results else arrays[0]
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from rowfold.fusion import twins  # noqa: F401  (gives stand-ins their methods)
 from rowfold.fusion.arguments import is_input, is_option, map_leaves, parts_of, with_parts
 from rowfold.fusion.arrays import TracedArray
 from rowfold.fusion.captures import WHOLE, Lifter, Unguardable, Uses, parameter_uses
+from rowfold.fusion.escapes import Surroundings
 from rowfold.fusion.numbers import Number, numbers_fixed
 from rowfold.fusion.trace import Trace, is_number
 from rowfold.graph.operation import Node
@@ -55,13 +57,21 @@ def traced(
         _collect(value, leaves)
     trace = Trace(leaves)
     trace.guards.reusable = lifts
+    asks_types = not lifts and "type" in getattr(getattr(function, "__code__", 0), "co_names", ())
+    arrays: dict[str, Any] = {}  # by their names in the guards
+    made: dict[int, TracedArray] = {}
 
     def stand_in(value: Any, name: str, leaf: int | None = None) -> Any:
         if is_number(value):
+            if asks_types:  # such a body is traced on every call, so it can have the number itself
+                return value
             return Number(
                 trace, value, name, None if leaf is None else trace.input(value, name, leaf)
             )
-        return TracedArray(trace, trace.input(value, name, leaf))
+        arrays[name] = value
+        if id(value) not in made or (lifts and not lifter.tests_identity):
+            made[id(value)] = TracedArray(trace, trace.input(value, name, leaf))
+        return made[id(value)]
 
     lifter, numbered = Lifter(trace.guards, stand_in), iter(enumerate(trace.names))
 
@@ -81,10 +91,16 @@ def traced(
         }
     except Unguardable:
         return traced(function, args, options, lifts=False)
+    if lifter.tests_identity and len(arrays) > 1:
+        found = f"{trace.guards.constant(_aliases)}({', '.join(arrays)})"
+        trace.guards.require_equal(found, _aliases(*arrays.values()))
+    # A lifted body sees only copies of what is around it, but for lists and dicts that it is given.
+    surroundings = Surroundings([*given.values()] if lifts else [function, *given.values()])
     captures_arrays = any(ref.number >= len(leaves) for ref in trace.dialects)
     token = TRACING.set(True)
     try:
-        returned = body(*(given[n] for n in range(len(args))), **{k: given[k] for k in options})
+        with _watched(trace, surroundings):
+            returned = body(*(given[n] for n in range(len(args))), **{k: given[k] for k in options})
         return _finished(trace, returned), trace
     except TypeError:
         if not captures_arrays:
@@ -94,6 +110,28 @@ def traced(
         trace.is_open = False
     # What it does to captured arrays alone may be anything, if it is left to their library.
     return traced(function, args, options, lifts=False)
+
+
+@contextmanager
+def _watched(trace: Trace, surroundings: Surroundings) -> Iterator[None]:
+    """Refuses the side effects that kernels which run later could not honour."""
+    failure = None
+    try:
+        yield
+    except Exception as error:
+        failure = error
+        raise
+    finally:
+        try:
+            trace.constants.release(failure)
+        finally:
+            surroundings.check()
+
+
+def _aliases(*arrays: Any) -> list[int]:
+    """For each, the place of the first one that is the same object."""
+    ids = [*map(id, arrays)]
+    return [*map(ids.index, ids)]
 
 
 def _collect(value: Any, leaves: list[Any]) -> None:
@@ -128,7 +166,7 @@ def _finished(trace: Trace, returned: Any) -> TracedFunction:
         )  # each call gets its own array
         return value
 
-    for dialect in {d for ref, d in trace.dialects.items() if _is_constant(trace, ref)}:
+    for dialect in {d for ref, d in trace.dialects.items() if trace.is_constant(ref)}:
         setting = f"{trace.guards.constant(dialect.default_float)}()"
         trace.guards.require_equal(setting, dialect.default_float())
     pattern = _pattern(place, returned)
@@ -136,10 +174,6 @@ def _finished(trace: Trace, returned: Any) -> TracedFunction:
     return TracedFunction(
         program, frozenset(trace.read), frozenset(trace.indices & trace.read), _assembler(pattern)
     )
-
-
-def _is_constant(trace: Trace, ref: Ref) -> bool:
-    return ref.call == INPUTS and trace.guards.is_constant(trace.names[ref.number])
 
 
 def _pattern(place: Callable[[Any], Any], returned: Any) -> Any:

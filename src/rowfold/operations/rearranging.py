@@ -8,9 +8,11 @@ from typing import Any, ClassVar
 
 from rowfold.graph.operation import Arguments, Operation, Role
 from rowfold.planning import expressions
+from rowfold.planning.elementwise import unchanged
 from rowfold.planning.expressions import Expression
 from rowfold.planning.job import Job
-from rowfold.planning.views import Shape, checked_axes
+from rowfold.planning.views import Shape, checked_axes, dense_strides
+from rowfold.scalars.tracing import bound
 
 
 class Rearrangement(Operation):
@@ -78,6 +80,24 @@ class Broadcast(Rearrangement):
         return expressions.broadcast(x, shape, "x")
 
 
+class Arrange(Operation):
+    """A copy whose axes lie in memory in `order`, the outermost first."""
+
+    roles: ClassVar = {"x": Role.DATA}
+    options = ("order",)
+
+    def axes(self, arguments: Arguments, rank: int) -> Shape:
+        return ()
+
+    def lower(self, job: Job, x: Expression, order: Shape) -> Expression:
+        if sorted(order) != list(range(len(x.shape))):
+            raise ValueError(f"order: got {order}, expected each of {len(x.shape)} axes once")
+        copy = expressions.mapped(bound(unchanged), [x], x.dtype)
+        copy.order = tuple(len(order) - order.index(axis) for axis in range(len(order)))
+        is_so = dense_strides(x.shape, x.like) == dense_strides(x.shape, copy.like)
+        return x if is_so and not isinstance(x, expressions.Load) else copy
+
+
 class Concatenate(Operation):
     """Of parts with one dtype."""
 
@@ -99,3 +119,4 @@ class Concatenate(Operation):
 
 RESHAPE, TRANSPOSE, SLICE = Reshape("reshape"), Transpose("transpose"), Slice("slice")
 BROADCAST, CONCATENATE = Broadcast("broadcast"), Concatenate("concatenate")
+ARRANGE = Arrange("arrange")

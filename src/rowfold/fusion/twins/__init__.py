@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from rowfold.fusion.arrays import TracedArray, operate, overwritten, refused
+from rowfold.fusion.arrays import TracedArray, operate, overwritten, refused, written_to_real_array
 from rowfold.fusion.dialects import NUMPY, TORCH, Dialect, nested, within
 from rowfold.fusion.twins import casts, elementwise, layers, reductions, shapes  # noqa: F401
 from rowfold.fusion.twins.twin import TWINS, Request, Twin
@@ -21,6 +21,10 @@ from rowfold.fusion.twins.twin import TWINS, Request, Twin
 _MODULES = {
     NUMPY: ("numpy", "cupy", "scipy.special"),
     TORCH: ("torch", "torch.Tensor", "torch.nn.functional"),
+}
+_ADVICE = {
+    f"np.{name}": f"use rf.{name}, which gives -1 where all is NaN and NumPy raises"
+    for name in ("nanargmin", "nanargmax")
 }
 
 
@@ -50,7 +54,7 @@ def _called(
     twin: Twin | None, name: str, function: Any, dialect: Dialect, args: Any, options: Any
 ) -> Any:
     if twin is None:
-        raise refused(name)
+        raise refused(name, _ADVICE.get(name, ""))
     trace = within((args, options), TracedArray)[0]._trace
 
     def lifted(value: Any) -> Any:
@@ -97,6 +101,8 @@ def _attribute(x: TracedArray, name: str) -> Any:
 
 def _array_ufunc(x: TracedArray, ufunc: Any, method: str, *args: Any, **options: Any) -> Any:
     name = _name_in_table(NUMPY, ufunc)
+    if any(isinstance(out, np.ndarray) for out in options.get("out", ())):
+        raise written_to_real_array(f"an in-place operator, or np.{ufunc.__name__} with `out=`,")
     if method != "__call__":
         twin, label = TWINS[NUMPY].get(f"{name}.{method}"), f"np.{ufunc.__name__}.{method}"
         return _called(twin, label, getattr(ufunc, method), NUMPY, args, options)

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import sys
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
-from rowfold.fusion.arrays import TracedArray, converted, refused, reshape
+from rowfold.fusion.arrays import TracedArray, arranged, converted, refused, reshape
 from rowfold.fusion.dialects import NUMPY, TORCH
 from rowfold.fusion.trace import fixed
 from rowfold.fusion.twins.elementwise import formula
+from rowfold.fusion.twins.shapes import broadcast
 from rowfold.fusion.twins.twin import Request, define, twin
+from rowfold.graph.program import INPUTS
 from rowfold.operations.elementwise import apply
 
 
@@ -65,7 +68,11 @@ def _copy(request: Request, x: TracedArray) -> TracedArray:
 
 @twin("x", torch="contiguous")
 def _contiguous(request: Request, x: TracedArray) -> TracedArray:
-    return reshape(x, x.shape)
+    request.options.setdefault("memory_format", sys.modules["torch"].contiguous_format)
+    return x
+
+
+define(lambda request, x: arranged(x, range(x.ndim)), "x", numpy="ndarray.copy")
 
 
 def _part(name: str, request: Request, /, x: TracedArray) -> TracedArray:
@@ -98,6 +105,54 @@ def _full(
 define(partial(_full, 0), "x dtype", both="zeros_like")
 define(partial(_full, 1), "x dtype", both="ones_like")
 define(partial(_full, None), "x value dtype", both="full_like")
+
+
+def _new(
+    usual: int | None,
+    request: Request,
+    /,
+    x: TracedArray,
+    size: Any = (),
+    value: Any = None,
+    dtype: Any = None,
+    device: Any = None,
+) -> TracedArray:
+    _check_device(request, x, device)
+    if unknown := request.options.keys() - {"size", "fill_value", "dtype", "device"}:
+        raise refused(f"{request.name} with `{min(unknown)}=`")
+    size = size if isinstance(size, tuple | list) else request.args[1:]
+    value = fixed(value) if usual is None else usual
+    one = sys.modules["torch"].full((), value, dtype=dtype or x.dtype, device=x.device)
+    return apply("copy", broadcast(request.trace.array(one), fixed(tuple(size))))
+
+
+define(partial(_new, 0), "x size ...", torch="new_zeros")
+define(partial(_new, 1), "x size ...", torch="new_ones")
+define(partial(_new, None), "x size value", torch="new_full")
+
+
+@twin("x", torch="requires_grad")
+def _requires_grad(request: Request, x: TracedArray) -> bool:
+    trace, torch = request.trace, sys.modules["torch"]
+    if x._ref.call == INPUTS:
+        return trace.asked(x._ref, attrgetter("requires_grad"))
+    enabled = torch.is_grad_enabled()
+    trace.guards.require_same(f"{trace.guards.constant(torch.is_grad_enabled)}()", enabled)
+    pending, seen = [x._ref] if enabled else [], set()
+    while pending:
+        ref = pending.pop()
+        if ref in seen or trace.dialects.get(ref) is not TORCH:
+            continue
+        seen.add(ref)
+        if ref.call == INPUTS:
+            if trace.asked(ref, attrgetter("requires_grad")):
+                return True
+            continue
+        node = trace.calls[ref.call].node
+        is_cut_off = node.arguments.get("function") in ("detach", "filled")
+        if not is_cut_off and trace.expression(ref).dtype.kind not in "biu":
+            pending += [source for _, _, source in node.arrays() if source]
+    return False
 
 
 @twin(

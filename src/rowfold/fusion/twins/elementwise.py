@@ -8,6 +8,7 @@ from typing import Any
 
 from rowfold.fusion.arrays import TracedArray, check_integers, operate, refused
 from rowfold.fusion.dialects import TORCH, within
+from rowfold.fusion.numbers import with_wide_as_floats
 from rowfold.fusion.twins.twin import TWINS, Request, define, twin
 from rowfold.operations.elementwise import FUNCTIONS, apply
 from rowfold.support.dtypes import float_info
@@ -67,6 +68,8 @@ def formula(request: Request, name: str, /, *args: Any, **options: Any) -> Trace
     narrows = dtype.kind == "b" or (has_complex and dtype.kind != "c")
     if dtype.kind in "iu":
         check_integers(name, (*args, *options.values()), dtype, wraps=False)
+    args = with_wide_as_floats(args, dtype)
+    options = dict(zip(options, with_wide_as_floats(options.values(), dtype), strict=True))
     return request.typed(apply(name, *args, common=None if narrows else dtype, **options))
 
 

@@ -10,13 +10,22 @@ from typing import Any
 
 import numpy as np
 
-from rowfold.fusion.arrays import TracedArray, converted, refused, reshape, sliced, take, transpose
+from rowfold.fusion.arrays import (
+    TracedArray,
+    converted,
+    refused,
+    reshape,
+    sliced,
+    take,
+    take_along,
+    transpose,
+)
 from rowfold.fusion.dialects import TORCH
 from rowfold.fusion.trace import fixed
 from rowfold.fusion.twins.twin import Request, as_array, define, twin
 from rowfold.operations.elementwise import apply
 from rowfold.operations.rearranging import BROADCAST, CONCATENATE
-from rowfold.planning.views import checked_axes
+from rowfold.planning.views import broadcast_shapes, checked_axes
 from rowfold.runtime.calls import call
 
 
@@ -180,6 +189,31 @@ def _diff(request: Request, x: TracedArray, n: Any = 1, axis: Any = -1) -> Trace
 def _take(request: Request, x: Any, ids: Any, axis: Any = None) -> TracedArray:
     x, axis = flat_without(axis, as_array(request, x))
     return take(x, as_array(request, ids), axis, wraps=True)
+
+
+@twin("x ids axis", numpy="take_along_axis")
+def _take_along_axis(request: Request, x: Any, ids: Any, axis: Any = -1) -> TracedArray:
+    x, axis = flat_without(axis, x)
+    _check_ranks(x, ids)
+    shape = broadcast_shapes([(*y.shape[:axis], 1, *y.shape[axis + 1 :]) for y in (x, ids)])
+    x, ids = (broadcast(y, (*shape[:axis], y.shape[axis], *shape[axis + 1 :])) for y in (x, ids))
+    return take_along(x, ids, axis, wraps=True)
+
+
+@twin("x axis ids", torch="gather")
+def _gather(request: Request, x: TracedArray, axis: Any, ids: TracedArray) -> TracedArray:
+    _check_ranks(x, ids)
+    axis = one_axis(axis, x.ndim)
+    for other, size in enumerate(ids.shape):
+        if other != axis and size > x.shape[other]:
+            raise ValueError(f"index: got shape {tuple(ids.shape)}, beyond {tuple(x.shape)}")
+        x = x if other == axis else sliced(x, other, 0, size)
+    return take_along(x, ids, axis, wraps=False)
+
+
+def _check_ranks(x: TracedArray, ids: TracedArray) -> None:
+    if ids.ndim != x.ndim:
+        raise ValueError(f"got indices with {ids.ndim} axes, expected the array's {x.ndim}")
 
 
 @twin("x axis ids", torch="index_select")

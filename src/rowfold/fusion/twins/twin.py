@@ -8,8 +8,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from rowfold.fusion.arrays import TracedArray, converted, overwritten, refused
-from rowfold.fusion.dialects import NUMPY, TORCH, Dialect, Sample, nested, within
+from rowfold.fusion.arrays import (
+    TracedArray,
+    arranged,
+    converted,
+    overwritten,
+    refused,
+    reshape,
+    weakened,
+)
+from rowfold.fusion.dialects import NUMPY, TORCH, Dialect, Sample, is_weak, nested, within
 from rowfold.fusion.trace import StandIn, Trace, fixed, is_number
 from rowfold.planning.views import Shape
 from rowfold.support.dtypes import DType, as_dtype
@@ -24,7 +32,7 @@ _KEYWORDS = {
     **dict.fromkeys(("index", "indices"), "ids"),
     "keepdim": "keepdims", "ddof": "correction", "p": "ord", "shifts": "shift", "fill_value": "value",
 }  # fmt: skip
-_WITHOUT_EFFECT = ("_stacklevel", "memory_format", "non_blocking")
+_WITHOUT_EFFECT = ("_stacklevel", "non_blocking")
 
 
 @dataclass
@@ -43,7 +51,7 @@ class Request:
 
         def sample(value: Any) -> Any:
             if isinstance(value, TracedArray):
-                return Sample(shape_for(value.shape), value._dtype)
+                return Sample(shape_for(value.shape), value._dtype, value._is_weak)
             return number(value) if isinstance(value, StandIn) else value
 
         return self.dialect.called(self.function, *nested(sample, (self.args, self.options)))
@@ -74,7 +82,7 @@ class Request:
     def typed(self, result: Any) -> Any:
         """With the library's dtypes, and in its kind of tuple."""
         if not isinstance(result, tuple):
-            return converted(result, self.dtype)
+            return weakened(converted(result, self.dtype), is_weak(self.likeness))
         pairs = zip(result, self.likeness, strict=True)
         return type(self.likeness)([converted(y, like.dtype) for y, like in pairs])
 
@@ -92,7 +100,7 @@ class Twin(NamedTuple):
         result = self.implementation(request, **arguments)
         if in_place and result is not arguments["x"]:
             return overwritten(arguments["x"], result, f"{request.name} with inplace=True")
-        return result
+        return _laid_out(request, result, arguments.get("x"))
 
     def _arguments(self, request: Request) -> dict[str, Any]:
         is_open = "..." in self.positional
@@ -106,11 +114,27 @@ class Twin(NamedTuple):
             name = given if given in self.keywords else _KEYWORDS.get(given, given)
             if name in self.keywords or name == "inplace":
                 arguments[name] = value
-            elif value is None or name in _WITHOUT_EFFECT or (name == "order" and value == "C"):
+            elif value is None or name in _WITHOUT_EFFECT:
                 continue
+            elif name == "memory_format" or (name == "order" and value == "C"):
+                continue  # see `_laid_out`
             elif not is_open or name in ("out", "copy"):
                 raise refused(f"{request.name} with `{given}=`")
         return arguments
+
+
+def _laid_out(request: Request, result: Any, x: Any) -> Any:
+    """In the memory order that the call's `order=` or `memory_format=` asks for."""
+    layout = str(request.options.get("memory_format") or request.options.get("order"))
+    if layout in ("None", "torch.preserve_format") or "reshape" in request.name:
+        return result
+    order = [*range(result.ndim)]
+    if "channels_last" in layout:
+        request.likeness  # noqa: B018  (checks the number of axes)
+        order.append(order.pop(1))
+    if result is not x:
+        return arranged(result, order)
+    return reshape(arranged(reshape(x, x.shape), order), x.shape)  # it may share memory with `x`
 
 
 # By name. One without a dot stands for the function, and for the method, that has it.
