@@ -39,6 +39,7 @@ def test_type_tests_answer_for_the_real_argument():
     for x in (X, T, torch.nn.Parameter(T), jnp.asarray(X)):
         for f in (body, unguarded):
             assert rf.fuse(f)(x) == f(x)
+    assert rf.fuse(lambda x: jnp.isscalar(x.sum()))(jnp.asarray(X))
     table = rf.QuantizedTensor(np.zeros((1, 34), np.uint8), "Q8_0")
     assert rf.fuse(lambda q: isinstance(q, rf.QuantizedTensor))(table)
 

@@ -13,10 +13,13 @@ from types import CodeType, FrameType
 
 
 def is_users_type_test(frame: FrameType) -> bool:
-    if frame.f_globals.get("__name__", "").startswith("rowfold."):
+    while frame.f_code.co_name == "__instancecheck__" and frame.f_back:
+        frame = frame.f_back
+    # JAX's operators leave the work to a stand-in only if they do not take it for an array.
+    is_inner = frame.f_globals.get("__name__", "").startswith(("rowfold.", "jax."))
+    if is_inner and frame.f_code.co_name != "isscalar":
         return False
-    code = frame.f_code
-    return code.co_name == "__instancecheck__" or frame.f_lasti in _type_tests(code)
+    return frame.f_lasti in _type_tests(frame.f_code)
 
 
 @lru_cache(1024)
