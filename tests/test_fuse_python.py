@@ -157,8 +157,19 @@ def test_storing_a_traced_value_is_refused_and_loses_nothing():
         nonlocal cell
         cell = x + 1
 
+    class Slotted:
+        __slots__ = ("empty", "full")
+        shared = 3
+
+    slotted = Slotted()
+    slotted.full = 4
+
+    def to_members(x):
+        slotted.empty = slotted.full = Slotted.shared = Slotted.new = x
+
     for call in (
         layer,
+        rf.fuse(to_members),
         rf.fuse(to_global),
         rf.fuse(to_cell),
         rf.fuse(lambda x: log.append(SimpleNamespace(total=x.sum()))),
@@ -169,7 +180,8 @@ def test_storing_a_traced_value_is_refused_and_loses_nothing():
             call(T)
     assert (LAST, cell, log, table, layer.count) == (1.0, 2.0, [1], {"old": 1}, 0)
     assert layer.plain is layer.buffer is T
-    assert not hasattr(layer, "new")
+    assert (slotted.full, slotted.shared) == (4, 3)
+    assert not (hasattr(layer, "new") or hasattr(slotted, "new") or hasattr(slotted, "empty"))
     rf.fuse(lambda x: log.append(len(x)))(T)
     assert log == [1, 4]
 

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, MutableMapping
 from functools import lru_cache, partial
-from itertools import islice
+from operator import is_not
 from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from rowfold.fusion.trace import StandIn
 
@@ -23,13 +23,6 @@ _LIBRARIES = {*sys.stdlib_module_names, "rowfold", "numpy", "torch", "jax", "cup
 _IMPLIED_NAMES = ("__call__", "forward", "function", "_buffers", "_modules")
 _CONTAINERS = (dict, list, set, deque)
 _UNSET = object()
-
-
-class _Place(NamedTuple):
-    label: str
-    contents: Callable[[], list[Any]]
-    before: list[Any]
-    restore: Callable[[], Any]
 
 
 @lru_cache(1024)
@@ -47,11 +40,6 @@ def _items(container: Any) -> list[Any]:
     return [*(dict.values(container) if isinstance(container, dict) else container)]
 
 
-def _refill(container: Any, old: Any) -> None:
-    container.clear()
-    (container.update if isinstance(container, dict | set) else container.extend)(old)
-
-
 def _holds_stand_in(value: Any, depth: int = _DEEPEST) -> bool:
     kind = type(value)
     if issubclass(kind, StandIn):
@@ -66,101 +54,140 @@ def _own(value: Any) -> dict[str, Any]:
     return vars(value) if type(value).__dictoffset__ else {}
 
 
+@lru_cache(1024)
+def _users_bases(kind: type) -> tuple[type, ...]:
+    return tuple(base for base in kind.__mro__ if _is_users(base.__module__))
+
+
+@lru_cache(1024)
+def _slots_of(kind: type) -> dict[str, Any]:
+    members = (member for base in _users_bases(kind) for member in vars(base).items())
+    return {name: member for name, member in members if type(member) is MemberDescriptorType}
+
+
+class _Members(MutableMapping[str, Any]):
+    """A cell's value or an object's slots, by name."""
+
+    def __init__(self, owner: Any, descriptors: dict[str, Any]) -> None:
+        self._owner, self._descriptors = owner, descriptors
+
+    def __getitem__(self, name: str) -> Any:
+        try:
+            return self._descriptors[name].__get__(self._owner)
+        except (AttributeError, ValueError):  # it is empty
+            raise KeyError(name) from None
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._descriptors[name].__set__(self._owner, value)
+
+    def __delitem__(self, name: str) -> None:
+        self._descriptors[name].__delete__(self._owner)
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in self._descriptors if name in self)
+
+    def __len__(self) -> int:
+        return len([*iter(self)])
+
+
+def _differ(old: Collection[Any], new: Collection[Any]) -> bool:
+    return len(old) != len(new) or any(map(is_not, old, new))
+
+
 class Surroundings:
     def __init__(self, roots: Iterable[Any]) -> None:
-        self._places: dict[Any, _Place] = {}
-        self._names, known = set(_IMPLIED_NAMES), 0
-        while known < len(self._names):  # a function that is met late may name more attributes
-            known, seen = len(self._names), dict[int, Any]()
-            pending = deque(("an argument", root) for root in roots)
-            while pending:
-                label, value = pending.popleft()
-                if id(value) not in seen:
+        self._containers: list[tuple[Any, Any]] = []  # each with a copy
+        self._scopes: list[tuple[Any, Any, dict[str, Any]]] = []  # owner, its names, and a copy
+        self._names, self._pending = set(_IMPLIED_NAMES), deque(roots)
+        seen: dict[int, Any] = {}
+        while self._pending:
+            while self._pending:
+                if id(value := self._pending.popleft()) not in seen:
                     seen[id(value)] = value
-                    pending += self._visit(label, value)
+                    self._visit(value)
+            # A function that was met late may name attributes of an object that was met early.
+            named = (old[name] for _, _, old in self._scopes for name in old.keys() & self._names)
+            self._pending += (value for value in named if id(value) not in seen)
 
-    def _visit(self, label: str, value: Any) -> Iterator[tuple[str, Any]]:
-        """Notes the places in `value`, and yields what they hold."""
+    def _visit(self, value: Any) -> None:
         kind = type(value)
-        if issubclass(kind, StandIn):
-            return
         if kind is FunctionType:
             if _is_users(value.__globals__.get("__name__")):
-                yield from self._visit_function(value)
+                self._visit_function(value)
         elif kind is MethodType:
-            yield from ((label, value.__func__), (label, value.__self__))
+            self._pending += (value.__func__, value.__self__)
         elif issubclass(kind, partial):
-            yield from ((label, part) for part in (value.func, value.args, value.keywords))
+            self._pending += (value.func, value.args, value.keywords)
         elif issubclass(kind, (*_CONTAINERS, tuple)):
-            items = _items(value)
-            if not issubclass(kind, tuple) and id(value) not in self._places:
-                restore = partial(_refill, value, dict(value) if isinstance(value, dict) else items)
-                self._places[id(value)] = _Place(label, partial(_items, value), items, restore)
-            yield from ((label, item) for item in islice(items, _MOST_ITEMS))
+            if not issubclass(kind, tuple):
+                self._containers.append(
+                    (value, dict(value) if isinstance(value, dict) else [*value])
+                )
+            self._pending += _items(value)[:_MOST_ITEMS]
         elif issubclass(kind, type):
-            for base in (base for base in value.__mro__ if _is_users(base.__module__)):
-                changes = partial(setattr, base), partial(delattr, base)
-                yield from self._entries(base, vars(base), self._names, *changes)
+            if _is_users(value.__module__):
+                self._scopes.append((value, vars(value), vars(value).copy()))
+            self._pending += _users_bases(value)
         elif not issubclass(kind, ModuleType) or _is_users(value.__name__):
-            yield from self._visit_object(value)
+            self._visit_object(value)
 
-    def _visit_function(self, function: FunctionType) -> Iterator[tuple[str, Any]]:
-        code, scope = function.__code__, function.__globals__
-        self._names |= _names_in(code)
-        yield from self._entries(scope, scope, _names_in(code), scope.__setitem__, scope.pop)
+    def _visit_function(self, function: FunctionType) -> None:
+        code = function.__code__
+        self._names |= _names_in(code) | {*code.co_freevars}
+        self._note(function.__globals__)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            yield self._attribute(name, cell, CellType.cell_contents)
-        yield "a default", (function.__defaults__, function.__kwdefaults__)
+            self._note(_Members(cell, {name: CellType.cell_contents}))
+        self._pending += (function.__defaults__, function.__kwdefaults__)
 
-    def _visit_object(self, value: Any) -> Iterator[tuple[str, Any]]:
-        if type(value).__dictoffset__:
-            own = vars(value)
-            yield from self._entries(own, own, self._names, own.__setitem__, own.pop)
-        if _is_users(type(value).__module__):
-            yield "a class", type(value)
-            for name in self._names:
-                if type(slot := getattr(type(value), name, None)) is MemberDescriptorType:
-                    yield self._attribute(name, value, slot)
+    def _visit_object(self, value: Any) -> None:
+        kind: Any = type(value)
+        if kind.__dictoffset__:
+            self._note(vars(value))
+        if _users_bases(kind):
+            self._pending.append(kind)
+            if slots := _slots_of(kind):
+                self._note(_Members(value, slots))
 
-    def _entries(
-        self, owner: Any, entries: Any, names: Iterable[str], write: Any, delete: Any
-    ) -> Iterator[tuple[str, Any]]:
-        for name in names:
-            if (id(owner), name) not in self._places:
-                self._note(name, owner, partial(entries.get, name, _UNSET), write, delete)
-            if name in entries:
-                yield f"`{name}`", entries[name]
-
-    def _attribute(self, name: str, owner: Any, descriptor: Any) -> tuple[str, Any]:
-        def read() -> Any:
-            try:
-                return descriptor.__get__(owner)
-            except (AttributeError, ValueError):  # an empty slot, or cell
-                return _UNSET
-
-        write, delete = descriptor.__set__, descriptor.__delete__
-        self._note(name, owner, read, lambda _, old: write(owner, old), lambda _: delete(owner))
-        return f"`{name}`", read()
-
-    def _note(self, name: str, owner: Any, read: Any, write: Any, delete: Any) -> None:
-        old = read()
-        restore = partial(delete, name) if old is _UNSET else partial(write, name, old)
-        self._places[id(owner), name] = _Place(f"`{name}`", lambda: [read()], [old], restore)
+    def _note(self, scope: Any) -> None:
+        self._scopes.append((None, scope, dict(scope)))
 
     def check(self) -> None:
-        """If a stand-in was stored, this undoes every change that it sees, and raises."""
-        changed, culprit = [], None
-        for place in self._places.values():
-            now, old = place.contents(), [*map(id, place.before)]
-            if [*map(id, now)] != old:
-                changed.append(place)
-                known = set(old)
-                if any(id(item) not in known and _holds_stand_in(item) for item in now):
-                    culprit = place.label
-        if culprit is not None:
-            for place in changed:
-                place.restore()
-            raise TypeError(
-                f"storing a traced value outside the body (in {culprit}) cannot be part of a fused "
-                "function; return it, and store it after the call"
-            )
+        """If a stand-in was stored, this undoes the changes that it sees, and raises."""
+        containers = [
+            (now, old) for now, old in self._containers if _differ(_items(old), _items(now))
+        ]
+        changes = [
+            (owner, scope, name, old.get(name, _UNSET))
+            for owner, scope, old in self._scopes
+            if _differ([*old.values()], [*scope.values()])
+            for name in (old.keys() | scope.keys()) & self._names
+            if scope.get(name, _UNSET) is not old.get(name, _UNSET)
+        ]
+        places = [f"`{name}`" for _, scope, name, _ in changes if _holds_stand_in(scope.get(name))]
+        for now, old in containers:
+            known = {*map(id, _items(old))}
+            if any(id(item) not in known and _holds_stand_in(item) for item in _items(now)):
+                places.append(f"a {type(now).__name__}")
+        if not places:
+            return
+        for now, old in containers:
+            now.clear()
+            (now.update if isinstance(now, dict | set) else now.extend)(old)
+        for change in changes:
+            _restore(*change)
+        raise TypeError(
+            f"storing a traced value outside the body (in {min(places)}) cannot be part of a fused "
+            "function; return it, and store it after the call"
+        )
+
+
+def _restore(kind: type | None, scope: Any, name: str, old: Any) -> None:
+    """`kind` is the class that `scope` belongs to, which cannot be written through it."""
+    if kind is None and old is _UNSET:
+        scope.pop(name, None)
+    elif kind is None:
+        scope[name] = old
+    elif old is _UNSET:
+        delattr(kind, name)
+    else:
+        setattr(kind, name, old)
