@@ -1,7 +1,9 @@
 """A fused body means what Python means by it: type tests, side effects, layouts and odd numbers."""
 
+import enum
 import numbers
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
+from test_fuse import traces  # noqa: F401
 
 import rowfold as rf
 from rowfold.fusion import tracing
@@ -261,3 +264,50 @@ def _accumulates(x):
 def test_refusals_say_what_to_do(body, x, named):
     with pytest.raises(TypeError, match=named):
         rf.fuse(body)(x)
+
+
+GAIN = 2.0
+
+
+class Settings(NamedTuple):
+    steps: int
+
+    def scale(self):
+        return GAIN * self.steps
+
+
+class Mode(enum.Enum):
+    LOUD = 1
+
+    @property
+    def gain(self):
+        return GAIN
+
+
+def test_methods_of_named_tuples_and_enums_are_never_stale(monkeypatch):
+    captured, x = Settings(3), np.ones(2)
+    functions = [
+        (rf.fuse(lambda x, settings: x * settings.scale()), Settings(3)),
+        (rf.fuse(lambda x, _: x * captured.scale()), None),
+        (rf.fuse(lambda x, mode: x * mode.gain * 3), Mode.LOUD),
+    ]
+    for gain in (2.0, 5.0):
+        monkeypatch.setitem(globals(), "GAIN", gain)
+        assert [function(x, other)[0] for function, other in functions] == [3 * gain] * 3
+
+
+def test_plain_named_tuples_and_enums_are_traced_once(traces):  # noqa: F811
+    pair = NamedTuple("Pair", [("scale", float)])(2.0)
+    flag, side = enum.IntFlag("Flag", "A B").B, enum.Enum("Side", "LEFT").LEFT
+    function = rf.fuse(lambda x, pair, flag, side: x * pair.scale * flag.value * side.value)
+    assert [function(np.ones(1), pair, flag, side)[0] for _ in range(2)] == [4, 4]
+    assert len(traces) == 1
+
+
+def test_attributes_of_functions_are_never_stale():
+    def helper():
+        pass
+
+    function = rf.fuse(lambda x: sum(x * each.factor for each in (helper,)))
+    for helper.factor in (2, 3):
+        assert function(np.ones(1)) == helper.factor

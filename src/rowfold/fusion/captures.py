@@ -11,11 +11,20 @@ from __future__ import annotations
 import dis
 import re
 import sys
+from collections import namedtuple
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from enum import Enum
 from functools import lru_cache, partial
 from itertools import pairwise
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    CellType,
+    CodeType,
+    FunctionType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
@@ -43,6 +52,7 @@ _IMPURE_NAMES = re.compile(
 _IMPURE_METHODS = re.compile(
     r"(uniform|normal|random|exponential|geometric|cauchy)_$|bernoulli|multinomial|^__|^tofile"
 )
+_LIBRARIES = ("builtins", "enum", "numpy", "ml_dtypes", "torch", "rowfold")
 _UNSAFE = (
     "IMPORT_",
     "STORE_GLOBAL",
@@ -128,6 +138,28 @@ def _is_pure(value: Any) -> bool:
     return bool(owned and _PURE_MODULES.fullmatch(module)) and not _IMPURE_NAMES.search(name)
 
 
+@lru_cache(1024)
+def _has_own_members(kind: type) -> bool:
+    """Beyond the fields of a named tuple or the members of an enum, and what Python gives those."""
+    given = {*vars(namedtuple("Plain", "")), *getattr(kind, "_fields", ())}
+    given.update(getattr(kind, "__members__", ()))
+    return any(
+        not name.startswith("_") or isinstance(member, FunctionType | property | classmethod)
+        for base in kind.__mro__
+        if base.__module__.partition(".")[0] not in _LIBRARIES
+        for name, member in vars(base).items()
+        if name not in given and getattr(member, "__module__", None) != "enum"
+    )
+
+
+def require_plain(value: Any) -> None:
+    """An option or a tuple is guarded by its value, which says nothing of what its methods read."""
+    if _has_own_members(type(value)):
+        raise Unguardable
+    if isinstance(value, Enum) and not isinstance(value.value, int | float | str):
+        raise Unguardable
+
+
 class Lifter:
     """`stand_in(value, name)` makes an input of an array or number that the guards call `name`."""
 
@@ -149,6 +181,8 @@ class Lifter:
             guards.require_layout(name, value)
             return self._stand_in(value, name)
         guards.require_same(f"type({name})", type(value))
+        if is_option(value) or isinstance(value, tuple):
+            require_plain(value)
         if is_option(value):
             guards.require_equal(name, value)
             return value
@@ -215,6 +249,8 @@ class Lifter:
                 raise Unguardable
             guards.require(f"{name} is {first}")
             return copy
+        if vars(function).keys() - {"__wrapped__"}:  # attributes, which may be read out of sight
+            raise Unguardable
         self._functions[id(function)] = name, None
         guards.require_same(f"{name}.__code__", code)
         local_uses, global_uses = uses_in(code)

@@ -12,7 +12,7 @@ import numpy as np
 from rowfold.fusion import twins  # noqa: F401  (gives stand-ins their methods)
 from rowfold.fusion.arguments import is_input, is_option, map_leaves, parts_of, with_parts
 from rowfold.fusion.arrays import TracedArray
-from rowfold.fusion.captures import WHOLE, Lifter, Unguardable, Uses, parameter_uses
+from rowfold.fusion.captures import WHOLE, Lifter, Unguardable, Uses, parameter_uses, require_plain
 from rowfold.fusion.escapes import Surroundings
 from rowfold.fusion.numbers import Number, numbers_fixed
 from rowfold.fusion.trace import Trace, is_number
@@ -76,6 +76,8 @@ def traced(
     lifter, numbered = Lifter(trace.guards, stand_in), iter(enumerate(trace.names))
 
     def argument(value: Any, uses: Uses) -> Any:
+        if lifts and (is_option(value) or isinstance(value, tuple)):
+            require_plain(value)
         if (found := parts_of(value)) is not None:
             return with_parts(value, [argument(part, WHOLE) for part in found[1]])
         leaf, name = next(numbered)
