@@ -66,6 +66,10 @@ def lookup(name, block_bytes, dtype):
     return rf.get_rows(table, empty(64, dtype=np.int64), out_dtype=dtype)
 
 
+def product(name, block_bytes, x):
+    return rf.linear(x, rf.QuantizedTensor(empty(99, 8 * block_bytes, dtype=np.uint8), name))
+
+
 def waves(x):
     return m.floor(m.sin(x)) + m.ceil(m.cos(x)) + m.round(x)
 
@@ -111,6 +115,7 @@ WIDE = {
     "IQ2_XXS": lambda: lookup("IQ2_XXS", 66, np.float16),
     "MXFP4": lambda: lookup("MXFP4", 17, np.float32),
     "quantize": lambda: rf.quantize(empty(99, 512, dtype=BF16), "Q3_K"),
+    "product": lambda: product("Q8_0", 34, empty(2, 256, dtype=BF16)),
     "sum": lambda: rf.sum(empty(1 << 20)),
     "logsumexp": lambda: rf.logsumexp(empty(8, 32000, dtype=BF16), 1),
     "bytes": lambda: rf.sum(empty(512, 512, dtype=np.uint8), 0),

@@ -3,6 +3,7 @@
 from rowfold import math, ops, stored_names  # noqa: F401
 from rowfold.api.elementwise import astype, log_softmax, softmax
 from rowfold.api.extremes import argmax, argmin, max, min, nanargmax, nanargmin, nanmax, nanmin
+from rowfold.api.linear import linear
 from rowfold.api.lookups import dequantize, embedding_bag, get_rows, get_rows_backward
 from rowfold.api.norms import (
     group_norm,
@@ -78,6 +79,7 @@ __all__ = [
     "l2_norm_many",
     "layer_norm",
     "layer_norm_backward",
+    "linear",
     "linear_recurrence",
     "log_softmax",
     "logsumexp",

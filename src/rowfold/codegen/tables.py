@@ -50,6 +50,12 @@ class TableOperand(NamedTuple):
         return row.shifted(self.decoding.plane_bytes, column // values), column % values
 
 
+def along_row(table: Operand, row: Cursor) -> Cursor:
+    """A looked-up row of a dense table, as a plain operand with one axis."""
+    (plane,) = row.operands
+    return Cursor((plane._replace(strides=(table.strides[-1][0],)),), row.offsets)
+
+
 def is_along_row(step: Any, direction: int = 1) -> bool:
     """Whether a vector with this step takes neighbouring values of one quantized row."""
     moves = isinstance(step, Fields) and is_fixed(step[0], direction)
@@ -57,7 +63,11 @@ def is_along_row(step: Any, direction: int = 1) -> bool:
 
 
 def any_operand(
-    view: View, vector_axis: int, fixed_steps: Container[int], aligned_to: int = 1
+    view: View,
+    vector_axis: int,
+    fixed_steps: Container[int],
+    aligned_to: int = 1,
+    widest_word: int = _WIDEST_WORD,
 ) -> Operand:
     """As `operand`, for virtual views too."""
     if view.kind != "table":
@@ -72,7 +82,7 @@ def any_operand(
         grain = operand(views[0], vector_axis, (), _WIDEST_DECODING).alignment
         planes = [
             plane._replace(
-                alignment=math.gcd(_WIDEST_WORD, own.alignment, own.offset, size, *own.strides)
+                alignment=math.gcd(widest_word, own.alignment, own.offset, size, *own.strides)
             )
             for plane, own, size in zip(bare[1:], views[1:], decoding.plane_bytes, strict=False)
         ]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from rowfold.codegen.arguments import Slot
 from rowfold.cpu import tuning
-from rowfold.cpu.kernels import bags, elementwise, encode, reduce, rows, scan
+from rowfold.cpu.kernels import bags, dots, elementwise, encode, reduce, rows, scan
 from rowfold.cpu.runtime.compiler import kernel_address
 from rowfold.cpu.runtime.float_mode import EXCEPTION_FLAGS
 from rowfold.cpu.runtime.threads import Pool
@@ -34,6 +34,7 @@ class CpuBackend:
     check_offsets = staticmethod(bags.plan_offset_check)
     group_ids = staticmethod(bags.plan_grouping)
     combine_bags = staticmethod(bags.plan)
+    dot_limits, dots = tuning.DOT_LIMITS, staticmethod(dots.plan)
     scan = staticmethod(scan.plan)
     reduce = staticmethod(reduce.plan)
     rows = staticmethod(rows.plan)

@@ -11,6 +11,7 @@ import numpy as np
 
 from rowfold.cpu.codegen.emitter import LANES
 from rowfold.numerics.accumulators import Accumulator, Merged
+from rowfold.planning.dots import DotLimits
 from rowfold.planning.views import View, ceil_div
 from rowfold.planning.work import Reduction
 
@@ -38,6 +39,16 @@ _SCAN_CHUNK_BYTES = (
     1 << 17,
     1 << 21,
 )  # the larger is a huge page, which one thread should fault in
+
+# 128 vectors times Q4_K of 8,192 x 4,096 take 80 ms on two AVX2 cores, and 88 in panels.
+DOT_LIMITS = DotLimits(
+    quantized_vectors=128, dense_vectors=64, panel_bytes=1 << 24, multiplies_halves=False
+)
+_DOT_VECTORS = 4  # with two sums each they take half of the registers of AVX2
+DOT_ROWS = 128  # in a piece, at most
+_LEAST_DOT_PIECES = 8
+DOT_STRETCH = 1024  # values of a row that are added up in registers; a multiple of every block
+_DOT_TILE_BYTES = 1 << 14  # leaves half of the first-level cache to the table
 
 
 def task_bytes(job_bytes: float) -> float:
@@ -142,3 +153,23 @@ def scan_chunk_length(
     if needs_carry and (sequences >= _ENOUGH_SEQUENCES or length <= 2 * chunk):
         return length
     return min(chunk, length)
+
+
+def dot_vectors(count: int) -> int:
+    """How many vectors share one decoding, in equal groups."""
+    return ceil_div(count, ceil_div(count, _DOT_VECTORS))
+
+
+def dot_rows_at_once(vectors: int, rows: int) -> int:
+    """Enough for as many independent sums as the most vectors have."""
+    return _DOT_VECTORS // vectors if rows > 1 else 1
+
+
+def dot_rows(count: int) -> int:
+    """The rows in a piece. More spread the cost of copying the vectors, but leave fewer tasks."""
+    return min(ceil_div(count, _LEAST_DOT_PIECES * LANES) * LANES, DOT_ROWS, count)
+
+
+def dot_tile(vectors: int, dtype: np.dtype) -> int:
+    """How much of each vector stays in first-level cache: whole stretches, and the more the better."""
+    return max(_DOT_TILE_BYTES // (vectors * dtype.itemsize * DOT_STRETCH), 1) * DOT_STRETCH

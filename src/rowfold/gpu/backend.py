@@ -8,10 +8,21 @@ from typing import Any
 
 from rowfold.codegen.arguments import Number, Slot
 from rowfold.gpu import tuning
-from rowfold.gpu.kernels import bags, elementwise, encode, panels, reduce, rows, scan, sort_ids
+from rowfold.gpu.kernels import (
+    bags,
+    dots,
+    elementwise,
+    encode,
+    panels,
+    reduce,
+    rows,
+    scan,
+    sort_ids,
+)
 from rowfold.gpu.kernels.launch import Step
 from rowfold.gpu.runtime import compiler
 from rowfold.gpu.runtime.driver import Driver, Launcher
+from rowfold.gpu.tuning import dots as dot_tuning
 from rowfold.gpu.tuning import panels as panel_tuning
 from rowfold.gpu.tuning import reduce as reduce_tuning
 from rowfold.gpu.tuning import rows as row_tuning
@@ -36,6 +47,7 @@ class GpuBackend:
     groups_ids = staticmethod(tuning.groups_ids)
     group_ids = staticmethod(sort_ids.plan)
     combine_bags = staticmethod(bags.plan)
+    dot_limits, dots = dot_tuning.LIMITS, staticmethod(dots.plan)
     scan = staticmethod(scan.plan)
     reduce = staticmethod(reduce.plan)
     rows = staticmethod(rows.plan)

@@ -101,6 +101,10 @@ class Operation:
         """Fill `job`, given a view for each array and the options. Returns the results' views."""
         raise NotImplementedError
 
+    def by_library(self, arguments: Arguments) -> Any:
+        """The result of a call that the array library does better than one plan could; else None."""
+        return None
+
     def bad_indices(self, arguments: Arguments) -> IndexError:
         """The error for a call whose kernel met an index out of range."""
         raise NotImplementedError

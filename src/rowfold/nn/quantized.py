@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 import rowfold as rf
-from rowfold.frameworks.pytorch.autograd.common import incoming
 from rowfold.nn.frozen_weight import FrozenWeight, refuse_change
 from rowfold.nn.layers import Embedding
 from rowfold.runtime.libraries import as_numpy
@@ -143,33 +142,6 @@ class QuantizedEmbedding(_QuantizedLayer, nn.Embedding):  # type: ignore[overrid
         return rf.get_rows(self.table, ids, out_dtype=self.marker.dtype)
 
 
-class _Product(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, bias: Tensor | None, data: Tensor, format: str, layout: str
-    ) -> Tensor:
-        ctx.save_for_backward(data)
-        ctx.format, ctx.layout = format, layout
-        weight = rf.dequantize(_table(data, format, layout), out_dtype=x.dtype)
-        return nn.functional.linear(x, weight, bias)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        grad = incoming(grad)
-        dx = dbias = None
-        if ctx.needs_input_grad[0]:
-            table = _table(ctx.saved_tensors[0], ctx.format, ctx.layout)
-            dx = grad @ rf.dequantize(table, out_dtype=grad.dtype)
-        if ctx.needs_input_grad[1]:
-            dbias = rf.sum(grad, 0)
-        return dx, dbias, None, None, None
-
-
-@torch.compiler.allow_in_graph
-def _product(*args: Any) -> Tensor:
-    return _Product.apply(*args)
-
-
 class QuantizedLinear(_QuantizedLayer, nn.Linear):  # type: ignore[override]
     """x @ table.T + bias. The weight is decoded for each product and never kept."""
 
@@ -198,8 +170,4 @@ class QuantizedLinear(_QuantizedLayer, nn.Linear):  # type: ignore[override]
     def forward(self, x: Tensor) -> Tensor:
         if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
             x = x.to(torch.get_autocast_dtype(x.device.type))
-        bias: Any = self.bias
-        bias = None if bias is None else bias.to(x.dtype)
-        # For other ranks `linear` returns a view, and autograd forbids changing one from a Function.
-        y = _product(x.reshape(-1, x.shape[-1]), bias, self.data, self.format, self.layout)
-        return y if x.ndim == 2 else y.view(*x.shape[:-1], self.out_features)
+        return rf.linear(x, self.table, self.bias)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from rowfold.numerics.bodies import Body, Map, Scan
 from rowfold.numerics.passes import depths_of, is_ordered
+from rowfold.planning.dots import as_dots, plan_dots
 from rowfold.planning.job import Job
 from rowfold.planning.leads import lead_among
 from rowfold.planning.normalize import arranged, fuses, row_size
@@ -20,7 +21,9 @@ def plan_body(
     """
     varying = {n: view for n, view in enumerate(loads) if n not in body.row_loads}
     lead = loads[lead_among(body, body.steps, varying or dict(enumerate(loads)), axes)]
-    if (
+    if dots := as_dots(job, body, loads, outputs, axes):
+        plan_dots(job, dots)
+    elif (
         job.skips(lead)
         or _is_one_stage(body)
         or _runs_both_ways(body)

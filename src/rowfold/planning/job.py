@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from rowfold.numerics.blocks import Format
 from rowfold.numerics.user_formulas import Traced
 from rowfold.planning.views import Shape, View, ceil_div, dense_strides
-from rowfold.planning.work import BagReduction, Elementwise, Encoding, Reduction, Rows, Scan
+from rowfold.planning.work import BagReduction, Dots, Elementwise, Encoding, Reduction, Rows, Scan
 from rowfold.support.dtypes import DType
 
 OUT_OF_RANGE = 2  # what a job returns after a watched exception; bad indices give 1
@@ -124,6 +124,7 @@ class Backend(Protocol):
     longest_held_row: int  # elements; up to this, a pass over values that were kept costs little
     watches_range: bool  # see `Job.tries_unguarded`
     panel_limits: Any  # `PanelLimits`, if it has `in_panels`; else None
+    dot_limits: Any  # `DotLimits`
     batch_bytes: int  # of input that stays in cache from one launch to the next; 0 for no batches
     sums_segments: bool  # whether `rows` takes segment sums where a row has several segments
     longest_summed_row: int  # elements; longer rows get their column sums from a second pass
@@ -156,6 +157,7 @@ class Backend(Protocol):
 
     def scan(self, job: Job, work: Scan) -> None: ...
     def combine_bags(self, job: Job, work: BagReduction) -> None: ...
+    def dots(self, job: Job, work: Dots) -> None: ...
     def check_offsets(self, job: Job, bags: Any, count: int) -> None: ...
     def elementwise(self, job: Job, work: Elementwise) -> None: ...
     def encode(self, job: Job, work: Encoding) -> None: ...

@@ -147,3 +147,21 @@ class BagReduction(NamedTuple):
     pieces: Sequence[Sequence[View]]  # the states from earlier launches, smallest pieces first
     operands: Sequence[View]  # one value for each result
     outputs: Sequence[View]
+
+
+class Dots(NamedTuple):
+    """output = finish(sum(table * vectors), *operands), along the last axis.
+
+    The two axes before it count vectors, which share the table's rows, and rows, which share vectors.
+    """
+
+    table: View  # in memory, or virtual with whole blocks along the last axis
+    vectors: View
+    finish: Function
+    operands: Sequence[View]  # one value for each result
+    output: View
+    dtype: Any  # of the sums
+
+    @property
+    def decoding(self) -> Decoding | None:
+        return self.table.access.decoding if self.table.access else None

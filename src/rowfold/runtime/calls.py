@@ -117,6 +117,8 @@ def execute(operation: Operation, arguments: Arguments, guarded: bool = False) -
         node = Node(operation, arguments)
         if (plain := _plainer(node, options)) is not None:
             return execute(*plain, guarded)
+        if (result := operation.by_library(arguments)) is not None:
+            return result
         try:
             plan, traced = _new_plan(node, key, guarded)
         except NeedsCopy as irregular:

@@ -107,6 +107,10 @@ class CuPy(Library):
             order = keys.argsort()  # always stable; CuPy 13 takes no `kind`
             return order, cupy.searchsorted(keys[order], cupy.arange(rows + 1, dtype=keys.dtype))
 
+    def matmul(self, a: Array, b: Array, bias: Array | None, out: Array) -> None:
+        with out.device, _temporaries():
+            super().matmul(a, b, bias, out)
+
     def before_writing(self, array: Array) -> None:
         """CuPy has no read-only arrays."""
 

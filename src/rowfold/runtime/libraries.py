@@ -88,6 +88,13 @@ class Library(Runtime):
         """The positions of `ids` on a GPU in a stable order by id, and where each id's start."""
         raise NotImplementedError
 
+    def matmul(self, a: Array, b: Array, bias: Array | None, out: Array) -> None:
+        """`a @ b + bias` into `out`, for matrices of one dtype."""
+        with np.errstate(all="ignore"):
+            np.matmul(a, b, out=out)
+            if bias is not None:
+                out += bias
+
     def before_writing(self, array: Array) -> None:
         raise NotImplementedError
 

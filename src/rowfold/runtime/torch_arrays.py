@@ -190,6 +190,9 @@ class PyTorch(Library):
             keys, torch.arange(rows + 1, dtype=narrow, device=ids.device)
         )
 
+    def matmul(self, a: Array, b: Array, bias: Array | None, out: Array) -> None:
+        torch.mm(a, b, out=out) if bias is None else torch.addmm(bias, a, b, out=out)
+
     def before_writing(self, array: Array) -> None:
         if array.is_inference() and not torch.is_inference_mode_enabled():
             raise ValueError("out: got an inference tensor outside inference mode")

@@ -65,6 +65,7 @@ class BlockDecoder:
         k, rows = self._k, rows[:, 0] if (rows == rows[:, :1]).all() else rows
         if self._which is None or (rows == rows[0]).all():
             return k.constant(rows[0], dtype)
+        assert self._which is not None
         entries = rows.astype(UINT8 if dtype == BOOL else dtype)
         table = k.table(f"decoding_{hashlib.sha256(entries.tobytes()).hexdigest()[:16]}", entries)
         count = rows.shape[1] if rows.ndim > 1 else None

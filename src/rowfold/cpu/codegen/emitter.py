@@ -118,12 +118,12 @@ class Instructions(Emitter):
         order = self.constant(np.asarray(picks), INT32).ref
         return Value(self, first.dtype, self.builder.shuffle_vector(first.ref, second.ref, order))
 
-    def splat(self, value: Value) -> Value:
+    def splat(self, value: Value, lanes: int = LANES) -> Value:
         if is_vector(value):
             return value
-        empty = ir.Constant(ir.VectorType(value.ref.type, LANES), ir.Undefined)
+        empty = ir.Constant(ir.VectorType(value.ref.type, lanes), ir.Undefined)
         single = Value(self, value.dtype, self.builder.insert_element(empty, value.ref, I32(0)))
-        return self.shuffle(single, single, [0] * LANES)
+        return self.shuffle(single, single, [0] * lanes)
 
     def lane(self, value: Value, index: Scalar) -> Value:
         if not is_vector(value):
@@ -162,9 +162,9 @@ class Instructions(Emitter):
 
     def apply(self, op: str, dtype: DType, *args: Value) -> Value:
         source, kind = args[-1].dtype, element_type(dtype)
-        if any(map(is_vector, args)):
-            args = tuple(map(self.splat, args))
-            kind = ir.VectorType(kind, args[0].ref.type.count)
+        if lanes := next((arg.ref.type.count for arg in args if is_vector(arg)), None):
+            args = tuple(self.splat(arg, lanes) for arg in args)
+            kind = ir.VectorType(kind, lanes)
         refs, build = [arg.ref for arg in args], self.builder
         family = 0 if source.kind == "f" else 1 if source.kind == "i" else 2
         if op == "rem" and family == 0:

@@ -246,17 +246,17 @@ class Stack:
     """Room on the stack for `length` states of vectors."""
 
     def __init__(self, k: MemoryEmitter, dtypes: Sequence[DType], length: int) -> None:
-        self._k, self._dtypes, self._bases = k, dtypes, []
+        self._k, self._dtypes, self.bases = k, dtypes, []
         for dtype in dtypes:
             with k.builder.goto_entry_block():
                 room = k.builder.alloca(ir.IntType(8), length * LANES * dtype.itemsize)
             room.align = 64
-            self._bases.append(Value(k, INT64, k.builder.ptrtoint(room, ir.IntType(64))))
+            self.bases.append(Value(k, INT64, k.builder.ptrtoint(room, ir.IntType(64))))
 
     def _read(self, offset: Scalar, count: int | None) -> State:
         return tuple(
             self._k.fetch(base, UINT8 if dtype == BOOL else dtype, offset, count).astype(dtype)
-            for base, dtype in zip(self._bases, self._dtypes, strict=True)
+            for base, dtype in zip(self.bases, self._dtypes, strict=True)
         )
 
     def __getitem__(self, index: Scalar) -> State:
@@ -267,7 +267,7 @@ class Stack:
         return self._read(index, None)
 
     def __setitem__(self, index: Scalar, state: Sequence[Value]) -> None:
-        for base, value in zip(self._bases, state, strict=True):
+        for base, value in zip(self.bases, state, strict=True):
             vector = value if is_vector(value) else self._k.splat(value)
             self._k.put(
                 base, index * LANES, vector.astype(UINT8) if value.dtype == BOOL else vector

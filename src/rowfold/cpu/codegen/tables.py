@@ -40,7 +40,7 @@ class Cpu(MemoryEmitter):
             return [self._decoded_by_lanes(table, offset, step, mask)]
         return [vector if mask is None else select(mask, vector, 0)]
 
-    def _row(self, table: TableOperand, offset: Fields, later: bool = False) -> Cursor:
+    def row_of(self, table: TableOperand, offset: Fields, later: bool = False) -> Cursor:
         if (ids := table.ids) is None:
             return table.row(offset, 0)
         place = ids.clamped(offset[-1] + ids.ahead) if later else offset[-1]
@@ -56,9 +56,9 @@ class Cpu(MemoryEmitter):
         (plane,), (own_step, id_step) = table.planes, step
         if is_fixed(id_step, 0):
             if is_fixed(own_step, 1):
-                (later,) = self._row(table, offset, later=True).offsets
+                (later,) = self.row_of(table, offset, later=True).offsets
                 self.prefetch(plane.base, later * plane.dtype.itemsize)
-            return self.read(plane, self._row(table, offset).offsets[0], own_step, mask)
+            return self.read(plane, self.row_of(table, offset).offsets[0], own_step, mask)
         (numbers,) = self.read(table.ids.operand, offset[-1], id_step, mask)
         (places,) = table.row(offset, numbers.astype(INT64)).offsets
         # A mask and a step that is not fixed make it a gather, which takes an offset for each lane.
@@ -69,9 +69,9 @@ class Cpu(MemoryEmitter):
         """The aligned vector that holds the value at `offset`."""
         assert table.decoding is not None
         column, values = self.index(offset[0]), table.decoding.format.values
-        block, index = table.block(self._row(table, offset), column)
+        block, index = table.block(self.row_of(table, offset), column)
         if table.ids is not None:
-            later = self._row(table, offset, later=True)
+            later = self.row_of(table, offset, later=True)
             for plane, start, size in zip(*later, table.decoding.plane_bytes, strict=True):
                 self.prefetch(plane.base, start + column * size // values)
         return self.splat(BlockDecoder(self, table.decoding, block, index // LANES).vector(0))

@@ -19,6 +19,7 @@ from rowfold.scalars.values import Scalar, Value
 from rowfold.support.dtypes import FLOAT32, INT32, UINT32, bfloat16, unsigned
 
 _EVERY_BYTE = 0x01010101
+_BIT_TO_BYTE = 0x00204081  # as a factor, it copies bit n of four to the lowest of byte n
 
 
 def _bits_of(number: float) -> int:
@@ -30,7 +31,7 @@ def codebook_entries(codebook: Codebook) -> np.ndarray:
     return codebook.entries.astype(FLOAT32 if codebook.entries.ndim == 1 else bfloat16())
 
 
-def _same_in_every_vector(table: np.ndarray) -> bool:
+def same_in_every_vector(table: np.ndarray) -> bool:
     return bool((table == table[0]).all())
 
 
@@ -68,10 +69,10 @@ class VectorDecoder:
         self._values: dict[tuple[int, int], Value] = {}
         self._loads: dict[tuple[str, ...], list[Value]] = {}
 
-    def values(self) -> list[Value]:
-        return [
-            self._value(self._formula.outputs[0], element) for element in range(len(self._offsets))
-        ]
+    def values(self, number: int | None = None) -> list[Value]:
+        """Of a node of the formula; by default its result."""
+        number = self._formula.outputs[0] if number is None else number
+        return [self._value(number, element) for element in range(len(self._offsets))]
 
     def _value(self, number: int, element: int) -> Value:
         if (number, element) not in self._values:
@@ -80,7 +81,7 @@ class VectorDecoder:
 
     def _evaluate(self, number: int, element: int) -> Value:
         node, table = self._formula.nodes[number], self._tables.get(number)
-        if table is not None and _same_in_every_vector(table[:, element]):
+        if table is not None and same_in_every_vector(table[:, element]):
             return self._k.constant(table[0, element], node.dtype)
         if table is not None and element and (table[:, element] == table[:, element - 1]).all():
             return self._value(number, element - 1)
@@ -113,13 +114,15 @@ class VectorDecoder:
         node = self._formula.nodes[number]
         if node.op == "bits":
             places, read = self._tables[node.args[0]][:, 4 * quad : 4 * quad + 4], node.detail
-            if read.signed or (np.diff(places) != 8).any() or (places % 8 + read.width > 8).any():
+            if read.signed or (places % 8 + read.width > 8).any():
                 return None
-            mask, word = (
-                2**read.width - 1,
-                self._bits(read._replace(width=24 + read.width), node.args[0], 4 * quad),
-            )
-            return word.view(UINT32) & mask * _EVERY_BYTE, mask
+            if read.width == 1 and (np.diff(places) == 1).all() and (places[:, 0] % 4 == 0).all():
+                flags = self._bits(read._replace(width=4), node.args[0], 4 * quad).view(UINT32)
+                return flags * _BIT_TO_BYTE & _EVERY_BYTE, 1
+            if (np.diff(places) != 8).any():
+                return None
+            mask = 2**read.width - 1
+            return self._four_bytes(read, node.args[0], 4 * quad) & mask * _EVERY_BYTE, mask
         left = self._packed(node.args[0], quad) if node.op in ("or", "shl") else None
         if left and node.op == "or" and (right := self._packed(node.args[1], quad)):
             return left[0] | right[0], left[1] | right[1]
@@ -132,20 +135,44 @@ class VectorDecoder:
             return left[0] << shift, left[1] << shift
         return None
 
+    def _four_bytes(self, read: Bits, position: int, element: int) -> Value:
+        """The word that starts with a read, which the next three elements make a byte apart."""
+        return self._bits(read._replace(width=24 + read.width), position, element).view(UINT32)
+
+    def _less_constant(self, number: int) -> tuple[int, int]:
+        """A node as another less a constant."""
+        node = self._formula.nodes[number]
+        if node.op == "sub" and (constant := self._constant(node.args[1])) is not None:
+            return node.args[0], constant
+        return number, 0
+
+    def _as_bytes(self, number: int, element: int) -> tuple[Value, int, int] | None:
+        """As `_packed`, for the quad of `element`, and then what to subtract from each byte."""
+        number, offset = self._less_constant(number)
+        node, first = self._formula.nodes[number], element - element % 4
+        is_int8 = node.op == "bits" and node.detail.signed and node.detail.width == 8
+        if is_int8 and (np.diff(self._tables[node.args[0]][:, first : first + 4]) == 8).all():
+            word = self._four_bytes(node.detail._replace(signed=False), node.args[0], first)
+            return word ^ 128 * _EVERY_BYTE, 255, offset + 128
+        packed = self._packed(number, element // 4)
+        return packed and (*packed, offset)
+
     def _as_float(self, number: int, element: int) -> Value:
         """By placing the integer in a significand: the conversion instruction is far slower."""
-        node, offset = self._formula.nodes[number], 0
-        if node.op == "sub" and (constant := self._constant(node.args[1])) is not None:
-            number, offset = node.args[0], constant
-        packed = self._packed(number, element // 4)
-        if packed is None:
-            return (self._value(number, element) + _bits_of(1.5 * 2**23)).view(FLOAT32) - (
-                1.5 * 2**23 + offset
-            )
+        if found := self._as_bytes(number, element):
+            word, mask, offset = found
+            bits, base = self._byte_as_float(word, mask, element % 4)
+        else:
+            (number, offset), base = self._less_constant(number), 1.5 * 2**23
+            bits = self._value(number, element) + _bits_of(base)
+        return bits.view(FLOAT32) - (base + offset)
+
+    def _byte_as_float(self, word: Value, mask: int, byte: int) -> tuple[Value, float]:
+        """The bits of a float that is one byte of `word` plus a power of two, and that power."""
         # The second byte of a half needs no shift: it gets an exponent under which it counts ones.
-        shift, half = 8 * (element % 2), packed[0] >> 16 * (element % 4 // 2)
+        shift, half = 8 * (byte % 2), word >> 16 * (byte // 2)
         base = 2.0 ** (23 - shift)
-        return (half & packed[1] << shift | _bits_of(base)).view(FLOAT32) - (base + offset)
+        return half & mask << shift | _bits_of(base), base
 
     def _load(self, vector: Vector) -> list[Value]:
         """Once, however many elements ask for it."""
@@ -161,13 +188,13 @@ class VectorDecoder:
         table = self._tables[position]
         lead = (
             0
-            if _same_in_every_vector(table[:, element] - table[:, 0])
+            if same_in_every_vector(table[:, element] - table[:, 0])
             else element - element % self._vector_width
         )
         places = table[:, [lead, element]] + 8 * start
         size, words, shifts = _words(places, read.width, min(operand.alignment, 4))
         anchor: Scalar = self._value(position, lead) + 8 * start
-        if _same_in_every_vector(places[:, 0]):
+        if same_in_every_vector(places[:, 0]):
             anchor = int(places[0, 0])
         address = operand.base + k.index(block).astype(operand.base.dtype)
 
@@ -182,7 +209,7 @@ class VectorDecoder:
         value = word(int(words[1]))
         for n in range(1, count):
             value |= word(int(words[1]) + n) << int(8 * size * n)
-        if not _same_in_every_vector(shifts[:, 0]):
+        if not same_in_every_vector(shifts[:, 0]):
             varying = anchor % (8 * size) - int(shifts[:, 0].min())
             value = k.apply("shr", UINT32, value, varying.view(UINT32))
         spare = 32 - read.width
@@ -217,7 +244,7 @@ def _words(places: np.ndarray, width: int, size: int) -> tuple[int, np.ndarray, 
     first, last = places // (8 * size), (places + width - 1) // (8 * size)
     shifts = places % (8 * size)
     alike = (first - first[:, :1], last - first, shifts - shifts[:, :1])
-    if all(map(_same_in_every_vector, alike)) and (shifts[:, 1] + width <= 32).all():
+    if all(map(same_in_every_vector, alike)) and (shifts[:, 1] + width <= 32).all():
         return size, alike[0][0], shifts
     assert size > 1, "the values of a vector must lie at the same distances in every vector"
     return _words(places, width, size // 2)

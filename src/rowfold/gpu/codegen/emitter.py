@@ -180,26 +180,24 @@ class TritonEmitter(Emitter):
             dtype.kind.replace("i", "s"),
         )
         code = f"cvt.{rounding}.sat.{target}{8 * dtype.itemsize}.f32 $0, $1;"
-        return self._instruction(code, INT32, self._unrounded.get(x.ref, x)).astype(dtype)
+        return self.instruction(code, INT32, self._unrounded.get(x.ref, x)).astype(dtype)
 
     def _from_float8(self, x: Value) -> Value:
         if not self._converts_float8 or x.dtype.name == "float8_e5m2":  # which takes only a shift
             return from_float8(x)
-        pair = self._instruction(
-            "cvt.rn.f16x2.e4m3x2 $0, $1;", UINT32, x.view(UINT8).astype(UINT16)
-        )
+        pair = self.instruction("cvt.rn.f16x2.e4m3x2 $0, $1;", UINT32, x.view(UINT8).astype(UINT16))
         return pair.astype(UINT16).view(FLOAT16).astype(FLOAT32)
 
     def _to_float8(self, x: Value, dtype: DType) -> Value:
         if not self._converts_float8:
             return to_float8(x, dtype)
         code = f"cvt.rn.satfinite.{_FLOAT8_PAIRS[dtype.name]}.f32 $0, $1, $1;"
-        return self._instruction(code, UINT16, x).astype(UINT8).view(dtype)
+        return self.instruction(code, UINT16, x).astype(UINT8).view(dtype)
 
-    def _instruction(self, code: str, dtype: DType, x: Value) -> Value:
-        """A line of PTX that makes `$0` of `$1`. Both have 16 or 32 bits."""
-        result, argument = ("h" if each.itemsize == 2 else "r" for each in (dtype, x.dtype))
-        assembly = f"'{code}', '={result},{argument}', [{x.ref}], {type_name(dtype)}"
+    def instruction(self, code: str, dtype: DType, *args: Value) -> Value:
+        """A line of PTX that makes `$0` of `$1` and so on. All have 16 or 32 bits."""
+        kinds = ("h" if each.itemsize == 2 else "r" for each in (dtype, *(x.dtype for x in args)))
+        assembly = f"'{code}', '={','.join(kinds)}', [{names(args)}], {type_name(dtype)}"
         return self.pure(dtype, f"tl.inline_asm_elementwise({assembly}, True, 1)")
 
     def call(self, function: Callable[..., Value], *args: Value) -> Value:
@@ -212,7 +210,7 @@ class TritonEmitter(Emitter):
             ):  # far shorter
                 return self.pure(FLOAT32, f"libdevice.exp({x.ref})")
             if function is elementary.tame_quotient and self.is_nvidia:  # needs no slow path
-                inverse = self._instruction("rcp.approx.ftz.f32 $0, $1;", FLOAT32, args[1])
+                inverse = self.instruction("rcp.approx.ftz.f32 $0, $1;", FLOAT32, args[1])
                 return fma(fma(-(x * inverse), args[1], x), inverse, x * inverse)
             if function is elementary.decay:
                 return self._approximate("exp2", x * math.log2(math.e))
@@ -229,7 +227,7 @@ class TritonEmitter(Emitter):
         """In one instruction, which takes subnormal numbers for 0."""
         if not self.is_nvidia:
             return self.pure(FLOAT32, f"tl.{name}({x.ref})")
-        return self._instruction(f"{_INSTRUCTIONS[name]}.approx.ftz.f32 $0, $1;", FLOAT32, x)
+        return self.instruction(f"{_INSTRUCTIONS[name]}.approx.ftz.f32 $0, $1;", FLOAT32, x)
 
     def splat(self, value: Value) -> Value:
         return self.pure(value.dtype, f"tl.broadcast_to({value.ref}, ({self.threads},))")

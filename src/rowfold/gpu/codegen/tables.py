@@ -38,7 +38,7 @@ class TableEmitter(MemoryEmitter):
         if table.decoding is None:
             own_step, id_step = step or (0, 0)
             if is_fixed(id_step, 0):
-                row, good = self._row(table, offset, mask)
+                row, good = self.row_of(table, offset, mask)
                 values = self.read(
                     table.planes[0], row.offsets[0], own_step, mask, vector_width=vector_width
                 )
@@ -52,7 +52,7 @@ class TableEmitter(MemoryEmitter):
             values += self._piece(operand, offset + n * step, inside, width)
         return values * (vector_width // len(values))
 
-    def _row(self, table: TableOperand, offset: Fields, mask: Any) -> tuple[Cursor, Value | None]:
+    def row_of(self, table: TableOperand, offset: Fields, mask: Any) -> tuple[Cursor, Value | None]:
         if (ids := table.ids) is None:
             return table.row(offset, 0), None
         # Clamped, not masked, so that all the loads of a row share their id.
@@ -69,13 +69,13 @@ class TableEmitter(MemoryEmitter):
         """One element, or `width` decoded ones that start at a multiple of that."""
         table = operand.table
         if table.decoding is None:
-            row, good = self._row(table, offset, mask)
+            row, good = self.row_of(table, offset, mask)
             return self._filled(operand, self.read(table.planes[0], row.offsets[0], 0, mask), good)
         if mask is not None:  # a decoder's loads take no mask, so they go to the view's start
             pairs = zip(offset[: 1 + len(table.planes)], operand.offset, strict=False)
             inside = [select(mask, self.index(own), first) for own, first in pairs]
             offset = Fields((*inside, *offset[len(inside) :]))
-        row, good = self._row(table, offset, mask)
+        row, good = self.row_of(table, offset, mask)
         block, index = table.block(row, self.index(offset[0]))
         values = VectorDecoder(
             self,

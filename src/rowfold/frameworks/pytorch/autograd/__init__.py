@@ -7,6 +7,7 @@ from typing import Any
 from rowfold.frameworks.pytorch.autograd import (
     dots,
     elementwise,
+    linear,
     lookups,
     norms,
     reductions,
@@ -17,6 +18,7 @@ from rowfold.graph.operation import Arguments, Node, Operation
 from rowfold.operations.bags import EmbeddingBag
 from rowfold.operations.dot import Vecdot
 from rowfold.operations.elementwise import Apply, Astype
+from rowfold.operations.linear import Linear
 from rowfold.operations.lookup import Dequantize, Lookup
 from rowfold.operations.norm import ManyNormalizations, Normalization
 from rowfold.operations.program import RunProgram
@@ -42,6 +44,7 @@ _BY_KIND: dict[type, Callable[..., Any]] = {
     Dequantize: lookups.differentiable_values,
     Lookup: lookups.differentiable_lookup,
     EmbeddingBag: lookups.differentiable_bags,
+    Linear: linear.differentiable,
     Softmax: softmax.differentiable,
     Vecdot: dots.differentiable,
     Apply: elementwise.differentiable,

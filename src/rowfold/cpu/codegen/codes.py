@@ -1,0 +1,176 @@
+"""Decodes a block as codes, scales and offsets, for a sum of products.
+
+Codes are worked out 32 at a time as bytes, four times as many to an instruction as in `decode.py`.
+Whatever is constant over a run of values is computed for eight runs at once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cache
+
+import numpy as np
+from llvmlite import ir
+
+from rowfold.codegen.emitter import Cursor
+from rowfold.cpu.codegen.decode import BlockDecoder
+from rowfold.cpu.codegen.emitter import LANES, element_type, is_vector
+from rowfold.cpu.codegen.memory import MemoryEmitter
+from rowfold.numerics.accumulators import tree
+from rowfold.numerics.blocks import Bits, Codebook, Format
+from rowfold.numerics.factors import factored, ranges_of, runs_of
+from rowfold.planning.work import Decoding
+from rowfold.scalars.values import Value, select
+from rowfold.support.dtypes import (
+    BOOL,
+    INT8,
+    INT32,
+    UINT8,
+    UINT32,
+    DType,
+    signed,
+    unsigned,
+)
+
+GROUP = 32  # codes that are worked out together: the bytes of an AVX2 register
+_WORD = 4  # bytes
+_RUNS = GROUP // _WORD  # that are worked out together, in 32 bits each
+
+
+@cache
+def has_byte_codes(format: Format) -> bool:
+    """And scales that serve whole float vectors."""
+    low, high = ranges_of(factored(format))[factored(format).code]
+    in_groups = format.values % GROUP == 0 and factor_runs(format)[0] >= LANES
+    return in_groups and low >= -128 and high < 128
+
+
+def factor_runs(format: Format) -> tuple[int, int]:
+    """How many values share a scale, and an offset; 0 if there is none. A group at most."""
+    runs = runs_of(factored(format))
+    scale, *offset = (min(runs[n], GROUP) for n in factored(format).formula.outputs[1:])
+    return scale, sum(offset)
+
+
+def _recast(k: MemoryEmitter, vector: Value, dtype: DType) -> Value:
+    """The same bytes as lanes of another size."""
+    count = vector.ref.type.count * vector.dtype.itemsize // dtype.itemsize
+    return Value(k, dtype, k.builder.bitcast(vector.ref, ir.VectorType(element_type(dtype), count)))
+
+
+class CodeDecoder(BlockDecoder):
+    def __init__(self, k: MemoryEmitter, decoding: Decoding, planes: Cursor) -> None:
+        self._format = format = factored(decoding.format)
+        super().__init__(k, decoding._replace(format=format), planes)
+        self._runs, self._ranges = runs_of(format), ranges_of(format)
+
+    def codes(self, start: int) -> Value:
+        """Of the group at `start`."""
+        return self._narrow(self._format.code, start, INT8)
+
+    def factors(self) -> Iterator[Value]:
+        """The block's scales, then any offsets, with a lane for each of `factor_runs`."""
+        k, format = self._k, self._format
+        for number, run in zip(format.formula.outputs[1:], factor_runs(format.whole), strict=False):
+            starts = range(0, format.values, run * _RUNS)
+            places = [self._runs_from(n, run) for n in starts]
+            parts = [k.splat(self._value(number, own), len(own)) for own in places]
+            yield tree(lambda a, b: k.shuffle(a, b, np.arange(2 * a.ref.type.count)), parts)
+
+    def _runs_from(self, start: int, run: int) -> range:
+        """The first place of each of the runs that are worked out together."""
+        return range(start, min(start + run * _RUNS, self._format.values), run)
+
+    def _window(self, read: Bits, places: np.ndarray) -> Value:
+        """The bytes of a field at `places`, from one load."""
+        (plane, start), size = self._decoding.locate(read.field), self._format.fields[read.field]
+        count = min(1 << int(np.ptp(places)).bit_length(), size)
+        first = min(int(places.min()), size - count)
+        window = self._bytes(plane, np.array([[start + first]]), count, as_word=False)
+        return self._k.shuffle(window, window, places - first)
+
+    def _bits(self, read: Bits, positions: np.ndarray) -> Value:
+        """Also for lanes that each span several bytes."""
+        k, (own,) = self._k, positions
+        size = 1 << ((int((own % 8).max()) + read.width - 1) // 8).bit_length()
+        if size == 1 or np.ptp(own) + read.width <= 32:
+            return super()._bits(read, positions)
+        window = self._window(read, np.add.outer(own // 8, np.arange(size)).ravel())
+        words, spare = _recast(k, window, unsigned(size)).astype(UINT32), 32 - read.width
+        top = k.apply("shl", UINT32, words, k.constant(spare - own % 8, UINT32))
+        return (top.view(INT32) >> spare) if read.signed else (top >> spare).view(INT32)
+
+    def _holding(self, numbers: tuple[int, ...]) -> DType:
+        """The narrowest type that holds these nodes."""
+        low = min(self._ranges[number][0] for number in numbers)
+        high = max(self._ranges[number][1] for number in numbers)
+        kinds = (INT8, UINT8, signed(2))
+        return next((t for t in kinds if np.iinfo(t).min <= low and high <= np.iinfo(t).max), INT32)
+
+    def _narrow(self, number: int, start: int, dtype: DType) -> Value:
+        """A node for a group, as integers that wrap. Low bits mostly follow from low bits alone."""
+        k, node = self._k, self._formula.nodes[number]
+        dtype = BOOL if node.dtype == BOOL else dtype
+        if number in self._tables:
+            return k.constant(
+                self._tables[number][start : start + GROUP].astype(int).astype(dtype), dtype
+            )
+        if self._runs[number] >= _WORD:
+            return self._spread(number, start, dtype)
+        if node.op == "bits":
+            return self._narrow_bits(node.detail, node.args[0], start).astype(dtype)
+        if node.op == "lookup":
+            return self._narrow_lookup(node.detail, node.args[0], start).astype(dtype)
+        if node.op == "cast":
+            return self._narrow(node.args[0], start, dtype)
+        working = self._holding(node.args) if node.op in ("shr", "lt", "le", "eq", "ne") else dtype
+        args = [self._narrow(arg, start, working) for arg in node.args]
+        return k.apply(node.op, BOOL if dtype == BOOL else working, *args).astype(dtype)
+
+    def _spread(self, number: int, start: int, dtype: DType) -> Value:
+        """A node that is constant over runs, for each value of a group."""
+        k, run = self._k, self._runs[number]
+        places = self._runs_from(start - start % (run * _RUNS), run)
+        value = self._value(number, places)
+        if not is_vector(value):
+            return k.splat(value.astype(dtype), GROUP)
+        picks = (start - places.start + np.arange(GROUP)) // places.step
+        if value.dtype != INT32 or dtype == BOOL:
+            return k.shuffle(value, value, picks).astype(dtype)
+        parts = _recast(k, value, dtype)
+        return k.shuffle(parts, parts, picks * (_WORD // dtype.itemsize))
+
+    def _narrow_bits(self, read: Bits, position: int, start: int) -> Value:
+        k, places = self._k, self._tables[position][start : start + GROUP]
+        window, shifts = self._window(read, places // 8), (places % 8).reshape(_RUNS, _WORD)
+        assert shifts.max() + read.width <= 8, "a per-value number spans two bytes"
+        if (shifts == shifts[:, :1]).all():  # only whole words shift by different counts
+            words = k.apply(
+                "shr", UINT32, _recast(k, window, UINT32), k.constant(shifts[:, 0], UINT32)
+            )
+            value = _recast(k, words, UINT8) & 2**read.width - 1
+        else:
+            value = k.constant([0] * GROUP, UINT8)
+            for bit in range(read.width):
+                flags = k.constant(1 << shifts.ravel() + bit, UINT8)
+                value |= select((window & flags) == flags, np.uint8(1 << bit), np.uint8(0))
+        return (value << 8 - read.width).view(INT8) >> 8 - read.width if read.signed else value
+
+    def _narrow_lookup(self, codebook: Codebook, index: int, start: int) -> Value:
+        k, entries = self._k, codebook.entries.astype(INT8)
+        if entries.ndim == 1:
+            picks = self._narrow(index, start, INT8)
+            if "+avx2" in k.features:
+                table = k.constant(np.tile(entries, 2), INT8).ref
+                return Value(
+                    k, INT8, k.intrinsic("llvm.x86.avx2.pshuf.b", table.type, table, picks.ref)
+                )
+            halves = (k.shuffle(picks, picks, own) for own in np.arange(GROUP).reshape(2, LANES))
+            low, high = (k.permute(k.constant(entries, INT8), half) for half in halves)
+            return k.shuffle(low, high, np.arange(GROUP))
+        table, row = k.table(codebook.name, entries), signed(entries.shape[1])
+        rows = k.constant([0] * (GROUP // row.itemsize), row)
+        for n, place in enumerate(range(start, start + GROUP, row.itemsize)):
+            number = self._value(index, range(place, place + 1))
+            rows = k.with_lane(rows, n, k.fetch(table, row, number.view(UINT32)))
+        return _recast(k, rows, INT8)

@@ -1,0 +1,177 @@
+"""The inner loops of the dot kernel: a few rows times a tile of a few vectors, which is on the stack.
+
+A multiply-add waits four cycles for the one before it, so the rows' and vectors' sums take turns.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import product
+
+import numpy as np
+
+from rowfold.codegen.arguments import Operand
+from rowfold.codegen.emitter import Cursor
+from rowfold.codegen.tables import along_row
+from rowfold.cpu import tuning
+from rowfold.cpu.codegen.codes import GROUP, CodeDecoder, factor_runs
+from rowfold.cpu.codegen.emitter import LANES
+from rowfold.cpu.codegen.memory import Stack
+from rowfold.cpu.codegen.tables import Cpu
+from rowfold.cpu.kernels.tasks import along, prefetch
+from rowfold.numerics.accumulators import State
+from rowfold.planning.views import ceil_div
+from rowfold.scalars.values import Value, fma, select
+from rowfold.support.dtypes import FLOAT32, INT8, INT32, DType
+
+Cursors = Sequence[Cursor]
+
+
+def _lane_total(k: Cpu, vector: Value) -> Value:
+    while (count := vector.ref.type.count) > 1:
+        low, high = (k.shuffle(vector, vector, half) for half in np.arange(count).reshape(2, -1))
+        vector = low + high
+    return k.lane(vector, 0)
+
+
+def _added(
+    sums: Sequence[Value] | None, left: Sequence[Value], right: Sequence[Value]
+) -> list[Value]:
+    """`sums` plus each of `left` times each of `right`."""
+    if sums is None:
+        return [a * b for a, b in product(left, right)]
+    return [fma(*pair, old) for pair, old in zip(product(left, right), sums, strict=True)]
+
+
+class ValueTile:
+    """For a table's values as any kernel loads them."""
+
+    def __init__(self, k: Cpu, table: Operand, rows: int, vectors: int, dtype: DType) -> None:
+        self._k, self._table, self._dtype = k, table, dtype
+        self.length = tuning.dot_tile(vectors, dtype)
+        self._rooms = [self._room(dtype, self.length) for _ in range(vectors)]
+
+    def _room(self, dtype: DType, count: int) -> Value:
+        return Stack(self._k, [dtype], count // LANES).bases[0]
+
+    def fill(self, vectors: Cursors, count: Value) -> None:
+        k = self._k
+
+        def copy(starts: list[Value], mask: Value | None) -> None:
+            for room, vector in zip(self._rooms, vectors, strict=True):
+                ((x,),) = vector.moved(-1, starts[0]).read(k, -1, mask)
+                x = k.splat(x.astype(self._dtype))
+                k.put(room, starts[0], x if mask is None else select(mask, x, 0))
+
+        along(k, count, 1, copy)
+
+    def resolved(self, row: Cursor) -> Cursor:
+        """A place in the table as `dots` takes it, with its id looked up."""
+        table = self._table.table
+        if table is None or table.decoding:
+            return row
+        return along_row(self._table, self._k.row_of(table, *row.offsets))
+
+    def dots(self, rows: Cursors, later: Cursors, start: Value, count: Value) -> list[Value]:
+        """Each row times each vector, over `count` values from `start` on. `later` is prefetched."""
+        k, dtype = self._k, self._dtype
+        sums = k.variable(*[k.splat(k.constant(0, dtype))] * (len(rows) * len(self._rooms)))
+
+        def multiply(starts: list[Value], mask: Value | None) -> None:
+            place = start + starts[0]
+            prefetch(k, Cursor.joined(later).moved(-1, place), -1)
+            (values,) = Cursor.joined(rows).moved(-1, place).read(k, -1, mask)
+            xs = [k.fetch(room, dtype, place, LANES) for room in self._rooms]
+            sums.set(_added(sums.get(), [value.astype(dtype) for value in values], xs))
+
+        along(k, count, 1, multiply)
+        return [_lane_total(k, total) for total in sums.get()]
+
+
+class CodeTile(ValueTile):
+    """For a quantized table. Its rows go to the stack as codes, scales and offsets, and on from there.
+
+    As one loop the two steps run out of registers, and their long chains of instructions stall.
+    """
+
+    def __init__(self, k: Cpu, table: Operand, rows: int, vectors: int, dtype: DType) -> None:
+        super().__init__(k, table, rows, vectors, dtype)
+        self._decoding, self._lanes = table.table.decoding, LANES if "+avx512f" in k.features else 8
+        self._scale_run, self._offset_run = factor_runs(self._decoding.format)
+        self._codes = self._room(INT8, rows * tuning.DOT_STRETCH)
+        self._scales = self._room(FLOAT32, rows * tuning.DOT_STRETCH // self._scale_run)
+        if run := self._offset_run:
+            self._offsets = self._room(FLOAT32, rows * tuning.DOT_STRETCH // run)
+            self._run_sums = [self._room(FLOAT32, self.length // run) for _ in range(vectors)]
+
+    def fill(self, vectors: Cursors, count: Value) -> None:
+        """With the sums of their runs, which offsets multiply."""
+        super().fill(vectors, count)
+        k, run = self._k, self._offset_run
+        if run:
+            with k.loop(0, count // run) as n:
+                for room, sums in zip(self._rooms, self._run_sums, strict=True):
+                    k.put(sums, n, _lane_total(k, k.fetch(room, FLOAT32, n * run, run)))
+
+    def resolved(self, row: Cursor) -> Cursor:
+        table, (offset,) = self._table.table, row.offsets
+        return table.block(self._k.row_of(table, offset), self._k.index(offset[0]))[0]
+
+    def dots(self, rows: Cursors, later: Cursors, start: Value, count: Value) -> list[Value]:
+        k, lanes, run = self._k, self._lanes, self._scale_run
+        values, sizes = self._decoding.format.values, self._decoding.plane_bytes
+        rows, later = (
+            [row.shifted(sizes, start // values) for row in own] for own in (rows, later)
+        )
+        firsts = [n * tuning.DOT_STRETCH for n in range(len(rows))]
+        for each in zip(firsts, rows, later, strict=True):
+            self._decode(*each, count)
+        sums = k.variable(*[k.constant([0] * lanes, FLOAT32)] * (len(rows) * len(self._rooms)))
+        with k.loop(0, count // GROUP) as group:
+            for row in later:  # the widest plane, at a steady rate
+                k.prefetch(
+                    row.operands[0].base,
+                    row.offsets[0] + group * ceil_div(sizes[0] * GROUP, values),
+                )
+            totals = sums.get()
+            for own in range(GROUP // run):
+                terms, number = None, group * (GROUP // run) + own
+                for place in (number * run + n for n in range(0, run, lanes)):
+                    codes = [k.fetch(self._codes, INT8, first + place, lanes) for first in firsts]
+                    xs = [k.fetch(room, FLOAT32, start + place, lanes) for room in self._rooms]
+                    terms = _added(terms, [code.astype(FLOAT32) for code in codes], xs)
+                scales = [k.fetch(self._scales, FLOAT32, first // run + number) for first in firsts]
+                pairs = zip(product(scales, self._rooms), terms or (), totals, strict=True)
+                totals = tuple(fma(scale, term, old) for (scale, _), term, old in pairs)
+            sums.set(totals)
+        totals = sums.get()
+        if self._offset_run:
+            totals = self._with_offsets(totals, firsts, start, count)
+        return [_lane_total(k, total) for total in totals]
+
+    def _decode(self, first: int, row: Cursor, later: Cursor, count: Value) -> None:
+        k, values, sizes = self._k, self._decoding.format.values, self._decoding.plane_bytes
+        with k.loop(0, count // values) as block:
+            for plane, offset in zip(*later.shifted(sizes, block).part(1), strict=True):
+                k.prefetch(plane.base, offset)
+            decoder = CodeDecoder(k, self._decoding, row.shifted(sizes, block))
+            scales, *offsets = decoder.factors()
+            k.put(
+                self._scales, first // self._scale_run + block * (values // self._scale_run), scales
+            )
+            if run := self._offset_run:
+                k.put(self._offsets, first // run + block * (values // run), *offsets)
+            for place in range(0, values, GROUP):
+                k.put(self._codes, first + block * values + place, decoder.codes(place))
+
+    def _with_offsets(
+        self, totals: State, firsts: Sequence[int], start: Value, count: Value
+    ) -> State:
+        k, lanes, run, sums = self._k, self._lanes, self._offset_run, self._k.variable(*totals)
+        with k.loop(0, count // run, lanes) as n:
+            inside = k.constant(np.arange(lanes), INT32) < (count // run - n).astype(INT32)
+            offsets = [k.fetch(self._offsets, FLOAT32, first // run + n, lanes) for first in firsts]
+            xs = [k.fetch(room, FLOAT32, start // run + n, lanes) for room in self._run_sums]
+            both = ([select(inside, value, 0) for value in side] for side in (offsets, xs))
+            sums.set(_added(sums.get(), *both))
+        return sums.get()
