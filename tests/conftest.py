@@ -23,6 +23,7 @@ FIRST_FILES = {"test_compile.py", "test_distributed.py", "test_docs.py", "test_p
 def pytest_configure():
     # For the workers and other processes yet to start: they share cores, so threads must not spin.
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # they share the GPU too
 
 
 def pytest_collection_modifyitems(items):

@@ -177,6 +177,9 @@ def main(backend, architecture, warp):
         driver.kernels.clear()
         call()
         assert driver.kernels, name
+        if name == "quantize":  # its queue of 16 grids starts as one constant
+            carried = re.search(r"iter_args\(([^)]*)\)", driver.kernels[0].asm["ttir"])[1]
+            assert carried.count("=") >= 16, "a loop has lost some of its variables"
         if backend == "cuda":
             ptx = "".join(kernel.asm["ptx"] for kernel in driver.kernels)
             assert name in OTHERS or ".v4.b32" in ptx, f"{name} has no 16-byte access"

@@ -17,6 +17,7 @@ import rowfold as rf
 import rowfold.nn
 
 DEVICE = "cuda" if GPU == "cuda" else "cpu"
+REFLECTS_COMPARISONS = torch.__version__ >= "2.13"
 CALL = torch.ops.rowfold.call.default
 TABLE = rf.QuantizedTensor(GOLDEN["Q4_K.raw"][:8], "Q4_K").to(DEVICE)
 
@@ -119,7 +120,8 @@ def test_post_is_in_the_graph_with_its_gradient_and_never_stale():
     def scaled(x, weight, factor):
         def post(y, w):
             y = rf.math.gelu(y * factor, approximate="tanh") * rf.math.sqrt(4.0)
-            return rf.math.where(0 < y, 2 / (1 + abs(y)), -(y**2)) * w + settings["shift"]  # noqa: SIM300
+            positive = 0 < y if REFLECTS_COMPARISONS else y > 0  # noqa: SIM300
+            return rf.math.where(positive, 2 / (1 + abs(y)), -(y**2)) * w + settings["shift"]
 
         return rf.sum(x, 0, post=post, operands=(weight,))
 

@@ -72,6 +72,8 @@ def samples(random, dtype, count):
     ],
 )
 def test_elementary_functions(device, random, name, ulps, dtype):
+    if (name, device.name, dtype) == ("exp", "cuda", np.float32):
+        ulps = 2  # NVIDIA's own, which takes a third of the instructions
     x = samples(random, dtype, device.size(50_000, 300))
     with np.errstate(all="ignore"):
         expected = (

@@ -171,8 +171,9 @@ def test_fused_and_elementwise_functions_on_jax_arrays(random):
 
 
 def test_a_jax_weight_beside_a_tensor():
-    jnp = pytest.importorskip("jax.numpy")
-    assert rf.rms_norm(torch.ones(2), jnp.full(2, 3.0), eps=0).equal(torch.full((2,), 3.0))
+    jax = pytest.importorskip("jax")
+    weight = jax.numpy.full(2, 3.0, device=jax.devices("cpu")[0])
+    assert rf.rms_norm(torch.ones(2), weight, eps=0).equal(torch.full((2,), 3.0))
 
 
 class Foreign:

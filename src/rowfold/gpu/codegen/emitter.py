@@ -61,6 +61,10 @@ class _Names:
     def __init__(self, k: TritonEmitter, initial: Sequence[Value]) -> None:
         self._k = k
         self._values = [k.let(value.dtype, value.ref) for value in initial]
+        # Triton carries a name through a loop only if one turn gives it another value. Names that
+        # start equal and are then assigned to each other would not, so each gets a value of its own.
+        for own in self._values if len({value.ref for value in initial}) < len(initial) else ():
+            k.line(f"{own.ref} = tl.where({k.constant(True, BOOL).ref}, {own.ref}, {own.ref})")
 
     @property
     def first(self) -> str:
