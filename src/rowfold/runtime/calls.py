@@ -31,6 +31,30 @@ _post_arguments: dict[Hashable, tuple[Any, ...]] = {}
 FUSED_PLANS: dict[Hashable, list[Any]] = {}  # see `rowfold.fusion.fused`
 
 
+class _Readers(dict[int, Callable[[list[Any]], tuple[Hashable, list[int]]]]):
+    """For each number of arrays, a function that gives their layouts and slots.
+
+    It is written out, since a loop would take a tenth of a small call.
+    """
+
+    def __missing__(self, count: int) -> Any:
+        def each(text: str) -> str:
+            return "".join(text.format(n) for n in range(count))
+
+        source = (
+            f"def read(arrays):\n    [{each('a{0}, ')}] = arrays\n"
+            + each(
+                "    l{0}, s{0} = (0, 0) if a{0} is None else LIBRARIES[type(a{0})].read(a{0})\n"
+            )
+            + f"    return ({each('l{0}, ')}), [{each('s{0}, ')}]"
+        )
+        exec(source, namespace := {"LIBRARIES": LIBRARIES})
+        return self.setdefault(count, namespace["read"])  # type: ignore[arg-type]
+
+
+_READERS = _Readers()
+
+
 def forget_plans() -> None:
     _plans.clear()
     _post_arguments.clear()
@@ -82,18 +106,14 @@ def execute(operation: Operation, arguments: Arguments, guarded: bool = False) -
     else:
         arrays = [array for _, _, array in Node(operation, arguments).arrays()]
         counts = len(operands)
-    slots = [0] * len(arrays)
-    layouts: list[Hashable] = [*slots, counts, operation, options, post is None, guarded]
     try:
-        for place, array in enumerate(arrays):
-            if array is not None:
-                layouts[place], slots[place] = LIBRARIES[type(array)].read(array)
+        layouts, slots = _READERS[len(arrays)](arrays)
     except (Deferred, Redirect) as reason:
         records = (LIBRARIES[type(array)].record for array in arrays)
         if (record := next(filter(None, records), getattr(reason, "record", None))) is None:
             raise
         return record(Node(operation, arguments))
-    key = tuple(layouts)
+    key: Hashable = (layouts, counts, operation, options, post is None, guarded)
 
     traced = None
     try:

@@ -108,9 +108,9 @@ def key_type(rows: int) -> DType:
     return INT32 if rows < 2**31 - 1 else INT64
 
 
-# `array.ctypes.data` costs as much as a small kernel; the pointer is the object's first field.
-_pointer_at = ctypes.c_ssize_t.from_address
-_DATA_FIELD = object.__basicsize__
+# `array.ctypes.data` costs as much as a small kernel. The pointer is the first field of the object, so
+# it is `_DATA[id(array) >> 3]`.
+_DATA = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_int64))
 _CACHE_LINE = 64
 _ALIGNED_FROM = 1 << 15
 
@@ -118,12 +118,12 @@ _ALIGNED_FROM = 1 << 15
 def _aligned_bytes(size: int) -> tuple[Array, int]:
     """NumPy aligns to 16 bytes, which would split every vector store over two cache lines."""
     room = np.empty(size + _CACHE_LINE, np.uint8)
-    return room, (_pointer_at(id(room) + _DATA_FIELD).value + _CACHE_LINE - 1) & -_CACHE_LINE
+    return room, (_DATA[id(room) >> 3] + _CACHE_LINE - 1) & -_CACHE_LINE
 
 
 class NumPy(Library):
     def read(self, array: Array) -> tuple[Hashable, int]:
-        return (array.shape, array.strides, array.dtype), _pointer_at(id(array) + _DATA_FIELD).value
+        return (array.shape, array.strides, array.dtype), _DATA[id(array) >> 3]
 
     def view(self, array: Array, slot: int, argument: str) -> View:
         dtype = as_dtype(array.dtype, argument)
@@ -138,11 +138,11 @@ class NumPy(Library):
 
         def small() -> tuple[Array, int]:
             array = np.ndarray(shape, dtype, None, 0, strides)
-            return array, _pointer_at(id(array) + _DATA_FIELD).value
+            return array, _DATA[id(array) >> 3]
 
         def aligned() -> tuple[Array, int]:
             room, start = _aligned_bytes(size)
-            skip = start - _pointer_at(id(room) + _DATA_FIELD).value
+            skip = start - _DATA[id(room) >> 3]
             return np.ndarray(shape, dtype, room, skip, strides), start
 
         return small if size < _ALIGNED_FROM else aligned
