@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 
 import rowfold as rf
 import rowfold.nn
-from rowfold.nn import families
+from rowfold.nn import switching
 
 DEVICE = "cuda" if GPU == "cuda" else "cpu"
 SMALL = {
@@ -81,7 +81,7 @@ def test_what_survives_a_patch():
     assert calls == [1] and isinstance(model.model.norm, kind)
     assert all(a is b for a, b in zip(parameters, model.parameters(), strict=True))
     for clone in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-        assert families.is_switched(clone.model.norm)
+        assert switching.is_switched(clone.model.norm)
         assert clone.lm_head.weight is clone.model.embed_tokens.weight
         torch.testing.assert_close(outcome(clone), expected, rtol=0, atol=0)
 

@@ -9,6 +9,8 @@ import rowfold as rf
 from rowfold.frameworks.pytorch.autograd.lookups import Lookup
 from rowfold.nn.serving import (
     IDS,
+    autocast_widens,
+    device_type,
     has_clear_order,
     in_memory_format,
     may_be_channels_last,
@@ -22,12 +24,12 @@ _WIDENED = frozenset(
     (name, device)
     for name in ("rms_norm", "layer_norm", "group_norm")
     for device in ("cpu", *GPUS)
-    if torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", f"Autocast{device.upper()}")
+    if autocast_widens(name, device)
 )
 
 
 def result_type(name: str, x: Tensor) -> torch.dtype | None:
-    device = "cpu" if x.is_cpu else "cuda" if x.is_cuda else x.device.type
+    device = device_type(x)
     widens = (name, device) in _WIDENED and torch.is_autocast_enabled(device)
     return torch.float32 if widens and x.dtype != torch.float64 else None
 
@@ -91,6 +93,12 @@ def _padded_lookup(weight: Tensor, ids: Tensor, padding_idx: int) -> Tensor:
     return Lookup.apply(weight, ids, padding_idx)
 
 
+def look_up(weight: Tensor, ids: Tensor, padding_idx: int | None) -> Tensor:
+    if padding_idx is not None and weight.requires_grad and torch.is_grad_enabled():
+        return _padded_lookup(weight, ids, padding_idx)
+    return rf.get_rows(weight, ids)
+
+
 class Embedding(nn.Embedding):
     """With `max_norm`, `scale_grad_by_freq` or `sparse`, it runs PyTorch's own code."""
 
@@ -98,6 +106,4 @@ class Embedding(nn.Embedding):
         weight = parameter(self, "weight")
         if unsupported_options(self) or not serves(input, weight, None, IDS):
             return super().forward(input)
-        if self.padding_idx is not None and weight.requires_grad and torch.is_grad_enabled():
-            return _padded_lookup(weight, input, self.padding_idx)
-        return rf.get_rows(weight, input)
+        return look_up(weight, input, self.padding_idx)

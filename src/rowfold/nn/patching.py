@@ -2,12 +2,12 @@
 
 import logging
 import re
-from typing import Any
 
 from torch import nn
 
-from rowfold.nn import families, layers
+from rowfold.nn import layers, switching
 from rowfold.nn.quantized import QuantizedEmbedding
+from rowfold.nn.terms import UnrecognizedError
 
 _log = logging.getLogger("rowfold")
 _NORM = re.compile("norm(?!al)|normali[sz]", re.IGNORECASE)
@@ -17,27 +17,23 @@ _OWN: dict[type, type] = {
     nn.GroupNorm: layers.GroupNorm,
     nn.Embedding: layers.Embedding,
 }
+_PYTORCHS = {ours: theirs for theirs, ours in _OWN.items()}
 
 
-def _obstacle(layer: Any, replacement: type | None) -> str | None:
-    if replacement is None:
-        return "its class is not one whose arithmetic is known"
+def _replacement(layer: nn.Module) -> type:
     if "forward" in vars(layer):
-        return "its forward has been replaced"
+        raise UnrecognizedError("its forward has been replaced")
     if isinstance(layer, nn.Embedding) and (options := layers.unsupported_options(layer)):
-        return f"it uses {', '.join(options)}"
-    if type(layer) not in _OWN and not families.agrees(layer.__class__):
-        return "this version of its class computes something else"
-    return None
+        raise UnrecognizedError(f"it uses {', '.join(options)}")
+    return _OWN.get(type(layer)) or switching.switched_class(layer)
 
 
 def _is_norm_like(layer: nn.Module) -> bool:
     return any(_NORM.search(kind.__name__) for kind in type(layer).__mro__)
 
 
-def _is_candidate(layer: nn.Module) -> bool:
-    if families.is_switched(layer) or isinstance(layer, (*_OWN.values(), QuantizedEmbedding)):
-        return False
+def _is_missed(layer: nn.Module) -> bool:
+    """Whether a user would expect it to be switched. Names decide nothing but this warning."""
     # A block such as PreNorm only holds a norm, which is switched or reported by itself.
     return isinstance(layer, tuple(_OWN)) or (
         _is_norm_like(layer) and not any(map(_is_norm_like, list(layer.modules())[1:]))
@@ -47,19 +43,35 @@ def _is_candidate(layer: nn.Module) -> bool:
 def patch(model: nn.Module) -> list[str]:
     """Switch norm and embedding layers to rowfold in place, and return their names.
 
-    A layer that might compute something else is left alone, with a warning on the "rowfold" logger.
+    A layer is known by what its code does. One that might compute something else is left alone, with a
+    warning on the "rowfold" logger.
     """
     changed, skipped = [], dict[tuple[str, str], list[str]]()
     for name, layer in model.named_modules():
-        if _is_candidate(layer):
-            kind: Any = type(layer)
-            replacement = _OWN.get(kind) or families.switched_class(kind)
-            obstacle = _obstacle(layer, replacement)
-            if replacement is not None and obstacle is None:
-                layer.__class__ = replacement
-                changed.append(name)
-            else:
-                skipped.setdefault((type(layer).__name__, str(obstacle)), []).append(name)
-    for (class_name, reason), names in skipped.items():
-        _log.warning("left %s alone, as %s: %s", class_name, reason, ", ".join(names))
+        if switching.is_switched(layer) or isinstance(layer, (*_PYTORCHS, QuantizedEmbedding)):
+            continue
+        try:
+            switching.set_class(layer, _replacement(layer))
+            changed.append(name)
+        except UnrecognizedError as reason:
+            if _is_missed(layer):
+                skipped.setdefault((type(layer).__name__, str(reason)), []).append(name)
+    for (class_name, why), names in skipped.items():
+        _log.warning("left %s alone, as %s: %s", class_name, why, ", ".join(names))
+    return changed
+
+
+def unpatch(model: nn.Module) -> list[str]:
+    """Give the layers that `patch` switched their own classes back, and return their names.
+
+    Layers that were built as `rowfold.nn.LayerNorm` and the like become PyTorch's too.
+    """
+    changed = []
+    for name, layer in model.named_modules():
+        kind = type(layer)
+        if original := _PYTORCHS.get(kind) or switching.original_class(kind):
+            switching.set_class(layer, original)
+            changed.append(name)
+        elif switching.is_switched(layer) or isinstance(layer, tuple(_PYTORCHS)):
+            _log.warning("left %s switched, as %s extends its class", name, kind.__name__)
     return changed

@@ -3,6 +3,7 @@
 All of this runs on every call, and `torch.compile` traces it.
 """
 
+from functools import cache
 from itertools import combinations
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
 _PLAIN = frozenset((Tensor, nn.Parameter, FakeTensor, FunctionalTensor))
-_FLOATS = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
+FLOATS = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
 IDS = frozenset((torch.int32, torch.int64))
 _STRIDED = torch.strided
 _transforming, _tracing = torch._C._are_functorch_transforms_active, torch._C._get_tracing_state
@@ -26,7 +27,7 @@ def parameter(layer: nn.Module, name: str) -> Any:
 
 
 def serves(
-    x: Any, weight: Any = None, bias: Any = None, dtypes: frozenset[torch.dtype] = _FLOATS
+    x: Any, weight: Any = None, bias: Any = None, dtypes: frozenset[torch.dtype] = FLOATS
 ) -> bool:
     """`dtypes` are those allowed for `x`."""
     return (
@@ -35,10 +36,21 @@ def serves(
         and (x.is_cpu or x.is_cuda or x.is_xpu)
         and x.layout is _STRIDED
         and not x.is_nested
-        and (weight is None or (type(weight) in _PLAIN and weight.dtype in _FLOATS))
-        and (bias is None or (type(bias) in _PLAIN and bias.dtype in _FLOATS))
+        and (weight is None or (type(weight) in _PLAIN and weight.dtype in FLOATS))
+        and (bias is None or (type(bias) in _PLAIN and bias.dtype in FLOATS))
         and not (_transforming() or _tracing() or forward_ad._current_level >= 0)
     )
+
+
+@cache
+def autocast_widens(operator: str, device: str) -> bool:
+    """Whether autocast has a rule for this operator of ATen. For a norm's steps, it is float32."""
+    key = f"Autocast{device.upper()}"
+    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{operator}", key)
+
+
+def device_type(x: Tensor) -> str:
+    return "cpu" if x.is_cpu else "cuda" if x.is_cuda else x.device.type
 
 
 def has_clear_order(x: Tensor) -> bool:
