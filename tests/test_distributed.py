@@ -38,6 +38,7 @@ CALLS = {
     "softmax": lambda x, other: rf.softmax(x, 0, post=lambda y, s: y * s, operands=(other,)),
     "log_softmax": lambda x, other: rf.log_softmax(x, None, where=other > -1),
     "vecdot": lambda x, other: rf.vecdot(other[0], x),
+    "linear": lambda x, other: rf.linear(x, other, other[:, 0]),
     "nanprod": lambda x, other: rf.nanprod(rf.math.log(x), 0),
     "nanargmax": lambda x, other: rf.nanargmax(rf.math.log(x), 0),
 }
@@ -66,7 +67,7 @@ def check_values(mesh):
 
 
 def check_gradients(mesh):
-    for name in ("sum", "var", "cumsum", "norm", "rows", "post", "softmax", "vecdot"):
+    for name in ("sum", "var", "cumsum", "norm", "rows", "post", "softmax", "vecdot", "linear"):
         leaves = [torch.randn(5, 4, dtype=torch.float64, requires_grad=True) for _ in range(2)]
         spread = [
             distribute_tensor(t.detach(), mesh, [p]).requires_grad_()
@@ -116,6 +117,7 @@ def check_fused_functions(mesh):
 
 def check_traffic_and_tables(mesh):
     x, sent = distribute_tensor(torch.randn(6000, 4), mesh, [Shard(0)]), []
+    wide = distribute_tensor(whole := torch.randn(7, 32), mesh, [Shard(0)])
     original = dist.all_gather
     dist.all_gather = lambda parts, own, group: (
         sent.append(own.numel()) or original(parts, own, group)
@@ -124,12 +126,15 @@ def check_traffic_and_tables(mesh):
         assert rf.rms_norm(x).placements == (Shard(0),)
         assert rf.astype(rf.softmax(rf.math.exp(x)), "float16").placements == (Shard(0),)
         assert rf.vecdot(x, x).placements == (Shard(0),)
+        assert rf.linear(x, torch.ones(3, 4)).placements == (Shard(0),)
+        quantized = rf.quantize(wide, "Q8_0").data
         assert traffic.get_total_counts() == 0
         rf.sum(x, 0)
         assert rf.softmax(x, 0).placements == (Shard(0),)
         assert rf.cumulative_sum(x, 0).placements == (Shard(0),)
     dist.all_gather = original
     assert traffic.get_total_counts() == 4 and sent == [32, 16, 32, 16]  # softmax has two parts
+    assert quantized.full_tensor().equal(rf.quantize(whole, "Q8_0").data)
     for rows in (16, 2):
         data = distribute_tensor(torch.from_numpy(GOLDEN["Q4_K.raw"][-rows:]), mesh, [Shard(0)])
         got = rf.get_rows(rf.QuantizedTensor(data, "Q4_K"), [rows - 1, 0]).full_tensor()

@@ -33,6 +33,9 @@ class Linear(Operation):
     options = ("out_dtype",)
     summed_axis = 1  # of the table
 
+    def axes(self, arguments: Arguments, rank: int) -> tuple[int, ...]:
+        return (rank - 1,)
+
     def checked(self, arguments: Arguments) -> Arguments:
         if arguments["table"] is None:
             raise TypeError("table: got None, expected an array")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
-from rowfold.graph.operation import Operation, Role
+from rowfold.graph.operation import Arguments, Operation, Role
 from rowfold.numerics.encoders import ENCODERS
 from rowfold.numerics.formats import FORMATS
 from rowfold.planning.job import Job
@@ -27,6 +27,9 @@ class Quantize(Operation):
 
     roles: ClassVar = {"x": Role.DATA}
     options = ("format",)
+
+    def axes(self, arguments: Arguments, rank: int) -> tuple[int, ...]:
+        return (rank - 1,)
 
     def plan(self, job: Job, x: View, format: str) -> View:
         known = FORMATS[encodable_name(format)]
