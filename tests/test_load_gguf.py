@@ -318,3 +318,30 @@ def test_peft_trains_the_lora_that_it_would_on_the_original(name, options, tmp_p
     with pytest.raises(TypeError, match="leave it unmerged"):
         model.merge_and_unload()
     torch.testing.assert_close(logits(model), expected, rtol=1e-3, atol=1e-3)
+
+
+def test_peft_cannot_train_a_quantized_matrix_whole():
+    def tuned(module):
+        config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=[module])
+        return peft.get_peft_model(load("qwen2-q8_0"), config)
+
+    for module in ("lm_head", "embed_tokens", "mlp"):
+        with pytest.raises(TypeError, match=r"modules_to_save.*target_modules"):
+            tuned(module)
+    assert tuned("norm").model.model.norm.weight.requires_grad
+
+
+def test_a_quantized_linear_layer_takes_what_a_dense_one_does():
+    class Tagged(torch.Tensor):
+        pass
+
+    torch.manual_seed(0)
+    dense, x = nn.Linear(64, 96, device=DEVICE), torch.randn(3, 64, device=DEVICE)
+    layer, expected = quantized_twin(dense), dense(x)
+    jagged = torch.nested.nested_tensor([x[:1], x[1:]], layout=torch.jagged)
+    tagged = layer(x.as_subclass(Tagged))
+    assert type(tagged) is Tagged
+    for got in (tagged, layer(jagged).values(), layer(x.to_sparse())):
+        torch.testing.assert_close(got, expected, **CLOSE)
+    with pytest.raises(TypeError, match="expected real floats"):
+        layer(x.long())

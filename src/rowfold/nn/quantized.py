@@ -13,6 +13,7 @@ from torch import Tensor, nn
 import rowfold as rf
 from rowfold.nn.frozen_weight import FrozenWeight, refuse_change
 from rowfold.nn.layers import Embedding
+from rowfold.nn.serving import parameter, serves
 from rowfold.runtime.libraries import as_numpy
 from rowfold.runtime.torch_arrays import as_tensor
 
@@ -111,6 +112,24 @@ class _QuantizedLayer(nn.Module):
         super()._load_from_state_dict(state, prefix, *args)
 
 
+def _refuse_training_whole(parent: nn.Module, name: str, _: nn.Module) -> None:
+    """PEFT's `modules_to_save` trains the parameters of a copy, and would pass a quantized matrix by.
+
+    It calls nothing of the layer that would give that away, so this watches its wrapper being built.
+    """
+    if name != "modules_to_save" or not hasattr(parent, "original_module"):
+        return
+    wrapped: Any = parent.original_module
+    if any(isinstance(layer, _QuantizedLayer) for layer in wrapped.modules()):
+        raise TypeError(
+            f"modules_to_save: got a {type(wrapped).__name__}, whose quantized weights cannot be "
+            "trained; name its layers in target_modules instead, or first replace them by dense ones"
+        )
+
+
+nn.modules.module.register_module_module_registration_hook(_refuse_training_whole)
+
+
 class QuantizedEmbedding(_QuantizedLayer, nn.Embedding):  # type: ignore[override]
     """Rows come in `dtype`, which `.half()` and `.to(dtype)` change; by default PyTorch's default."""
 
@@ -168,6 +187,12 @@ class QuantizedLinear(_QuantizedLayer, nn.Linear):  # type: ignore[override]
             self._mark_as_bias()
 
     def forward(self, x: Tensor) -> Tensor:
-        if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
-            x = x.to(torch.get_autocast_dtype(x.device.type))
-        return rf.linear(x, self.table, self.bias)
+        device = "cpu" if x.is_cpu else "cuda" if x.is_cuda else x.device.type  # `device` is slow
+        if torch.is_autocast_enabled(device) and x.dtype != torch.float64:
+            x = x.to(torch.get_autocast_dtype(device))
+        bias = parameter(self, "bias")
+        if serves(x) or type(x).__name__ == "DTensor" or not x.is_floating_point():
+            return rf.linear(x, self.table, bias)
+        # Nested, sparse and subclassed tensors know only PyTorch's own product.
+        weight = rf.dequantize(self.table, out_dtype=x.dtype)
+        return nn.functional.linear(x, weight, None if bias is None else bias.to(x.dtype))
