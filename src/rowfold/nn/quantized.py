@@ -13,7 +13,7 @@ from torch import Tensor, nn
 import rowfold as rf
 from rowfold.nn.frozen_weight import FrozenWeight, refuse_change
 from rowfold.nn.layers import Embedding
-from rowfold.nn.serving import parameter, serves
+from rowfold.nn.serving import device_type, parameter, serves
 from rowfold.runtime.libraries import as_numpy
 from rowfold.runtime.torch_arrays import as_tensor
 
@@ -187,7 +187,7 @@ class QuantizedLinear(_QuantizedLayer, nn.Linear):  # type: ignore[override]
             self._mark_as_bias()
 
     def forward(self, x: Tensor) -> Tensor:
-        device = "cpu" if x.is_cpu else "cuda" if x.is_cuda else x.device.type  # `device` is slow
+        device = device_type(x)
         if torch.is_autocast_enabled(device) and x.dtype != torch.float64:
             x = x.to(torch.get_autocast_dtype(device))
         bias = parameter(self, "bias")
