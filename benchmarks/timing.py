@@ -67,8 +67,8 @@ def _tuple(result):
 
 
 def _backward(function, inputs):
-    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-    y = function(*leaves)
+    inputs = [t.detach().requires_grad_(t.is_floating_point() or t.is_complex()) for t in inputs]
+    y, leaves = function(*inputs), [t for t in inputs if t.requires_grad]
     # Any values will do as the gradient, as long as they are not those of x or y.
     grad = (torch.arange(y.numel(), device=y.device) % 17 / 8 - 1).view(y.shape)
     grad = torch.empty_like(y).copy_(grad)

@@ -12,6 +12,7 @@ from rowfold import math as m
 MASK = [[True, False, True, True], [False, True, True, False], [True, True, True, True]]
 IDS, OFFSETS = [2, 0, 2, 1, 1, 0], [0, 3, 3]
 X, ROW = (3, 4), (4,)
+ADDITION = rf.Monoid(lambda a, b: a + b, 0)
 
 
 def with_nan(x):
@@ -251,13 +252,16 @@ def test_results_that_are_no_real_numbers_need_no_gradient():
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda x: rf.reduce(x, rf.Monoid(lambda a, b: a + b, 0)), NotImplementedError, "Monoid"),
-        (lambda x: rf.scan(x, rf.Monoid(lambda a, b: a + b, 0)), NotImplementedError, "Monoid"),
+        (lambda x: rf.reduce(x, ADDITION), NotImplementedError, "Monoid"),
+        (lambda x: rf.scan(x, ADDITION), NotImplementedError, "Monoid"),
         (lambda x: rf.sum(x * 1j), NotImplementedError, "complex"),
         (lambda x: rf.vecdot(x, [1j] * 3), NotImplementedError, "complex"),
         (lambda x: rf.astype(x, torch.complex64), NotImplementedError, "complex"),
         (lambda x: m.abs(x * 1j), NotImplementedError, "complex"),
-        (rf.fuse(lambda x: x * 2), NotImplementedError, r"rf\.fuse"),
+        (rf.fuse(lambda x: abs(x * 1j)), NotImplementedError, "complex"),
+        (rf.fuse(lambda x: rf.reduce(x, ADDITION)), NotImplementedError, "Monoid"),
+        (rf.fuse(lambda x: rf.scan(x, ADDITION)), NotImplementedError, "Monoid"),
+        (lambda x: rf.cross_entropy(x, 0, weight=x), NotImplementedError, "weight"),
         (lambda x: rf.rms_norm_backward(x, x), NotImplementedError, "no derivative"),
         (lambda x: rf.rms_norm(x, out=torch.empty(3)), ValueError, "out"),
         (lambda x: rf.rms_norm(x.detach(), out=x), ValueError, "out"),

@@ -248,9 +248,36 @@ def test_a_result_is_on_the_device_of_the_arrays_though_a_float_comes_first():
         assert CALL(text, [torch.ones(()), torch.empty(3, device="cuda")], [])[0].is_cuda
 
 
-def test_a_compiled_fused_function_is_not_cut_off_from_its_gradient():
-    with pytest.raises(Exception, match="no derivative"):
-        compile_counting(Block())[0](arguments(5)[0], 1.0)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_compiled_fused_function_has_its_gradient(dynamic):
+    block = Block()
+    compiled, graphs = compile_counting(block, dynamic=dynamic)
+    for rows in (5, 7)[: 1 + dynamic]:
+        x = arguments(rows, requires_grad=True)[0]
+        got, expected = (
+            torch.autograd.grad(sum(y.square().sum() for y in f(x, 1.5)), (x, block.weight))
+            for f in (compiled, block.reference)
+        )
+        torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
+    assert [ops.count(CALL) for ops in graphs] == [1, 1]
+
+
+def test_lookups_cuts_and_cross_entropy_compile_with_their_gradients():
+    @rf.fuse
+    def hidden(table, ids):
+        x = rf.rms_norm(table[ids])
+        with torch.no_grad():
+            largest = x.amax(-1, keepdim=True)
+        return rf.linear(x - largest, table)
+
+    def loss(table, ids):
+        return rf.cross_entropy(hidden(table, ids), ids, label_smoothing=0.1)
+
+    table = torch.randn(90, 96, device=DEVICE, requires_grad=True)
+    ids = torch.tensor([2, 0, 2, 1], device=DEVICE)
+    compiled = torch.compile(loss, fullgraph=True, dynamic=True, backend="aot_eager")
+    results = [f(table, ids) for f in (compiled, loss)]
+    torch.testing.assert_close(*((y, torch.autograd.grad(y, table)) for y in results))
 
 
 @torch.no_grad()

@@ -227,8 +227,8 @@ def test_methods_share_a_trace_and_do_not_keep_their_objects(traces):
         assert_allclose(Block.forward(blocks[0], x=x), X * 5 + 0.5)
         assert len(traces) == 2
         assert blocks[0].forward.explain(x).count("kernel") == 1
-    with pytest.raises(NotImplementedError):
-        blocks[0](x)
+    blocks[0](x).sum().backward()
+    assert_allclose(blocks[0].weight.grad.sum(), X.sum(), rtol=1e-5)
     kept = [weakref.ref(item) for item in (x, blocks[0], blocks[0].weight)]
     del x, blocks
     gc.collect()

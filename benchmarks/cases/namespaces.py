@@ -69,6 +69,7 @@ def _for_torch():
         var_mean=lambda x, axis: torch.var_mean(x, axis, correction=0),
         softmax=torch.softmax,
         log_softmax=torch.log_softmax,
+        cross_entropy=F.cross_entropy,
         rms_norm=lambda x, weight=None: F.rms_norm(x, x.shape[-1:], weight, 1e-6),
         layer_norm=_torch_layer_norm,
         l2_norm=lambda x: F.normalize(x, dim=-1),

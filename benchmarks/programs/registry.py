@@ -11,6 +11,7 @@ class Program(NamedTuple):
     n: int
     arguments: tuple
     native: Callable | None
+    backward: bool
 
     @property
     def family(self):
@@ -25,12 +26,12 @@ class Program(NamedTuple):
 PROGRAMS = {}
 
 
-def inputs(n, *arguments, native=None):
+def inputs(n, *arguments, native=None, backward=False):
     """Each argument is (kind, *shape). The axis "n" has length `n` on a GPU, and a tenth on a CPU.
 
     A kind is a dtype's name; "positive", "mask" or "gappy" (with NaNs), all float32; a quantized
     format; or the bound on ids into the first argument. `native` is for PyTorch to run instead,
-    where it has a kernel for the whole.
+    where it has a kernel for the whole. With `backward`, its gradient is what is timed.
 
     A program should only read attributes of `xp`: one that hands it on is traced on every call.
     """
@@ -38,7 +39,7 @@ def inputs(n, *arguments, native=None):
     def register(function):
         if function.__name__ in PROGRAMS:
             raise ValueError(f"two programs are named {function.__name__}")
-        PROGRAMS[function.__name__] = Program(function, n, arguments, native)
+        PROGRAMS[function.__name__] = Program(function, n, arguments, native, backward)
         return function
 
     return register

@@ -5,6 +5,7 @@ from rowfold.api.elementwise import astype, log_softmax, softmax
 from rowfold.api.extremes import argmax, argmin, max, min, nanargmax, nanargmin, nanmax, nanmin
 from rowfold.api.linear import linear
 from rowfold.api.lookups import dequantize, embedding_bag, get_rows, get_rows_backward
+from rowfold.api.losses import cross_entropy
 from rowfold.api.norms import (
     group_norm,
     group_norm_backward,
@@ -61,6 +62,7 @@ __all__ = [
     "argmin",
     "astype",
     "count_nonzero",
+    "cross_entropy",
     "cumulative_logsumexp",
     "cumulative_max",
     "cumulative_min",

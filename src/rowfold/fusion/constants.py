@@ -5,6 +5,7 @@ An array is copied where that is cheap. Otherwise a change to it is refused.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Hashable
 from contextlib import suppress
 from typing import Any
@@ -51,7 +52,10 @@ class Constants:
         if dialect is JAX:
             return array
         if _has_memory(array) and array.nbytes <= _MOST_COPIED_BYTES:
-            return array.clone() if dialect is TORCH else array.copy(order="K")
+            if dialect is not TORCH:
+                return array.copy(order="K")
+            with sys.modules["torch"].enable_grad():  # the copy also serves uses after a `no_grad`
+                return array.clone()
         if isinstance(array, np.ndarray):
             self._lock(array)
         elif dialect is TORCH:

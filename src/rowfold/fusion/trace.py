@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar
 
@@ -11,7 +12,7 @@ from rowfold.fusion.guards import Guards
 from rowfold.graph.operation import OPERATIONS, Node, Role
 from rowfold.graph.program import INPUTS, Call, Ref
 from rowfold.numerics.user_formulas import trace_post
-from rowfold.operations.elementwise import APPLY
+from rowfold.operations.elementwise import APPLY, apply
 from rowfold.operations.norm import ManyNormalizations
 from rowfold.operations.program import as_results, lowered_call
 from rowfold.operations.rearranging import Rearrangement
@@ -33,7 +34,7 @@ from rowfold.runtime.libraries import (
 )
 from rowfold.runtime.lowering import own_results, post_arguments
 from rowfold.runtime.options import by_value
-from rowfold.support.dtypes import DType, as_dtype
+from rowfold.support.dtypes import DType, as_dtype, is_real_float
 
 MOST_CALLS = 4096
 
@@ -65,6 +66,11 @@ def is_number(value: Any) -> bool:
     return isinstance(LIBRARIES[value.__class__], Scalars)
 
 
+def _has_grad() -> bool:
+    """False within `torch.no_grad()`, which a body may use for a part of itself."""
+    return "torch" in sys.modules and sys.modules["torch"].is_grad_enabled()
+
+
 class Trace:
     """The program's first inputs are the leaves of the function's arguments."""
 
@@ -83,7 +89,7 @@ class Trace:
         self.dialects: dict[Ref, Dialect] = {}
         self._expressions: dict[int, Any] = {INPUTS: {}}
         self.weak: set[Ref] = set()  # the arrays that JAX types weakly
-        self.constants = Constants()
+        self.constants, self._began_with_grad = Constants(), _has_grad()
         self._captured: dict[Hashable, tuple[Ref, Any]] = {}  # by id and state, with the array
 
     def expression(self, ref: Ref) -> Expression:
@@ -191,6 +197,8 @@ class Trace:
         if keeps_type and self.weak.issuperset(ref for ref in refs if ref in self.dialects):
             self.weak.update(made if self.weak else ())
         arrays = [self.array_class(self, ref) for ref in made]
+        if self._began_with_grad and not _has_grad() and node.arguments.get("function") != "detach":
+            arrays = [apply("detach", x) if is_real_float(x._dtype) else x for x in arrays]
         return type(returned)(arrays) if returned is results else arrays[0]
 
     def _argument(self, name: str, role: Role, value: Any) -> Ref | None:

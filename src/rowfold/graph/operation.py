@@ -97,6 +97,25 @@ class Operation:
         """Its results as expressions, given one for each array but `out`, and the options."""
         raise NotImplementedError
 
+    def statistics(self, job: Any, /, *args: Any, **arguments: Any) -> list[Any]:
+        """What it measures of each row and its gradient reads. `lower` then takes `statistics`."""
+        return []
+
+    def pulls_back(self, arguments: Arguments) -> bool:
+        """Whether this call's gradient can share kernels. If not, it runs between fused parts."""
+        return type(self).pull_back is not Operation.pull_back
+
+    def pull_back(self, job: Any, pull: Any, /, *args: Any, **arguments: Any) -> dict[str, Any]:
+        """The gradient of each argument that has one, given a `Pull` and the arguments of `lower`.
+
+        One that was broadcast may have the larger shape.
+        """
+        raise NotImplementedError
+
+    def stops_gradient(self, arguments: Arguments, place: int) -> bool:
+        """Whether the results count as independent of the array at this place."""
+        return False
+
     def plan(self, job: Any, /, *args: Any, **arguments: Any) -> Any:
         """Fill `job`, given a view for each array and the options. Returns the results' views."""
         raise NotImplementedError

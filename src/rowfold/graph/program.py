@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -19,6 +19,10 @@ class Ref(NamedTuple):
     number: int
     format: str | None = None
     layout: str | None = None
+
+    @property
+    def plain(self) -> Ref:
+        return Ref(self.call, self.number)
 
 
 class Call(NamedTuple):
@@ -37,6 +41,10 @@ class Call(NamedTuple):
     def node(self) -> Node:
         return Node(OPERATIONS[self.operation], dict(self.arguments))
 
+    @property
+    def refs(self) -> list[Ref]:
+        return [ref for _, _, ref in self.node.arrays() if ref]
+
     def filled(self, value_of: Callable[[Ref, Role], Any]) -> Node:
         node = self.node
         return node.with_arrays(ref and value_of(ref, role) for _, role, ref in node.arrays())
@@ -53,3 +61,23 @@ class Program:
 
     def __hash__(self) -> int:
         return self._hash
+
+    def moved(self, new: Callable[[Ref], Ref]) -> Program:
+        """With each reference changed."""
+
+        def placed(ref: Ref, _: Any = None) -> Ref:
+            return Ref(*new(ref)[:2], ref.format, ref.layout)
+
+        calls = (Call.of(call.filled(placed)) for call in self.calls)
+        return Program(tuple(calls), tuple(map(placed, self.outputs)))
+
+    def only(self, outputs: Sequence[Ref]) -> Program:
+        """With other outputs, and just the calls that they need."""
+        needed = {ref.call for ref in outputs}
+        for number in reversed(range(len(self.calls))):
+            if number in needed:
+                needed.update(ref.call for ref in self.calls[number].refs)
+        kept = sorted(needed - {INPUTS})
+        numbers = {old: new for new, old in enumerate(kept)} | {INPUTS: INPUTS}
+        part = Program(tuple(self.calls[number] for number in kept), tuple(outputs))
+        return part.moved(lambda ref: Ref(numbers[ref.call], ref.number))

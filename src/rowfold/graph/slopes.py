@@ -26,6 +26,9 @@ class Reduced(Protocol):
     def length(self) -> Any:
         """How many elements counted."""
 
+    def share(self) -> Any:
+        """1 over `length`."""
+
     def how_many(self, test: Bound) -> Any:
         """How many of those that counted pass `test(x)`."""
 
@@ -43,6 +46,18 @@ class Slope(NamedTuple):
     terms: Callable[[Reduced], Terms]
     reads_result: bool = True  # if not, the caller may change the result in place
     divisor: Callable[[Any], Any] | None = None  # of the length, where the slope is 1 over it
+
+
+def is_counted(skips_nan: bool, x: Scalar) -> Scalar:
+    return (x == x) | (not skips_nan)
+
+
+def gradient(
+    slope: Bound, skips_nan: bool, x: Scalar, grad: Scalar, counts: Scalar, *operands: Scalar
+) -> Scalar:
+    """Of one element. `counts` is its mask."""
+    counts = counts & (x == x) if skips_nan else counts
+    return m.where(counts, grad * slope(x, *operands), 0)
 
 
 def _constant(x: Scalar, slope: Scalar) -> Scalar:
@@ -108,13 +123,13 @@ def _vector_norm(call: Reduced) -> Terms:
         terms = bound(_shared, True), (raw, share)
     elif eps_mode:
         raw = call.again(eps=0)
-    if call.arguments["eps_mode"] == "add":
+    if eps_mode == "add":
         return terms
     return bound(_above_floor, terms[0]), (raw, call.y, *terms[1])
 
 
 OF_SUM = Slope(lambda call: (bound(_constant), [1.0]), False, lambda length: 1)
-OF_MEAN = Slope(lambda call: (bound(_constant), [1 / call.length()]), False, lambda length: length)
+OF_MEAN = Slope(lambda call: (bound(_constant), [call.share()]), False, lambda length: length)
 OF_PRODUCT = Slope(_product)
 OF_EXTREME = Slope(lambda call: (bound(_shared, False), (call.y, *call.extras)))
 OF_LOGSUMEXP = Slope(lambda call: (bound(_softmax), call.extras))

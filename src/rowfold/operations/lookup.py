@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from rowfold.graph.operation import Arguments, Operation, Role
+from rowfold.operations.pulls import Pull
 from rowfold.planning.elementwise import elementwise, unchanged
 from rowfold.planning.expressions import (
     Expression,
@@ -60,6 +61,9 @@ class Dequantize(Operation):
             virtual=partial(_virtual, table),
             is_decoded=table.format is not None,
         )
+
+    def pull_back(self, job: Job, pull: Pull, **_: Any) -> Any:
+        return {"table": pull.grad}
 
 
 def _virtual(table: Encoded, job: Job, inputs: list[View]) -> View:
@@ -138,6 +142,10 @@ class Lookup(Dequantize):
 
         is_mapped = job.backend is not None and table.format is None and _maps_rows(table.data)
         return rows_of(table.data, 0) if is_mapped else rows
+
+    def pulls_back(self, arguments: Arguments) -> bool:
+        """Its ids must be sorted first."""
+        return False
 
     def checked(self, arguments: Arguments) -> Arguments:
         arguments["ids"] = ids_beside(stored(arguments["table"]), arguments["ids"])

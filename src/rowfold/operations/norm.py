@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from rowfold.graph.operation import Arguments, Operation, Role
 from rowfold.numerics.accumulators import total_of
 from rowfold.numerics.bodies import Measure
+from rowfold.numerics.norm_gradients import Backward
 from rowfold.numerics.norms import Factors, Norm, normalized_by
+from rowfold.operations.dot import summed, summed_to
+from rowfold.operations.pulls import Pull, added, each_element, product
 from rowfold.planning.expressions import (
     Expression,
     Load,
@@ -17,6 +21,7 @@ from rowfold.planning.expressions import (
     collective,
     concatenated,
     converted,
+    load,
     mapped,
     reshaped,
     sliced,
@@ -30,13 +35,15 @@ from rowfold.planning.norm_shapes import (
     per_channel,
 )
 from rowfold.planning.norm_stacks import normalize_stack
-from rowfold.planning.views import Shape, View, reduced_axes
+from rowfold.planning.views import Shape, View, number, reduced_axes
 from rowfold.runtime.calls import call
 from rowfold.runtime.options import checked_eps, checked_offset
 from rowfold.runtime.plans import Slice
 from rowfold.scalars.tracing import bound
 from rowfold.scalars.values import Value, fma
 from rowfold.support.dtypes import computed, is_real_float
+
+Rows = list[tuple[Expression, Shape]]
 
 
 @dataclass(eq=False, repr=False)
@@ -88,7 +95,7 @@ class Normalization(Operation):
             given = reshaped(given, (*given.shape, *(1,) * (len(x.shape) - 2)))
         return broadcast(_tiled(given, x.shape, argument) if repeat else given, x.shape, argument)
 
-    def rows(self, x: Expression, axis: Any, groups: Any) -> list[tuple[Expression, Shape]]:
+    def rows(self, x: Expression, axis: Any, groups: Any) -> Rows:
         """The parts of `x` along its axis 1, each reshaped so that a row lies along some axes."""
         return [(x, reduced_axes(axis, len(x.shape)))]
 
@@ -105,27 +112,19 @@ class Normalization(Operation):
         groups: Any,
         repeat: bool,
         keeps_factors: bool,
+        statistics: Sequence[Expression] = (),
     ) -> Any:
         """With `keeps_factors`, for autograd, the result is (y, s or None, factors or None)."""
         checked_floats(
             x=x, residual=residual, weight=weight, weight_offset=weight_offset, bias=bias
         )
-        given, dtype = x, computed(x.dtype)
-        if residual is not None:
-            x = converted(
-                mapped(bound(_sum), [x, broadcast(residual, x.shape, "residual")], x.dtype), x.dtype
-            )
-        rows, parts = self.rows(x, axis, groups), []
-        for part, axes in rows:
-            step, dtypes = Measure((), (), self.norm, dtype, 0), [dtype] * len(Factors._fields)
-            factors = collective(step, [part], [eps], axes, dtypes, part.order)
-            y = mapped(bound(normalized_by, self.norm), [part, *factors], x.dtype)
-            channels = math.prod(part.shape[1:3])
-            parts.append(y if part is x else reshaped(y, (x.shape[0], channels, *x.shape[2:])))
+        given, x = x, _with_residual(x, residual)
+        rows = self.rows(x, axis, groups)
+        statistics = statistics or self._measured(rows, eps)
+        y = _joined(x, rows, self._normalized(rows, statistics))
         weights = [] if weight is None else [self.parameter(weight, x, "weight", repeat)]
         weights += [] if weight_offset is None else [weight_offset]
         biases = [] if bias is None else [self.parameter(bias, x, "bias", repeat)]
-        y = concatenated(parts, 1, x.order)
         if weights or biases:
             y = mapped(bound(_affine, len(weights)), [y, *weights, *biases], x.dtype)
         if not keeps_factors:
@@ -135,8 +134,94 @@ class Normalization(Operation):
             view, axes = given.view.reshaped(rows[0][0].shape), rows[0][1]
             if view is not None and is_worth_keeping(job, view, axes, groups is not None):
                 order = (max(map(abs, view.strides)) + 1, *view.strides)
-                stack = concatenated([reshaped(f, (1, *f.shape)) for f in factors], 0, order)
+                stack = concatenated([reshaped(f, (1, *f.shape)) for f in statistics], 0, order)
         return y, residual and x, stack
+
+    def _measured(self, rows: Rows, eps: Expression) -> list[Expression]:
+        """The `Factors` of each part, one after another."""
+        dtype = computed(rows[0][0].dtype)
+        step, dtypes = Measure((), (), self.norm, dtype, 0), [dtype] * len(Factors._fields)
+        return [f for x, axes in rows for f in collective(step, [x], [eps], axes, dtypes, x.order)]
+
+    def _normalized(self, rows: Rows, statistics: Sequence[Expression]) -> list[Expression]:
+        pairs = zip(rows, _factors_in(statistics), strict=True)
+        return [mapped(bound(normalized_by, self.norm), [x, *f], x.dtype) for (x, _), f in pairs]
+
+    def statistics(self, job: Job, **given: Any) -> list[Expression]:
+        x = _with_residual(given["x"], given["residual"])
+        return self._measured(self.rows(x, given["axis"], given["groups"]), given["eps"])
+
+    def pull_back(self, job: Job, pull: Pull, **given: Any) -> Any:
+        x, (grad, *of_sum) = _with_residual(given["x"], given["residual"]), pull.grads
+        if grad is None:
+            return {"x": of_sum[0], "residual": of_sum[0], "weight": None, "bias": None}
+        weight, offset, repeat = given["weight"], given["weight_offset"], given["repeat"]
+        weights = [self.parameter(weight, x, "weight", repeat)] if weight else []
+        weights += [offset] if offset else []
+        dtype = computed(x.dtype)
+        formulas = Backward(self.norm, dtype, len(weights), adds=False)
+        weighted = each_element(lambda g, *w: formulas.weighted(g, w), [grad, *weights], dtype)
+        rows, pulled = (self.rows(each, given["axis"], given["groups"]) for each in (x, weighted))
+        ys, parts = self._normalized(rows, pull.statistics), []
+        for (part, axes), (h, _), y, factors in zip(
+            rows, pulled, ys, _factors_in(pull.statistics), strict=True
+        ):
+            count = load(number(math.prod(part.shape[axis] for axis in axes)))
+            sums = [summed(job, terms, axes, True) for terms in (product(h, y), h)]
+            corrections = [
+                each_element(
+                    bound(_correction, formulas, n), [*sums, count, given["eps"], *factors], dtype
+                )
+                for n in range(formulas.correction_count)
+            ]
+            parts.append(
+                mapped(bound(Backward.dx, formulas), [part, h, *factors, *corrections], dtype)
+            )
+        dx = _joined(x, rows, parts)
+        dx = added(dx, of_sum[0]) if of_sum and of_sum[0] else dx
+        terms = {"weight": product(grad, _joined(x, rows, ys)), "bias": grad}
+        return {"x": dx, "residual": dx} | {
+            name: self._of_parameter(job, terms[name], given[name].shape, name, repeat)
+            for name in terms
+            if given[name]
+        }
+
+    def _of_parameter(
+        self, job: Job, terms: Expression, shape: Shape, argument: str, repeat: bool
+    ) -> Expression:
+        """Undoes `parameter`."""
+        if self.roles[argument] is Role.PER_CHANNEL:
+            return reshaped(summed_to(job, terms, (*shape, *(1,) * (len(terms.shape) - 2))), shape)
+        if not repeat:
+            return terms
+        sizes = (1,) * (len(terms.shape) - len(shape)) + shape
+        pairs = [(full // (own or 1), own) for own, full in zip(sizes, terms.shape, strict=True)]
+        spaced = tuple(size for own in sizes for size in (1, own))
+        return reshaped(summed_to(job, reshaped(terms, sum(pairs, ())), spaced), shape)
+
+
+def _factors_in(statistics: Sequence[Expression]) -> Iterator[Sequence[Expression]]:
+    count = len(Factors._fields)
+    return (statistics[start : start + count] for start in range(0, len(statistics), count))
+
+
+def _correction(formulas: Backward, which: int, *values: Value) -> Value:
+    along, total, count, eps, *factors = values
+    return formulas.corrections(Factors(*factors), along, total, count, eps)[which]
+
+
+def _with_residual(x: Expression, residual: Expression | None) -> Expression:
+    if residual is None:
+        return x
+    total = mapped(bound(_sum), [x, broadcast(residual, x.shape, "residual")], x.dtype)
+    return converted(total, x.dtype)
+
+
+def _joined(x: Expression, rows: Rows, parts: Sequence[Expression]) -> Expression:
+    """Undoes `rows`."""
+    if rows[0][0] is not x:
+        parts = [reshaped(y, (x.shape[0], math.prod(y.shape[1:3]), *x.shape[2:])) for y in parts]
+    return concatenated(parts, 1, x.order)
 
 
 def _sum(x: Value, residual: Value) -> tuple[Value]:
@@ -172,7 +257,7 @@ class GroupNormalization(Normalization):
     def cuts(self, x: View, axis: Any, groups: Any) -> list[Cut]:
         return group_cuts(x, groups)
 
-    def rows(self, x: Expression, axis: Any, groups: Any) -> list[tuple[Expression, Shape]]:
+    def rows(self, x: Expression, axis: Any, groups: Any) -> Rows:
         axes, parts = tuple(range(2, len(x.shape) + 1)), []
         for start, stop, size in group_spans(x.shape, groups):
             shape = (x.shape[0], (stop - start) // size, size, *x.shape[2:])

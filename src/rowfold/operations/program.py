@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from rowfold.graph.operation import Arguments, Operation, Role
+from rowfold.graph.operation import Arguments, Node, Operation, Role
 from rowfold.graph.program import INPUTS, Call, Program, Ref
 from rowfold.planning.expressions import Expression
 from rowfold.planning.job import Job
@@ -21,14 +21,18 @@ def value_at(values: dict[int, Sequence[Any]], ref: Ref) -> Any:
     return values[ref.call][ref.number]
 
 
-def lowered_call(job: Job, call: Call, values: dict[int, Sequence[Any]]) -> Any:
+def on_expressions(call: Call, values: dict[int, Sequence[Any]]) -> Node:
     """`values` holds the results of each earlier call, and the inputs."""
 
     def expression(ref: Ref, role: Role) -> Any:
         value = value_at(values, ref)
         return Encoded(value, ref.format, ref.layout) if role is Role.TABLE else value
 
-    return lowered(job, call.filled(expression))
+    return call.filled(expression)
+
+
+def lowered_call(job: Job, call: Call, values: dict[int, Sequence[Any]]) -> Any:
+    return lowered(job, on_expressions(call, values))
 
 
 def as_results(returned: Any) -> Any:
@@ -39,8 +43,8 @@ class RunProgram(Operation):
     """Returns a tuple of the program's outputs. An input that it does not read may be None."""
 
     roles: ClassVar = {"inputs": Role.WHOLE}
-    groups = ("inputs",)
-    options = ("program",)
+    groups: ClassVar[tuple[str, ...]] = ("inputs",)
+    options: ClassVar[tuple[str, ...]] = ("program",)
 
     def lower(self, job: Job, inputs: Sequence[Expression], program: Program) -> Any:
         values, job.is_program = {INPUTS: inputs}, True
@@ -57,7 +61,7 @@ class RunProgram(Operation):
                 data = inputs[ref.number]
             else:
                 program = Program(calls[: ref.call + 1], (ref,))
-                (data,) = execute(self, {"inputs": inputs, "program": program})
+                (data,) = execute(PROGRAM, {"inputs": inputs, "program": program})
             return (
                 QuantizedTensor(data, ref.format, layout=ref.layout or "") if ref.format else data
             )

@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+from rowfold.graph import slopes
 from rowfold.graph.operation import Arguments, Operation, Role
 from rowfold.graph.slopes import Slope
 from rowfold.numerics import reductions as recipes
 from rowfold.numerics.accumulators import Element, Prepared
 from rowfold.numerics.bodies import Reduce
 from rowfold.numerics.math import isnan
-from rowfold.numerics.monoids import ArgExtreme, Fold
+from rowfold.numerics.monoids import ADD, ArgExtreme, Fold
 from rowfold.operations.members import as_mask, collective_of, element_casts, finished, with_members
-from rowfold.planning.expressions import Expression, load, reshaped
+from rowfold.operations.pulls import Pull, each_element, no_monoids
+from rowfold.planning.expressions import Expression, broadcast, converted, load, reshaped
 from rowfold.planning.job import Job
 from rowfold.planning.views import Shape, number, positions, reduced_axes
 from rowfold.runtime.options import checked_eps, real_number
 from rowfold.scalars.casts import cast
-from rowfold.scalars.tracing import bound
-from rowfold.support.dtypes import DType, as_dtype
+from rowfold.scalars.tracing import Bound, bound
+from rowfold.support.dtypes import BOOL, DType, as_dtype, computed
 
 Recipe = Callable[[recipes.Request], Fold]
 
@@ -72,10 +74,14 @@ class Reduction(Operation):
         keepdims: bool,
         dtype: Any,
         lp: recipes.Lp | None = None,
+        statistics: Sequence[Expression] = (),
         **numbers: Expression,
     ) -> Any:
         skips_nan = self.skips_nan and x.dtype.kind not in "biu"
         axes = reduced_axes(axis, len(x.shape))
+        if statistics:
+            left = tuple(size for a, size in enumerate(x.shape) if a not in axes)
+            return statistics[0] if keepdims else reshaped(statistics[0], left)
         count = math.prod(x.shape[a] for a in axes)
         chosen = None if dtype is None else as_dtype(dtype, "dtype")
         selective = skips_nan or where is not None
@@ -90,6 +96,65 @@ class Reduction(Operation):
         extras = [load(number(count)), *numbers.values()]
         results = reduced(job, fold, inputs, where, skips_nan, extras, axes, keepdims)
         return results if len(results) > 1 else results[0]
+
+    def statistics(self, job: Job, **arguments: Any) -> list[Expression]:
+        """Its result and the `extras` of its slope."""
+        if self.slope is None:
+            return []
+        arguments["keepdims"] = True
+        found = self.with_extras.lower(job, **arguments)
+        return found if isinstance(found, list) else [found]
+
+    def pull_back(self, job: Job, pull: Pull, **arguments: Any) -> Any:
+        assert self.slope is not None  # or its result would be no float
+        x, where, (y, *extras) = arguments["x"], arguments["where"], pull.statistics
+        if arguments["dtype"] is not None and y.dtype != x.dtype:
+            x = converted(x, y.dtype)
+        slope, operands = self.slope.terms(_Reduced(job, self, arguments, x, y, extras))
+        counts = True if where is None else as_mask(where, x.shape, "where")
+        inputs = [x, reshaped(pull.grad, y.shape), counts, *operands]
+        dx = each_element(bound(slopes.gradient, slope, self.skips_nan), inputs, computed(y.dtype))
+        return {"x": broadcast(dx, x.shape)}
+
+
+@dataclass
+class _Reduced:
+    """See `graph.slopes.Reduced`."""
+
+    job: Job
+    operation: Reduction
+    arguments: Arguments
+    x: Expression
+    y: Expression
+    extras: Sequence[Expression]
+
+    def again(self, first: Bound | None = None, share: bool = False, **changes: Any) -> Any:
+        x = self.x if first is None else each_element(first, [self.x], self.x.dtype)
+        arguments: Arguments = self.arguments | {"x": x, "keepdims": True}
+        if changes:  # only ever eps=0
+            arguments["lp"] = arguments["lp"]._replace(eps_mode=None)
+        return (EXTREME_SIZE if share else self.operation).lower(self.job, **arguments)
+
+    @property
+    def _axes(self) -> Shape:
+        return self.operation.axes(self.arguments, len(self.x.shape))
+
+    def how_many(self, test: Bound) -> Expression:
+        passed = broadcast(each_element(test, [self.x], BOOL), self.x.shape)
+        fold, where = ADD.fold((BOOL,), None), self.arguments["where"]
+        return reduced(self.job, fold, [passed], where, False, [], self._axes, True)[0]
+
+    def length(self) -> Expression:
+        count: Expression = load(number(math.prod(self.x.shape[axis] for axis in self._axes)))
+        if self.operation.skips_nan:
+            count = self.how_many(bound(slopes.is_counted, True))
+        elif (where := self.arguments["where"]) is not None:
+            mask, fold = as_mask(where, self.x.shape, "where"), ADD.fold((BOOL,), None)
+            (count,) = reduced(self.job, fold, [mask], None, False, [], self._axes, True)
+        return converted(count, computed(self.y.dtype))
+
+    def share(self) -> Expression:
+        return each_element(lambda length: 1 / length, [self.length()], computed(self.y.dtype))
 
 
 class Variance(Reduction):
@@ -146,6 +211,9 @@ class MonoidReduction(Reduction):
         axes = reduced_axes(axis, len(x[0].shape))
         results = reduced(job, fold, [*x], where, False, [], axes, keepdims)
         return tuple(results) if len(results) > 1 or several else results[0]
+
+    def pull_back(self, job: Job, pull: Pull, **arguments: Any) -> Any:
+        raise no_monoids()
 
 
 def reduced(

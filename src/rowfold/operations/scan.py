@@ -12,7 +12,17 @@ from rowfold.numerics.accumulators import Element, Prepared, State, Swapped
 from rowfold.numerics.monoids import ArgExtreme, Fold, Operator
 from rowfold.numerics.scans import Affine, ScanAdjoint, share_of_length, share_of_log
 from rowfold.operations.members import as_mask, collective_of, element_casts, finished, with_members
-from rowfold.planning.expressions import Expression, broadcast, concatenated, load, mapped, reshaped
+from rowfold.operations.pulls import Pull, each_element, no_monoids, padded, zeros
+from rowfold.planning.expressions import (
+    Expression,
+    broadcast,
+    concatenated,
+    converted,
+    load,
+    mapped,
+    reshaped,
+    sliced,
+)
 from rowfold.planning.job import Job
 from rowfold.planning.reduce import unfinished
 from rowfold.planning.scan import scan as plan_scan
@@ -52,6 +62,19 @@ class Scan(Operation):
         fold = Fold(best, bound(_value_and_index, best), (values, places.dtype), (values, INT64))
         return tuple(_scanned(job, fold, [x, load(places)], **manner))
 
+    def pulls_back(self, arguments: Arguments) -> bool:
+        return arguments.get("op", monoids.ADD) is monoids.ADD
+
+    def pull_back(self, job: Job, pull: Pull, /, **arguments: Any) -> Any:
+        """Of a sum."""
+        x, grad, reverse = arguments["x"], pull.grad, arguments["reverse"]
+        axis = scanned_axis(arguments["axis"], len(x.shape))
+        if arguments["include_initial"]:
+            grad = _without_first(grad, axis, reverse)
+        fold = monoids.ADD.fold((grad.dtype,), None)
+        (dx,) = _scanned(job, fold, [grad], axis, not reverse, arguments["exclusive"], False)
+        return {"x": dx}
+
 
 class MonoidScan(Scan):
     """With a user's `op`. Where its identity is a tuple, so are `x` and the result."""
@@ -65,6 +88,9 @@ class MonoidScan(Scan):
     def lower(self, job: Job, x: Any, fold: Fold, several: bool, **manner: Any) -> Any:  # type: ignore[override]
         results = _scanned(job, fold, [*x], **manner)
         return tuple(results) if several else results[0]
+
+    def pull_back(self, job: Job, pull: Pull, /, **arguments: Any) -> Any:
+        raise no_monoids()
 
 
 class Recurrence(Scan):
@@ -118,6 +144,44 @@ class Recurrence(Scan):
         affine = Affine(computed(dtype), reset is not None, initial is not None, guarded)
         step = bodies.Scan((), (), affine, bound(Affine.offset, affine), reverse, False)
         return collective_of(job)(step, inputs, (), (axis,), [dtype], b.order)[0]
+
+    def pull_back(self, job: Job, pull: Pull, /, **arguments: Any) -> Any:
+        """db[t] = grad[t] + a[t + 1] db[t + 1], which is a recurrence the other way."""
+        a, reset, initial, reverse = (arguments[n] for n in ("a", "reset", "initial", "reverse"))
+        (h,), dtype = pull.results, computed(pull.results[0].dtype)
+        axis = scanned_axis(arguments["axis"], len(h.shape))
+        if h.shape[axis] == 0:
+            given = {"a": a, "b": h, "initial": initial}
+            return {name: zeros(x.shape, dtype) for name, x in given.items() if x}
+
+        def following(x: Expression) -> Expression:
+            own = axis - len(h.shape) + len(x.shape)
+            if own < 0 or x.shape[own] == 1:
+                return x
+            return padded(_without_first(x, own, reverse), own, int(reverse), int(not reverse))
+
+        def first(x: Expression) -> Expression:
+            start = h.shape[axis] - 1 if reverse else 0
+            return sliced(broadcast(x, h.shape), axis, start, start + 1)
+
+        cuts = reset and following(reset)
+        db = self.lower(job, pull.grad, following(a), cuts, None, axis, not reverse, *[False] * 3)
+        edge, rest = first(h).shape, h.shape[:axis] + h.shape[axis + 1 :]
+        start = reshaped(broadcast(initial, rest), edge) if initial else zeros(edge, dtype)
+        parts = [converted(x, dtype) for x in (start, _without_first(h, axis, not reverse))]
+        before = concatenated(parts[:: -1 if reverse else 1], axis, h.order)
+        da = each_element(_unless_reset, [db, before, reset or False], dtype)
+        opening = [first(db), first(a), first(reset) if reset else False]
+        dinitial = reshaped(each_element(_unless_reset, opening, dtype), rest)
+        return {"b": db, "a": da, "initial": dinitial}
+
+
+def _without_first(x: Expression, axis: int, reverse: bool) -> Expression:
+    return sliced(x, axis, int(not reverse), x.shape[axis] - int(reverse))
+
+
+def _unless_reset(grad: Value, factor: Value, reset: Value) -> Value:
+    return select(reset, 0, grad * factor.astype(grad.dtype))
 
 
 class ScanGradient(Operation):

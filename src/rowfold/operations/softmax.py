@@ -13,6 +13,7 @@ from rowfold.numerics.math import expand, log
 from rowfold.numerics.monoids import ADD, MAXIMUM, Fold, floating_type
 from rowfold.numerics.scaled import OnlineLogSumExp
 from rowfold.operations.members import as_mask, held
+from rowfold.operations.pulls import Pull
 from rowfold.operations.reduction import reduced
 from rowfold.planning.expressions import Expression, mapped
 from rowfold.planning.job import Job
@@ -38,30 +39,16 @@ class Softmax(Operation):
     def lower(self, job: Job, x: Expression, where: Expression | None, axis: Any) -> Expression:
         return _shares(job, x, where, reduced_axes(axis, len(x.shape)), self.logarithm)
 
-
-class SoftmaxGradient(Operation):
-    """It measures `x` again: a result that was rounded to 16 bits would spoil the differences."""
-
-    roles: ClassVar = {"x": Role.DATA, "grad": Role.DATA, "where": Role.BROADCAST}
-    options = ("axis", "logarithm")
-
-    def axes(self, arguments: Arguments, rank: int) -> Shape:
-        return arguments["axis"]
-
-    def lower(
-        self,
-        job: Job,
-        x: Expression,
-        grad: Expression,
-        where: Expression | None,
-        axis: Shape,
-        logarithm: bool,
-    ) -> Expression:
-        shares, dtype = _shares(job, x, where, axis, logarithm=False), computed(x.dtype)
-        terms = mapped(bound(_term, logarithm), [shares, grad], dtype)
-        (total,) = reduced(job, ADD.fold((dtype,), None), [terms], where, False, [], axis, True)
-        inputs = [shares, grad, total, *_masks(where, x)]
-        return mapped(bound(_gradient, logarithm), inputs, x.dtype)
+    def pull_back(
+        self, job: Job, pull: Pull, x: Expression, where: Expression | None, axis: Any
+    ) -> Any:
+        """It measures `x` again: a result that was rounded to 16 bits would spoil the differences."""
+        axes, dtype = reduced_axes(axis, len(x.shape)), computed(x.dtype)
+        shares = _shares(job, x, where, axes, logarithm=False)
+        terms = mapped(bound(_term, self.logarithm), [shares, pull.grad], dtype)
+        (total,) = reduced(job, ADD.fold((dtype,), None), [terms], where, False, [], axes, True)
+        inputs = [shares, pull.grad, total, *_masks(where, x)]
+        return {"x": mapped(bound(_gradient, self.logarithm), inputs, x.dtype)}
 
 
 def _shares(
@@ -70,7 +57,7 @@ def _shares(
     if x.dtype.kind == "c":
         raise TypeError(f"x: got dtype {x.dtype}, expected real numbers")
     dtype = floating_type(x.dtype)
-    state, finish = computed(dtype), bound(_largest_and_factor, logarithm)
+    state, finish = computed(dtype), bound(largest_and_factor, logarithm)
     if not logarithm and _is_held(job, x, axes):  # then a third pass costs less than a second exp
         (largest,) = reduced(job, MAXIMUM.fold((state,), None), [x], where, False, [], axes, True)
         terms = mapped(bound(_relative), [x, largest], state)
@@ -108,7 +95,7 @@ def _masks(where: Expression | None, x: Expression) -> list[Expression]:
     return [] if where is None else [as_mask(where, x.shape, "where")]
 
 
-def _largest_and_factor(logarithm: bool, state: State) -> tuple[Value, Value]:
+def largest_and_factor(logarithm: bool, state: State) -> tuple[Value, Value]:
     """They stay apart: beside a large offset, the total's logarithm would be rounded away."""
     largest, total = state
     total = select(abs(largest) < math.inf, total, math.nan)
@@ -133,5 +120,4 @@ def _gradient(logarithm: bool, share: Value, grad: Value, total: Value, *mask: V
     return (select(mask[0], dx, 0) if mask else dx,)
 
 
-SOFTMAX_GRADIENT = SoftmaxGradient("softmax.gradient")
 SOFTMAX, LOG_SOFTMAX = Softmax("softmax", False), Softmax("log_softmax", True)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rowfold.graph.operation import Node, Role
+from rowfold.graph.operation import Arguments, Node, Role
 from rowfold.numerics.user_formulas import trace_post
 from rowfold.planning.expressions import Expression, broadcast, converted, load, mapped
 from rowfold.planning.job import Job
@@ -16,6 +16,9 @@ from rowfold.planning.views import View
 from rowfold.scalars.casts import check_cast
 from rowfold.scalars.tracing import Argument, Formula
 from rowfold.support.dtypes import DType, as_dtype, computed
+
+# Those that `post` and `out` apply to, any others, and the kind of sequence that they come in.
+OwnResults = tuple[list[Expression], list[Any], type | None]
 
 
 def type_after(dtype: DType, post: Formula) -> DType:
@@ -30,11 +33,15 @@ def post_arguments(node: Node, results: Sequence[Expression]) -> tuple[Any, ...]
     return main if node.arguments.get("several") else main[0], *operands
 
 
-def own_results(job: Job, node: Node) -> tuple[list[Expression], list[Any], type | None]:
-    """Those that `post` and `out` apply to, any others, and the kind of sequence that they come in."""
+def own_arguments(node: Node) -> Arguments:
+    """Those that its operation's `lower` takes."""
+    names = (*node.operation.roles, *node.operation.options)
+    return {name: node.arguments[name] for name in names if name not in ("out", "out_dtype")}
+
+
+def own_results(job: Job, node: Node, **further: Any) -> OwnResults:
     operation, arguments = node
-    names = (n for n in (*operation.roles, *operation.options) if n not in ("out", "out_dtype"))
-    found = operation.lower(job, **{name: arguments[name] for name in names})
+    found = operation.lower(job, **own_arguments(node), **further)
     if isinstance(found, Expression):
         return [found], [], None
     count = len(found) if arguments.get("several") else 1
@@ -57,9 +64,9 @@ def _outs(node: Node) -> list[Any]:
     return [array for _, role, array in node.arrays() if role is Role.OUT]
 
 
-def lowered(job: Job, node: Node) -> Any:
+def lowered(job: Job, node: Node, own: OwnResults | None = None) -> Any:
     """What the node returns, for expressions in place of its arrays and views in place of `out`."""
-    main, others, kind = own_results(job, node)
+    (*main,), others, kind = own or own_results(job, node)
     if node.arguments.get("post") is not None:
         main, kind = [_after_post(job, node, main)], kind if others else None
     elif node.arguments.get("operands"):

@@ -66,6 +66,20 @@ class Formula:
         values = self.evaluate(*args)
         return unflatten((values[output] for output in self.outputs), self.dtypes)
 
+    def pruned(self) -> tuple[Formula, list[int]]:
+        """Without what its results do not need, and the inputs that it still takes."""
+        needed = set(self.outputs)
+        for number in reversed(range(len(self.nodes))):
+            needed.update(self.nodes[number].args if number in needed else ())
+        numbers = {old: new for new, old in enumerate(sorted(needed))}
+        nodes, inputs = [], list[int]()
+        for node in (self.nodes[old] for old in numbers):
+            if node.op == "input":
+                inputs.append(node.detail)
+                node = node._replace(detail=len(inputs) - 1)
+            nodes.append(node._replace(args=tuple(numbers[arg] for arg in node.args)))
+        return Formula(tuple(nodes), tuple(numbers[n] for n in self.outputs), self.dtypes), inputs
+
     def evaluate(self, *args: Scalar) -> list[Value]:
         """The value of every node."""
         scope, inputs = scope_of(*args), flatten(args)

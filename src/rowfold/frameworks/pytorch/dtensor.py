@@ -16,7 +16,6 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 import rowfold as rf
 from rowfold.frameworks import sharding
-from rowfold.frameworks.pytorch import autograd
 from rowfold.frameworks.sharding import Cut, LocalProgram, Ranks
 from rowfold.graph.operation import Arguments, Node, Role
 from rowfold.graph.program import INPUTS, Program, Ref
@@ -224,7 +223,10 @@ def _localized(node: Node, mesh: DeviceMesh) -> tuple[list[Any], _Split, LocalPr
 
 def _program(node: Node, mesh: DeviceMesh) -> Any:
     if _trains(node):
-        return autograd.handle(node)
+        raise NotImplementedError(
+            "a function decorated with rf.fuse has no derivative on DTensors; use torch.no_grad(), "
+            "or train with the undecorated function, which is its `.function`"
+        )
     inputs, split, local = _localized(node, mesh)
     if local is None:
         return _call_by_call(node.arguments["program"], inputs, mesh)

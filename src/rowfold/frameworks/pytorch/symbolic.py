@@ -73,15 +73,14 @@ def _recorded(stored: Stored) -> list[Tensor]:
     def option(value: Any) -> Any:
         if type(value) in (tuple, list):
             return tuple(map(option, value))
+        if type(value) is Program:
+            calls = (call._replace(arguments=option(call.arguments)) for call in value.calls)
+            return Program(tuple(calls), value.outputs)
         return taken_out(value) if isinstance(value, torch.SymInt) else concrete(value)
 
     varying = Tensor | torch.SymInt | torch.SymFloat
     inputs = tuple(taken_out(v) if isinstance(v, varying) else v for v in stored.inputs)
-    calls = tuple(
-        call._replace(arguments=tuple((name, option(value)) for name, value in call.arguments))
-        for call in stored.program.calls
-    )
-    return call_op(dumps(Stored(inputs, Program(calls, stored.program.outputs))), tensors, integers)
+    return call_op(dumps(Stored(inputs, option(stored.program))), tensors, integers)
 
 
 class Symbolic(PyTorch):

@@ -5,17 +5,17 @@ from functools import cache
 from typing import Any
 
 from rowfold.frameworks.pytorch.autograd import (
-    dots,
-    elementwise,
+    casts,
     linear,
     lookups,
     norms,
+    programs,
     reductions,
     scans,
-    softmax,
 )
-from rowfold.graph.operation import Arguments, Node, Operation
+from rowfold.graph.operation import Node, Operation
 from rowfold.operations.bags import EmbeddingBag
+from rowfold.operations.cross_entropy import CrossEntropy
 from rowfold.operations.dot import Vecdot
 from rowfold.operations.elementwise import Apply, Astype
 from rowfold.operations.linear import Linear
@@ -27,14 +27,6 @@ from rowfold.operations.scan import Recurrence, Scan
 from rowfold.operations.softmax import Softmax
 from rowfold.runtime.torch_arrays import refuse_transforms
 
-
-def _refuse_program(operation: Operation, arguments: Arguments) -> Any:
-    raise NotImplementedError(
-        "a function decorated with rf.fuse has no derivative, but got a tensor that requires grad; "
-        "use torch.no_grad(), or train with the undecorated function, which is its `.function`"
-    )
-
-
 _BY_KIND: dict[type, Callable[..., Any]] = {
     Reduction: reductions.differentiable,
     Scan: scans.differentiable,
@@ -45,11 +37,12 @@ _BY_KIND: dict[type, Callable[..., Any]] = {
     Lookup: lookups.differentiable_lookup,
     EmbeddingBag: lookups.differentiable_bags,
     Linear: linear.differentiable,
-    Softmax: softmax.differentiable,
-    Vecdot: dots.differentiable,
-    Apply: elementwise.differentiable,
-    Astype: elementwise.differentiable_cast,
-    RunProgram: _refuse_program,
+    Softmax: programs.differentiable_softmax,
+    Vecdot: programs.differentiable_dot,
+    Apply: programs.differentiable_call,
+    Astype: casts.differentiable,
+    CrossEntropy: programs.differentiable_call,
+    RunProgram: programs.differentiable,
 }
 
 

@@ -143,9 +143,8 @@ def finished(y: Tensor, natural: torch.dtype, arguments: Arguments) -> Tensor:
     args = tensors_and_numbers(y, *operands)
     real_only(*args)
     views = [LIBRARIES[type(arg)].view(arg, 0, "operands") for arg in args]
-    formula, constants, *_ = trace_post(
-        post, tuple(Argument(computed(v.dtype), v.weak) for v in views)
-    )
+    kinds = tuple(Argument(computed(v.dtype), v.weak) for v in views)
+    formula, constants = (post, ()) if isinstance(post, Formula) else trace_post(post, kinds)[:2]
     if out_dtype is None:
         dtype = torch_type(type_after(as_dtype(natural, "x"), formula))
     if dtype.is_complex:

@@ -59,20 +59,24 @@ class Lookup(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        grad = incoming(grad)
-        (ids,), (*batch, count, _) = ctx.saved_tensors, ctx.shape
-        if batch:  # as one tall table, in which a bad id must stay bad
-            starts = torch.arange(math.prod(batch), device=ids.device) * count
-            ids = ids.long()
-            ids = torch.where(
-                (ids >= 0) & (ids < count),
-                ids + starts.view(*batch, *[1] * (ids.ndim - len(batch))),
-                -1,
-            )
-        dtable = rf.get_rows_backward(
-            grad, ids, math.prod(batch) * count, padding_idx=ctx.padding_idx
+        (ids,) = ctx.saved_tensors
+        return table_gradient(incoming(grad), ids, ctx.shape, ctx.padding_idx), None, None
+
+
+def table_gradient(
+    grad: Tensor, ids: Tensor, shape: torch.Size, padding_idx: int | None = None
+) -> Tensor:
+    *batch, count, _ = shape
+    if batch:  # as one tall table, in which a bad id must stay bad
+        starts = torch.arange(math.prod(batch), device=ids.device) * count
+        ids = ids.long()
+        ids = torch.where(
+            (ids >= 0) & (ids < count),
+            ids + starts.view(*batch, *[1] * (ids.ndim - len(batch))),
+            -1,
         )
-        return dtable.view(ctx.shape), None, None
+    rows = math.prod(batch) * count
+    return rf.get_rows_backward(grad, ids, rows, padding_idx=padding_idx).view(shape)
 
 
 def differentiable_lookup(operation: Any, arguments: Arguments) -> Tensor:

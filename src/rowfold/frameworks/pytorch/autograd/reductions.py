@@ -21,13 +21,12 @@ from rowfold.frameworks.pytorch.autograd.common import (
     tensors,
     working_type,
 )
+from rowfold.graph import slopes
 from rowfold.graph.operation import Arguments, Node
-from rowfold.numerics import math as m
 from rowfold.operations.reduction import EXTREME_SIZE, MonoidReduction, Reduction
 from rowfold.runtime.calls import run
 from rowfold.runtime.torch_arrays import torch_type
 from rowfold.scalars.tracing import Bound, bound
-from rowfold.scalars.values import Scalar
 from rowfold.support.dtypes import as_dtype
 
 
@@ -49,22 +48,15 @@ class _Reduced:
         axis, where = self.arguments["axis"], self.arguments["where"]
         return rf.count_nonzero(mapped(test, torch.bool, self.x), axis, keepdims=True, where=where)
 
+    def share(self) -> Any:
+        return 1 / self.length()
+
     def length(self) -> Any:
         skips_nan = self.operation.skips_nan
         if self.arguments["where"] is not None or skips_nan:
-            return self.how_many(bound(_counts, skips_nan)).to(self.y.dtype)
+            return self.how_many(bound(slopes.is_counted, skips_nan)).to(self.y.dtype)
         # A tensor, so that a length that varies does not make torch.compile start again.
         return self.y.new_full((), math.prod(self.x.shape[axis] for axis in self.arguments["axis"]))
-
-
-def _counts(skips_nan: bool, x: Scalar) -> Scalar:
-    return (x == x) | (not skips_nan)
-
-
-def _gradient(
-    slope: Bound, skips_nan: bool, x: Scalar, grad: Scalar, counts: Scalar, *operands: Scalar
-) -> Scalar:
-    return m.where(counts & _counts(skips_nan, x), grad * slope(x, *operands), 0)
 
 
 class _Reduction(torch.autograd.Function):
@@ -90,7 +82,7 @@ class _Reduction(torch.autograd.Function):
             operation, arguments | {"where": where}, x, grad if y is None else y, extras
         )
         slope, operands = operation.slope.terms(call)
-        formula = bound(_gradient, slope, operation.skips_nan)
+        formula = bound(slopes.gradient, slope, operation.skips_nan)
         dx = mapped(formula, dtype, x, grad, True if where is None else where, *operands)
         return dx, None, None, None
 

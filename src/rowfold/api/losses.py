@@ -1,0 +1,44 @@
+"""Losses."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from rowfold.api.docstrings import ArrayT, Numbers, public
+from rowfold.operations.cross_entropy import CROSS_ENTROPY
+from rowfold.runtime.calls import call
+
+
+@public({})
+def cross_entropy(
+    logits: ArrayT | Numbers,
+    target: Any,
+    *,
+    axis: int = -1,
+    weight: Any = None,
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    reduction: Literal["mean", "sum", "none"] = "mean",
+) -> ArrayT:
+    """-log_softmax(logits) at each target, as PyTorch's with class indices.
+
+    It and its gradient each read the logits once. The result is float32 for 16-bit logits.
+
+    Args:
+        logits: A NumPy, PyTorch, CuPy or JAX array, or a list. The result has its library and device.
+        target: Integers, in the shape of `logits` without `axis`. One out of range is a bad id.
+        axis: The axis of the classes.
+        weight: One factor for each class. It has no gradient.
+        ignore_index: A target that adds nothing to the loss, the mean's divisor or the gradient.
+        label_smoothing: The share of each target that is spread evenly over all classes.
+        reduction: "mean" divides the sum by that of the targets' weights, and gives NaN if all
+            are ignored. "sum" adds the losses up, and "none" returns each.
+
+    Example:
+        >>> rf.cross_entropy([[0.0, 0.0], [9.0, 1.0]], [1, -100], reduction="none").round(3)
+        array([0.693, 0.   ])
+    """
+    return call(
+        CROSS_ENTROPY, logits=logits, target=target, axis=axis, weight=weight,
+        ignore_index=ignore_index, label_smoothing=label_smoothing, reduction=reduction,
+    )  # fmt: skip
