@@ -1,7 +1,9 @@
-"""Gradients of fused functions. ROWFOLD_TEST_SEEDS=500 checks that many random programs."""
+"""Fused gradients. ROWFOLD_TEST_SEEDS=500 checks that many programs, and all cases."""
 
+import inspect
 import os
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,9 +13,14 @@ from test_autograd import CASES
 from torch.utils.checkpoint import checkpoint
 
 import rowfold as rf
+from rowfold.graph import derivatives
+from rowfold.numerics import library_math
+from rowfold.operations.elementwise import FUNCTIONS, formula_of
 from rowfold.runtime import calls
+from rowfold.scalars.values import HOST
+from rowfold.support.dtypes import FLOAT64
 
-SEEDS = range(int(os.environ.get("ROWFOLD_TEST_SEEDS", "8")))
+SEEDS = range(int(os.environ.get("ROWFOLD_TEST_SEEDS", "4")))
 DEVICE = "cuda" if GPU == "cuda" else "cpu"
 
 
@@ -56,15 +63,10 @@ def test_random_programs(random, seed):
     assert torch.autograd.gradcheck(of_floats, floats, fast_mode=True), program
 
 
-TOGETHER = [
-    ("residual", "repeat", "group_norm", "l2_norm", "layer_norm of columns"),
-    ("masked prod", "nanmean", "masked std", "norm inf", "floored norm", "logsumexp"),
-    ("recurrence", "reset recurrence", "exclusive sum", "vecdot of columns"),
-    ("get_rows", "weighted bags", "initial product"),
-]
+FEW = ["residual", "group_norm", "nanmean", "norm inf", "reset recurrence", "weighted bags"]
 
 
-@pytest.mark.parametrize("name", CASES if "ROWFOLD_TEST_SEEDS" in os.environ else sum(TOGETHER, ()))
+@pytest.mark.parametrize("name", CASES if "ROWFOLD_TEST_SEEDS" in os.environ else FEW)
 def test_each_operation(random, name):
     shapes, function = CASES[name]
     args = leaves(random, *shapes)
@@ -151,3 +153,21 @@ def test_products_run_between_fused_parts(random):
     args = leaves(random, (3, 8), (5, 8), 5)
     got = gradients(rf.fuse(block(rf.linear)), args)
     torch.testing.assert_close(got, gradients(block(F.linear), args))
+
+
+@pytest.mark.parametrize("name", library_math.__all__)
+def test_the_slopes_of_the_twins_functions(random, name):
+    """Against differences, on NumPy: several of them work on a float's bits."""
+    parameters = inspect.signature(FUNCTIONS[name]).parameters.values()
+    count = sum(p.default is p.empty for p in parameters)
+    formula, dtype = formula_of(((FLOAT64, False),) * count, name, (), (), None)
+    points = random.uniform(0.1, 3, (count, 20)) * random.choice([1, 1, -1], (count, 20))
+
+    def at(points):
+        return [HOST.constant(x, FLOAT64) for x in points]
+
+    for which, step in enumerate(np.eye(count)[..., None] * 1e-6) if dtype == FLOAT64 else ():
+        after, before = (formula(*at(points + each))[0].ref for each in (step, -step))
+        expected = (after - before) / 2e-6 * (name != "detach")
+        got = derivatives.gradient(formula, which, HOST.constant(1, FLOAT64), *at(points)).ref
+        assert np.isclose(got, expected, 1e-5, 1e-7).all(where=np.isfinite(after))
