@@ -48,7 +48,8 @@ def test_random_programs(random, seed):
             data = torch.tensor(array, device=DEVICE)
             return rf.QuantizedTensor(data, format) if format else data
         off_the_ties = array.astype(float) + random.uniform(0.01, 0.05, array.shape)
-        return torch.tensor(off_the_ties, device=DEVICE, requires_grad=True)
+        x = torch.tensor(off_the_ties, device=DEVICE)
+        return (x if x.numel() else x.new_empty(x.shape)).requires_grad_()
 
     # Decoded rows are float32, and so is what is computed from them alone.
     function = rf.fuse(lambda *xs: tuple(y for y in program(*xs) if y.dtype == torch.float64))
