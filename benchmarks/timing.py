@@ -211,7 +211,10 @@ class Bench:
             if expected.is_floating_point() and got.dtype == torch.float32:
                 undefined = got.isnan() & expected.isnan()
                 got, expected = got.masked_fill(undefined, 0), expected.masked_fill(undefined, 0)
-            scale, limit = _exact(expected).abs().max().item(), got.dtype in (torch.int8, torch.uint8)
+            scale, limit = (
+                _exact(expected).abs().max().item(),
+                got.dtype in (torch.int8, torch.uint8),
+            )
             if got.is_floating_point() or got.is_complex():
                 expected = expected.clamp(-65504, 65504) if got.dtype == torch.float16 else expected
                 scale += 0 if case.exact else 1e-3  # a gradient may cancel to nothing

@@ -13,7 +13,7 @@ from rowfold.cpu.runtime.float_mode import EXCEPTION_FLAGS
 from rowfold.cpu.runtime.threads import Pool
 from rowfold.numerics.blocks import Format
 from rowfold.planning.job import Job, Runtime
-from rowfold.planning.work import Reduction
+from rowfold.planning.work import ReduceWork
 from rowfold.support import settings
 
 _BYTES_HEADER = bytes.__basicsize__ - 1  # where the contents of a bytes object start
@@ -50,7 +50,7 @@ class CpuBackend:
     def groups_ids(self, count: int, rows: int) -> bool:
         return True
 
-    def realigns(self, reduction: Reduction) -> bool:
+    def realigns(self, reduction: ReduceWork) -> bool:
         return False
 
     def codebooks(self, format: Format) -> tuple[int, ...]:

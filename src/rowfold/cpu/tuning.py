@@ -13,7 +13,7 @@ from rowfold.cpu.codegen.emitter import LANES
 from rowfold.numerics.accumulators import Accumulator, Merged
 from rowfold.planning.dots import DotLimits
 from rowfold.planning.views import View, ceil_div
-from rowfold.planning.work import Reduction
+from rowfold.planning.work import ReduceWork
 
 TASK_BYTES = 1 << 16  # smaller tasks balance threads better, but each must be claimed
 _LONGEST_TASK_BYTES = 16 * TASK_BYTES
@@ -77,7 +77,7 @@ def longest_lane_row(state_size: int, lead: View) -> int:
     return 4 if state_size == 1 else 12 if state_size == 2 else 40
 
 
-def chunk_length(work: Reduction) -> int:
+def chunk_length(work: ReduceWork) -> int:
     """How many of the reduced elements one task should take."""
     if not work.by_columns:
         return _CHUNK_ELEMENTS
@@ -86,13 +86,13 @@ def chunk_length(work: Reduction) -> int:
     return max(_LEAST_CHUNK_STEPS, _CHUNK_ELEMENTS // max(work.shape[work.kept - 1], LANES))
 
 
-def folded_rows(work: Reduction) -> int:
+def folded_rows(work: ReduceWork) -> int:
     """How many narrow rows to read as one wide row of whole vectors; 0 for none."""
     width = work.shape[work.kept - 1]
     return LANES * max(1, LANES // width) if width < _FOLDED_WIDTH and width % LANES else 0
 
 
-def has_idle_lanes(work: Reduction, axis: int) -> bool:
+def has_idle_lanes(work: ReduceWork, axis: int) -> bool:
     """Whether a few short columns leave half of the lanes idle, where `axis` would fill more."""
     narrow = work.shape[work.kept - 1] <= LANES // 2 < work.shape[axis]
     return narrow and work.by_columns and work.count <= 4 * LANES
@@ -104,7 +104,7 @@ def strip_length(lead: View, axis: int) -> int:
     return min(max(_STRIP_BYTES // (LANES * max(step_bytes, 1)), 1) * LANES, lead.shape[axis])
 
 
-def unrolls_rows(work: Reduction) -> bool:
+def unrolls_rows(work: ReduceWork) -> bool:
     """Whether columns shorter than a tile are worth compiling a kernel for their length."""
     lead, width = work.inputs[0], work.shape[work.kept - 1]
     if work.batch_invariant or (width > 1 and lead.strides[work.kept - 1] != 1):

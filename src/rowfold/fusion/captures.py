@@ -154,7 +154,8 @@ def _has_own_members(kind: type) -> bool:
 
 def require_plain(value: Any) -> None:
     """An option or a tuple is guarded by its value, which says nothing of what its methods read."""
-    if _has_own_members(type(value)):
+    kind: Any = type(value)
+    if _has_own_members(kind):
         raise Unguardable
     if isinstance(value, Enum) and not isinstance(value.value, int | float | str):
         raise Unguardable

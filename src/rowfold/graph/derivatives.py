@@ -6,7 +6,7 @@ from typing import Any
 
 from rowfold.numerics import elementary
 from rowfold.numerics import math as m
-from rowfold.scalars.tracing import Formula, Node
+from rowfold.scalars.tracing import Formula, FormulaNode
 from rowfold.scalars.values import Scalar, Value, nearest_integer, select
 
 
@@ -64,7 +64,7 @@ def gradient(formula: Formula, which: int, grad: Value, *args: Scalar) -> Scalar
     values, nodes = formula.evaluate(*args), formula.nodes
     grads = {formula.outputs[0]: grad.astype(formula.dtypes[0])}
     for number in reversed(range(len(nodes))):
-        node: Node = nodes[number]
+        node: FormulaNode = nodes[number]
         if node.op == "input" and node.detail == which and number in grads:
             return grads[number]
         if number in grads and node.args:

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rowfold.numerics.blocks import Format, index_tables
-from rowfold.scalars.tracing import Formula, Node, Tracer
+from rowfold.scalars.tracing import Formula, FormulaNode, Tracer
 from rowfold.scalars.values import Value, select
 from rowfold.support.dtypes import FLOAT32
 
@@ -136,7 +136,7 @@ def ranges_of(format: Format) -> list[tuple[float, float]]:
     return ranges
 
 
-def _range(node: Node, args: list[tuple[float, float]]) -> tuple[float, float]:
+def _range(node: FormulaNode, args: list[tuple[float, float]]) -> tuple[float, float]:
     if node.op == "bits":
         low = -(2 ** (node.detail.width - 1)) if node.detail.signed else 0
         return low, low + 2**node.detail.width - 1

@@ -8,7 +8,15 @@ from typing import Any, NamedTuple, Protocol
 from rowfold.numerics.blocks import Format
 from rowfold.numerics.user_formulas import Traced
 from rowfold.planning.views import Shape, View, ceil_div, dense_strides
-from rowfold.planning.work import BagReduction, Dots, Elementwise, Encoding, Reduction, Rows, Scan
+from rowfold.planning.work import (
+    BagReduction,
+    Dots,
+    Elementwise,
+    Encoding,
+    ReduceWork,
+    Rows,
+    ScanWork,
+)
 from rowfold.support.dtypes import DType
 
 OUT_OF_RANGE = 2  # what a job returns after a watched exception; bad indices give 1
@@ -142,20 +150,20 @@ class Backend(Protocol):
         """Rows up to this long are reduced with one row to a lane."""
 
     def is_long_run(self, count: int, by_columns: bool) -> bool: ...
-    def chunk_length(self, reduction: Reduction) -> int:
+    def chunk_length(self, reduction: ReduceWork) -> int:
         """How many of the reduced elements one task should take."""
 
-    def folded_rows(self, reduction: Reduction) -> int:
+    def folded_rows(self, reduction: ReduceWork) -> int:
         """How many rows of a column-wise reduction to treat as one wide row; 0 for none."""
 
-    def realigns(self, reduction: Reduction) -> bool:
+    def realigns(self, reduction: ReduceWork) -> bool:
         """Whether the last axis is read much faster if it is the only one reduced."""
 
-    def reduce(self, job: Job, work: Reduction) -> None: ...
+    def reduce(self, job: Job, work: ReduceWork) -> None: ...
     def rows(self, job: Job, work: Rows) -> list[View]:
         """Returns each column sum in parts: a first axis still to be summed, then a row's axes."""
 
-    def scan(self, job: Job, work: Scan) -> None: ...
+    def scan(self, job: Job, work: ScanWork) -> None: ...
     def combine_bags(self, job: Job, work: BagReduction) -> None: ...
     def dots(self, job: Job, work: Dots) -> None: ...
     def check_offsets(self, job: Job, bags: Any, count: int) -> None: ...

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from rowfold.numerics.accumulators import Accumulator, Merged, State
 from rowfold.planning.job import Job
 from rowfold.planning.views import Shape, View, ceil_div, outermost_first, positions, regroup
-from rowfold.planning.work import ChunkTail, Reduction
+from rowfold.planning.work import ChunkTail, ReduceWork
 from rowfold.scalars.tracing import Bound, bound
 
 LONGEST_LANE_STEP = 4  # elements; a row with a longer stride is treated as a column
@@ -58,7 +58,7 @@ def reduce(
         by_columns = _by_columns(
             lane_row=lane_row, lead=views[0], kept=kept, batch_invariant=batch_invariant
         )
-    work = Reduction(
+    work = ReduceWork(
         accumulator=accumulator,
         finish=finish,
         inputs=views[: len(inputs)],
@@ -123,13 +123,13 @@ def _by_columns(lane_row: int, lead: View, kept: int, batch_invariant: bool) -> 
     return across != 0 and (across < along or along == 0)
 
 
-def _least_per_state(work: Reduction) -> int:
+def _least_per_state(work: ReduceWork) -> int:
     """The fewest elements for each partial state that keep scratch memory within its share."""
     state_bytes = sum(part.itemsize for part in work.accumulator.identity)
     return _SCRATCH_SHARE * state_bytes // work.inputs[0].dtype.itemsize
 
 
-def _defers_last_axis(work: Reduction) -> bool:
+def _defers_last_axis(work: ReduceWork) -> bool:
     """Whether to keep a short last axis through a first stage, so that lanes read across its runs."""
     lead = work.inputs[0]
     if not (work.accumulator.commutative and has_short_runs(lead, work.kept)):
@@ -139,7 +139,7 @@ def _defers_last_axis(work: Reduction) -> bool:
     )
 
 
-def _outputs_split_columns(work: Reduction) -> bool:
+def _outputs_split_columns(work: ReduceWork) -> bool:
     """Whether a few columns would be many, if only the outputs lay in the order of the inputs."""
     if work.batch_invariant or not work.by_columns or work.shape[work.kept - 1] >= SHORT_RUN:
         return False
@@ -148,7 +148,7 @@ def _outputs_split_columns(work: Reduction) -> bool:
     return wider and work.count >= _least_outer_count(work)
 
 
-def _least_outer_count(work: Reduction) -> int:
+def _least_outer_count(work: ReduceWork) -> int:
     """How many elements a first stage must combine into each state."""
     lead = work.inputs[0]
     return (
@@ -158,7 +158,7 @@ def _least_outer_count(work: Reduction) -> int:
     )
 
 
-def _folded_rows(job: Job, work: Reduction) -> int:
+def _folded_rows(job: Job, work: ReduceWork) -> int:
     """How many contiguous narrow rows to read as one wide row; 0 for none."""
     if work.batch_invariant or not (work.by_columns and work.accumulator.commutative):
         return 0
@@ -175,7 +175,7 @@ def unfinished(state: State) -> State:
 
 
 def _partial_states(
-    job: Job, work: Reduction, like: View, axes: Sequence[int], ordered: bool = True
+    job: Job, work: ReduceWork, like: View, axes: Sequence[int], ordered: bool = True
 ) -> list[View]:
     """Scratch memory for states, with size 1 on `axes`; if `ordered`, laid out as `like`."""
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(like.shape))
@@ -186,7 +186,7 @@ def _partial_states(
 
 
 def _merge(
-    job: Job, work: Reduction, states: Sequence[View], by_columns: bool | None = None
+    job: Job, work: ReduceWork, states: Sequence[View], by_columns: bool | None = None
 ) -> None:
     """Finish `work` from states whose first axes are its kept ones."""
     kept, rank = work.kept, len(states[0].shape)
@@ -212,7 +212,7 @@ def _merge(
     )
 
 
-def _in_two_stages(job: Job, work: Reduction, inputs: Sequence[View], first: Shape) -> None:
+def _in_two_stages(job: Job, work: ReduceWork, inputs: Sequence[View], first: Shape) -> None:
     """Reduce the axes in `first`, then the rest."""
     states = _partial_states(job, work, inputs[0], first)
     reduce(
@@ -228,7 +228,7 @@ def _in_two_stages(job: Job, work: Reduction, inputs: Sequence[View], first: Sha
     _merge(job, work, states)
 
 
-def _with_rows_folded(job: Job, work: Reduction, fold: int) -> None:
+def _with_rows_folded(job: Job, work: ReduceWork, fold: int) -> None:
     """Treat many narrow rows as one wide one. The rows left over give one more state."""
     last, length = len(work.shape) - 1, work.shape[-1]
     whole = length - length % fold
@@ -251,7 +251,7 @@ def _with_rows_folded(job: Job, work: Reduction, fold: int) -> None:
     _merge(job, work, states)
 
 
-def _cut_axis(work: Reduction, length: int) -> tuple[int, int]:
+def _cut_axis(work: ReduceWork, length: int) -> tuple[int, int]:
     """The reduced axis to cut for pieces of `length`, and the elements for each of its indices."""
     axis, inner = len(work.shape) - 1, 1
     while axis > work.kept and inner * work.shape[axis] <= length:
@@ -259,7 +259,7 @@ def _cut_axis(work: Reduction, length: int) -> tuple[int, int]:
     return axis, inner
 
 
-def _in_tiles(job: Job, work: Reduction) -> None:
+def _in_tiles(job: Job, work: ReduceWork) -> None:
     """For a panel: chunks of one fixed size, and a single merge even where runs are short."""
     first, kept, last = work, work.kept, len(work.shape) - 1
     if has_short_runs(work.inputs[0], kept) and not isinstance(work.accumulator, Merged):
@@ -279,7 +279,7 @@ def _in_tiles(job: Job, work: Reduction) -> None:
     _merge(job, work, _chunk_states(job, first, axis, length // inner, lanes))
 
 
-def _in_chunks(job: Job, work: Reduction, length: int) -> None:
+def _in_chunks(job: Job, work: ReduceWork, length: int) -> None:
     axis, inner = _cut_axis(work, length)
     pieces = max(1, work.shape[axis] * inner // length)
     # Equal chunks, of whole vectors where they run along memory.
@@ -290,7 +290,7 @@ def _in_chunks(job: Job, work: Reduction, length: int) -> None:
 
 
 def _chunk_states(
-    job: Job, work: Reduction, axis: int, chunk: int, lanes: Sequence[int]
+    job: Job, work: ReduceWork, axis: int, chunk: int, lanes: Sequence[int]
 ) -> list[View]:
     """Cut one reduced axis, and keep it and those outside it. Lanes run along the axes given."""
     start = positions(work.shape, (axis,)).split(axis, chunk)

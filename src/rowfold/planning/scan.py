@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from rowfold.numerics.accumulators import Accumulator
 from rowfold.planning.job import Job
 from rowfold.planning.views import View, outermost_first, regroup
-from rowfold.planning.work import Scan
+from rowfold.planning.work import ScanWork
 from rowfold.scalars.tracing import Bound
 
 
@@ -39,7 +39,7 @@ def scan(
     by_columns = across != 0 and (across < along or along == 0)
     job.backend.scan(
         job,
-        Scan(
+        ScanWork(
             accumulator=accumulator,
             finish=finish,
             inputs=views[count:],

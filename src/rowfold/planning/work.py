@@ -24,7 +24,7 @@ class ChunkTail(NamedTuple):
     end: Any  # the length of that axis
 
 
-class Reduction(NamedTuple):
+class ReduceWork(NamedTuple):
     """outputs = finish(state, *operands), where the state sums up the inputs along the last axes."""
 
     accumulator: Accumulator
@@ -80,7 +80,7 @@ class Rows(NamedTuple):
         return Schedule(self.body, frozenset(range(len(self.body.outputs))) - new, least_kept_cost)
 
 
-class Scan(NamedTuple):
+class ScanWork(NamedTuple):
     """outputs = finish(state so far, *inputs), along the last axis."""
 
     accumulator: Accumulator

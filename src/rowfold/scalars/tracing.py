@@ -13,7 +13,7 @@ from rowfold.scalars.values import Proxy, Scalar, Scope, Value, promoted_type, s
 from rowfold.support.dtypes import DType, real_part
 
 
-class Node(NamedTuple):
+class FormulaNode(NamedTuple):
     op: str  # a primitive, or one of: input, constant, call, and what a format reads
     dtype: DType
     args: tuple[int, ...] = ()  # the numbers of earlier nodes
@@ -47,7 +47,7 @@ def bound(function: Callable[..., Any], *args: Any) -> Bound:
 class Formula:
     """A traced function: its nodes in order, those that it returns, and the types of its results."""
 
-    nodes: tuple[Node, ...]
+    nodes: tuple[FormulaNode, ...]
     outputs: tuple[int, ...]
     dtypes: tuple[DType, ...]
     _hash: int = field(init=False, repr=False, compare=False)
@@ -95,7 +95,7 @@ class Formula:
 Function = Bound | Formula
 
 
-def replay(scope: Scope, node: Node, args: Sequence[Value]) -> Value:
+def replay(scope: Scope, node: FormulaNode, args: Sequence[Value]) -> Value:
     if node.op == "constant":
         return scope.constant(np.frombuffer(node.detail, node.dtype)[0], node.dtype)
     if node.op == "call":
@@ -111,7 +111,7 @@ class Tracer(Scope):
 
     def __init__(self, hoist: bool = False, literals: Container[Any] = ()) -> None:
         self.hoist, self._literals = hoist, literals
-        self.nodes: dict[Node, int] = {}
+        self.nodes: dict[FormulaNode, int] = {}
         self.inputs = 0
         self.constants: list[float] = []
         self.narrowed: list[tuple[int, DType]] = []  # Python integers, and the types they must fit
@@ -121,7 +121,7 @@ class Tracer(Scope):
     ) -> Value:
         if any(arg.scope is not self for arg in args):
             raise TypeError("a formula used a traced value that was kept from another call")
-        node = Node(op, dtype, tuple(arg.ref for arg in args), detail)
+        node = FormulaNode(op, dtype, tuple(arg.ref for arg in args), detail)
         return Value(self, dtype, self.nodes.setdefault(node, len(self.nodes)))
 
     def input(self, dtype: DType, weak: bool = False) -> Scalar:

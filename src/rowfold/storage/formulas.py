@@ -9,7 +9,7 @@ import numpy as np
 
 from rowfold.numerics import elementary
 from rowfold.numerics.monoids import Fold, users_fold
-from rowfold.scalars.tracing import Bound, Formula, Node, Tracer
+from rowfold.scalars.tracing import Bound, Formula, FormulaNode, Tracer
 from rowfold.scalars.values import Value
 from rowfold.support.dtypes import BOOL, DType, as_dtype, real_part
 
@@ -66,7 +66,7 @@ def formula_data(formula: Formula) -> dict[str, Any]:
     inputs = [tracer.input(node.dtype) for node in formula.nodes if node.op == "input"]
     formula = tracer.finish(formula(*inputs))
 
-    def step(node: Node) -> list[Any]:
+    def step(node: FormulaNode) -> list[Any]:
         if node.op in ("input", "constant"):
             detail = node.detail if node.op == "input" else _bits(node.detail)
             return [node.op, node.dtype.name, detail]
@@ -80,12 +80,12 @@ def formula_data(formula: Formula) -> dict[str, Any]:
     }
 
 
-def _node(earlier: list[Node], name: str, dtype: DType, *args: Any) -> Node:
+def _node(earlier: list[FormulaNode], name: str, dtype: DType, *args: Any) -> FormulaNode:
     if name == "constant":
-        return Node(name, dtype, detail=_raw(args[0], dtype))
+        return FormulaNode(name, dtype, detail=_raw(args[0], dtype))
     if name == "input":
         inputs = sum(node.op == "input" for node in earlier)
-        return Node(name, dtype, detail=below(args[0], inputs + 1, "input"))
+        return FormulaNode(name, dtype, detail=below(args[0], inputs + 1, "input"))
     arity = looked_up(_ARITIES, name, "step")
     given = [earlier[below(arg, len(earlier), "step")].dtype for arg in args]
     wanted = [BOOL, dtype, dtype] if name == "where" else [dtype] * arity
@@ -94,12 +94,12 @@ def _node(earlier: list[Node], name: str, dtype: DType, *args: Any) -> Node:
     if given != wanted or not given:
         raise ValueError(f"{name} of {[d.name for d in given]} cannot give {dtype}")
     if name in _FUNCTIONS:
-        return Node("call", dtype, args, Bound(_FUNCTIONS[name]))
-    return Node(name, dtype, args)
+        return FormulaNode("call", dtype, args, Bound(_FUNCTIONS[name]))
+    return FormulaNode(name, dtype, args)
 
 
 def formula_from(data: dict[str, Any]) -> Formula:
-    nodes: list[Node] = []
+    nodes: list[FormulaNode] = []
     for name, dtype, *args in data["steps"]:
         nodes.append(_node(nodes, name, as_dtype(dtype, "a step"), *args))
     outputs = tuple(below(number, len(nodes), "step") for number in data["results"])

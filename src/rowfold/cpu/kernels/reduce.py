@@ -40,7 +40,7 @@ from rowfold.cpu.tuning import TILE, TRANSPOSED_VECTORS, can_transpose
 from rowfold.numerics.accumulators import Accumulator, Element, Merged, State, tree
 from rowfold.planning.job import Job
 from rowfold.planning.views import View
-from rowfold.planning.work import ChunkTail, Reduction
+from rowfold.planning.work import ChunkTail, ReduceWork
 from rowfold.scalars.tracing import Bound
 from rowfold.scalars.values import Scalar, Value, primitive, select
 
@@ -73,7 +73,7 @@ class ReduceParams(NamedTuple):
         Cursor.start(self.outputs).at(indices).write(k, axis, [self.finish(state, *extra)], mask)
 
 
-def plan(job: Job, work: Reduction) -> None:
+def plan(job: Job, work: ReduceWork) -> None:
     axis = work.result_axis
     if axis is None or not tuning.has_idle_lanes(work, axis):
         return _submit(job, work)
@@ -95,7 +95,7 @@ def plan(job: Job, work: Reduction) -> None:
         _submit(job, strips)
 
 
-def _submit(job: Job, work: Reduction) -> None:
+def _submit(job: Job, work: ReduceWork) -> None:
     """Launch one kernel, with the axes in the order given."""
     kept, across = work.shape[: work.kept], work.kept - 1
     lengths: tuple[Any, ...] = numbers(work.shape[work.kept :])

@@ -41,7 +41,7 @@ from rowfold.cpu.kernels.tasks import (
 from rowfold.numerics.accumulators import Accumulator, Element, State, tree
 from rowfold.planning.job import Job
 from rowfold.planning.views import as_one_axis, ceil_div, power_of_two_above
-from rowfold.planning.work import Scan
+from rowfold.planning.work import ScanWork
 from rowfold.scalars.tracing import Bound
 from rowfold.scalars.values import Scalar, Value, convert, select
 from rowfold.support.dtypes import FLOAT32, INT32
@@ -90,7 +90,7 @@ class ScanParams(NamedTuple):
         cursor.part(len(self.inputs)).write(k, axis, [results], element.valid)
 
 
-def plan(job: Job, work: Scan) -> None:
+def plan(job: Job, work: ScanWork) -> None:
     views, shape, by_columns = [*work.inputs, *work.outputs], work.inputs[0].shape, work.by_columns
     interleaved, packed = 1, 0
     if by_columns and (merged := as_one_axis(views, outer=-1, inner=-2, most=_MOST_INTERLEAVED)):

@@ -31,7 +31,7 @@ from rowfold.gpu.tuning import reduce as reduce_tuning
 from rowfold.numerics.accumulators import Accumulator, Element, Merged, State, tree
 from rowfold.planning.job import Job
 from rowfold.planning.views import ceil_div
-from rowfold.planning.work import ChunkTail, Reduction
+from rowfold.planning.work import ChunkTail, ReduceWork
 from rowfold.scalars.tracing import Bound
 from rowfold.scalars.values import Scalar, Value, primitive, select
 from rowfold.support.dtypes import INT32
@@ -60,11 +60,11 @@ class ReduceParams(NamedTuple):
     blocked: Any  # if elements are loaded one by one, how many neighbours a lane takes in its turn
 
 
-def _column_vector_width(work: Reduction) -> int:
+def _column_vector_width(work: ReduceWork) -> int:
     return reduce_tuning.column_vector_width(work, vector_width_of(work.inputs[0], work.kept - 1))
 
 
-def chunk_length(work: Reduction) -> int:
+def chunk_length(work: ReduceWork) -> int:
     return (
         reduce_tuning.column_chunk(work, _column_vector_width(work))
         if work.by_columns
@@ -72,7 +72,7 @@ def chunk_length(work: Reduction) -> int:
     )
 
 
-def realigns(work: Reduction) -> bool:
+def realigns(work: ReduceWork) -> bool:
     """Whether to read rows in aligned vectors, which makes the order of combining follow addresses."""
     lead, *others = work.inputs
     if (
@@ -91,20 +91,20 @@ def realigns(work: Reduction) -> bool:
     )
 
 
-def _transposed(work: Reduction) -> Transposed | None:
+def _transposed(work: ReduceWork) -> Transposed | None:
     axis = work.result_axis
     if axis is None or not (work.accumulator.commutative and reduce_tuning.transposes(work, axis)):
         return None
     return Transposed(axis, Number(work.shape[axis]))
 
 
-def _row_vector_width(work: Reduction) -> int:
+def _row_vector_width(work: ReduceWork) -> int:
     flat = len(work.shape) == work.kept + 1
     ends = [work.chunk_tail.end] if work.chunk_tail and flat else []
     return vector_width_of(work.inputs[0], -1, *ends)
 
 
-def plan_tiles(job: Job, work: Reduction) -> None:
+def plan_tiles(job: Job, work: ReduceWork) -> None:
     """As a stage of the panel kernel."""
     lead, across, along, registers = work.inputs[0], 1, 1, None
     if not isinstance(work.accumulator, Merged):  # states are few, and are read one by one
@@ -118,7 +118,7 @@ def plan_tiles(job: Job, work: Reduction) -> None:
     _submit(job, work, panel_tuning.tile_config(work, across * along), across, along, registers)
 
 
-def plan(job: Job, work: Reduction) -> None:
+def plan(job: Job, work: ReduceWork) -> None:
     kept, reduced, lead = work.shape[: work.kept], work.shape[work.kept :], work.inputs[0]
     transposed, unaligned, blocked = _transposed(work), None, None
     across = along = 1  # vector widths: across the kept columns, and along the reduced row
@@ -141,7 +141,7 @@ def plan(job: Job, work: Reduction) -> None:
 
 def _submit(
     job: Job,
-    work: Reduction,
+    work: ReduceWork,
     config: reduce_tuning.ReduceConfig,
     across: int,
     along: int,

@@ -32,7 +32,7 @@ from rowfold.gpu.tuning import scan as scan_tuning
 from rowfold.numerics.accumulators import Accumulator, Element, State
 from rowfold.planning.job import Job
 from rowfold.planning.views import View, as_one_axis, ceil_div, power_of_two_above
-from rowfold.planning.work import Scan
+from rowfold.planning.work import ScanWork
 from rowfold.scalars.tracing import Bound
 from rowfold.scalars.values import Scalar, Value, primitive, select
 
@@ -55,7 +55,7 @@ class ScanParams(NamedTuple):
     bundled_length: int  # if a lane's steps are several whole sequences, their length; else 0
 
 
-def plan(job: Job, work: Scan) -> None:
+def plan(job: Job, work: ScanWork) -> None:
     """Very short rows are bundled, so that one thread moves several in wide accesses."""
     views = [*work.inputs, *work.outputs]
     *_, rows, length = views[0].shape
@@ -74,7 +74,7 @@ def plan(job: Job, work: Scan) -> None:
         _plan_launch(job, work, [view.sliced(axis, whole, rows) for view in views])
 
 
-def _plan_launch(job: Job, work: Scan, views: list[View], bundled_length: int = 0) -> None:
+def _plan_launch(job: Job, work: ScanWork, views: list[View], bundled_length: int = 0) -> None:
     by_columns, interleaved = work.by_columns, 1
     if by_columns and (packed := as_one_axis(views, -1, -2, scan_tuning.NARROW)):
         # Up to `NARROW` columns that lie together are read as one row, in which they alternate.

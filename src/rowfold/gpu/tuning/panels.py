@@ -14,7 +14,7 @@ from rowfold.gpu.tuning.reduce import ReduceConfig
 from rowfold.numerics.accumulators import Merged
 from rowfold.planning.panels import PanelLimits
 from rowfold.planning.views import View, power_of_two_above, power_of_two_below
-from rowfold.planning.work import Elementwise, Reduction
+from rowfold.planning.work import Elementwise, ReduceWork
 
 LIMITS = PanelLimits(
     least_bytes=1 << 16,
@@ -34,7 +34,7 @@ _SCRATCH_SHARE = 25  # the states of columns take at most one part in this many 
 _MOST_MERGED = 1 << 14  # states for one group
 
 
-def _is_large(work: Reduction) -> bool:
+def _is_large(work: ReduceWork) -> bool:
     return work.inputs[0].size * work.inputs[0].dtype.itemsize > _LARGE_BYTES
 
 
@@ -49,7 +49,7 @@ def _loads(lead: View, vector_width: int, share: int) -> int:
     return max(power_of_two_below(loads // share), 2)
 
 
-def tile_length(work: Reduction) -> int:
+def tile_length(work: ReduceWork) -> int:
     """Elements for one thread group."""
     lead = work.inputs[0]
     if isinstance(work.accumulator, Merged):
@@ -65,7 +65,7 @@ def tile_length(work: Reduction) -> int:
     return max(rows * vector_width, least)
 
 
-def tile_config(work: Reduction, vector_width: int) -> ReduceConfig:
+def tile_config(work: ReduceWork, vector_width: int) -> ReduceConfig:
     lead = work.inputs[0]
     if isinstance(work.accumulator, Merged):
         if work.by_columns:

@@ -14,7 +14,7 @@ from rowfold.gpu.tuning import CACHE_LINE, THREADS, TINY_GROUPS, TINY_STEPS, WAR
 from rowfold.numerics.accumulators import Merged
 from rowfold.planning.reduce import has_short_runs
 from rowfold.planning.views import ceil_div, power_of_two_above, power_of_two_below
-from rowfold.planning.work import Reduction
+from rowfold.planning.work import ReduceWork
 
 ROW_CHUNK = 1 << 15  # elements for one group; longer rows are cut up, to spread them over blocks
 _FEWEST_TRANSPOSED = 8  # results that a group writes side by side
@@ -40,19 +40,19 @@ class ReduceConfig(NamedTuple):
 TINY = ReduceConfig(groups=TINY_GROUPS, loads=TINY_STEPS)
 
 
-def _is_small(work: Reduction) -> bool:
+def _is_small(work: ReduceWork) -> bool:
     return is_small(work.inputs[0])
 
 
-def _state_size(work: Reduction) -> int:
+def _state_size(work: ReduceWork) -> int:
     return work.accumulator.tuning_size
 
 
-def _arrays(work: Reduction) -> int:
+def _arrays(work: ReduceWork) -> int:
     return sum(view.is_array for view in work.inputs)
 
 
-def _within_registers(work: Reduction, loads: int, vector_width: int) -> int:
+def _within_registers(work: ReduceWork, loads: int, vector_width: int) -> int:
     """Fewer loads for each of many arrays. Spilled values would also take long to compile."""
     if _arrays(work) < _MANY_ARRAYS:
         return loads
@@ -63,7 +63,7 @@ def is_long_run(count: int, by_columns: bool) -> bool:
     return count > (256 if by_columns else ROW_CHUNK)
 
 
-def folded_rows(work: Reduction) -> int:
+def folded_rows(work: ReduceWork) -> int:
     """How many rows to lay side by side so that they can be read in wide accesses; 0 for none."""
     lead, width = work.inputs[0], work.shape[work.kept - 1]
     vector_width = WIDEST_ACCESS // lead.dtype.itemsize
@@ -77,24 +77,24 @@ def folded_rows(work: Reduction) -> int:
     return vector_width * ceil_div(WARP, width)
 
 
-def gains_from_realigning(work: Reduction, access: int) -> bool:
+def gains_from_realigning(work: ReduceWork, access: int) -> bool:
     """For rows that allow loads of only `access` bytes."""
     itemsize = work.inputs[0].dtype.itemsize
     return itemsize < 4 and access < 8 and work.shape[-1] >= 4 * (WIDEST_ACCESS // itemsize) ** 2
 
 
-def transposes(work: Reduction, axis: int) -> bool:
+def transposes(work: ReduceWork, axis: int) -> bool:
     """Whether results are so many that writing them across memory would take most of the time."""
     return work.count <= 64 and work.shape[axis] >= _FEWEST_TRANSPOSED and not _is_small(work)
 
 
-def transposed_rows(work: Reduction, axis: int, elements: int) -> int:
+def transposed_rows(work: ReduceWork, axis: int, elements: int) -> int:
     """For a group that holds so many `elements` of each. Their results are written together."""
     fitting = 768 // (elements * max(work.inputs[0].dtype.itemsize, 4) * len(work.inputs))
     return max(power_of_two_below(min(fitting, work.shape[axis] // 2, 32)), _FEWEST_TRANSPOSED)
 
 
-def column_vector_width(work: Reduction, vector_width: int) -> int:
+def column_vector_width(work: ReduceWork, vector_width: int) -> int:
     """Columns for one thread, which holds a state and the operands' values for each."""
     held = _state_size(work) + sum(view.is_array for view in work.inputs[2:])
     if _arrays(work) >= _MANY_ARRAYS and isinstance(work.accumulator, Merged):
@@ -102,7 +102,7 @@ def column_vector_width(work: Reduction, vector_width: int) -> int:
     return min(vector_width, 16 if held == 1 else 8 if held == 2 else 4 if held <= 8 else 2)
 
 
-def _most_lanes(work: Reduction, vector_width: int) -> int:
+def _most_lanes(work: ReduceWork, vector_width: int) -> int:
     width = work.shape[work.kept - 1] // vector_width
     if not work.accumulator.commutative and width >= WARP:
         return 1  # lanes would have to merge their states in every round
@@ -113,7 +113,7 @@ def _most_lanes(work: Reduction, vector_width: int) -> int:
     return (2 * THREADS if _is_small(work) else THREADS) // across
 
 
-def column_chunk(work: Reduction, vector_width: int) -> int:
+def column_chunk(work: ReduceWork, vector_width: int) -> int:
     """Rows for one group. Shorter chunks fill the device, but leave more states to merge."""
     if work.batch_invariant:
         return 256
@@ -130,7 +130,7 @@ def column_chunk(work: Reduction, vector_width: int) -> int:
     )
 
 
-def down_columns(work: Reduction, vector_width: int) -> ReduceConfig:
+def down_columns(work: ReduceWork, vector_width: int) -> ReduceConfig:
     vector_bytes, vectors = (
         vector_width * work.inputs[0].dtype.itemsize,
         math.prod(work.shape[: work.kept]) // vector_width,
@@ -162,7 +162,7 @@ def down_columns(work: Reduction, vector_width: int) -> ReduceConfig:
     return config._replace(rows=min(config.rows, power_of_two_below(most_rows)))
 
 
-def along_rows(work: Reduction, vector_width: int, realigned: bool) -> ReduceConfig:
+def along_rows(work: ReduceWork, vector_width: int, realigned: bool) -> ReduceConfig:
     """About 64 bytes in flight for each thread. More for a rich state, of several values."""
     vectors, vector_bytes = work.count // vector_width, vector_width * work.inputs[0].dtype.itemsize
     loads = tile = min(64 // vector_bytes, 32)
@@ -200,7 +200,7 @@ def along_rows(work: Reduction, vector_width: int, realigned: bool) -> ReduceCon
     return config._replace(unmasked_loads=0) if realigned and config.unmasked_loads else config
 
 
-def _lanes_worth_merging(work: Reduction, vector_width: int, loads: int) -> int:
+def _lanes_worth_merging(work: ReduceWork, vector_width: int, loads: int) -> int:
     """Of rich states. The less arithmetic a row's bytes leave time for, the fewer."""
     vectors, itemsize, richest = (
         work.count // vector_width,
@@ -223,7 +223,7 @@ def by_elements(config: ReduceConfig, vector_width: int) -> ReduceConfig:
     return ReduceConfig(groups=config.groups, loads=config.tile * vector_width)
 
 
-def _lies_in_short_pieces(work: Reduction) -> bool:
+def _lies_in_short_pieces(work: ReduceWork) -> bool:
     """Neighbouring rows then lie closer together than a row's own pieces."""
     enough = work.count <= 128 or math.prod(work.shape[: work.kept]) >= _RESIDENT
     short = work.shape[-1] <= 8 and has_short_runs(work.inputs[0], work.kept)
@@ -231,7 +231,7 @@ def _lies_in_short_pieces(work: Reduction) -> bool:
 
 
 def _in_rounds(
-    work: Reduction, groups: ThreadGroups, vectors: int, vector_bytes: int, loads: int, alone: int
+    work: ReduceWork, groups: ThreadGroups, vectors: int, vector_bytes: int, loads: int, alone: int
 ) -> ReduceConfig:
     """A round has up to `loads` loads, or `alone` if it is the only one.
 
@@ -257,7 +257,7 @@ def _in_rounds(
     )
 
 
-def registers(work: Reduction, vector_width: int) -> int | None:
+def registers(work: ReduceWork, vector_width: int) -> int | None:
     """Left alone, the compiler gives long columns too few to keep loads in flight, or too many."""
     held = vector_width * sum(part.itemsize for part in work.accumulator.identity)
     long = vector_width > 1 and (work.count > 256 or work.chunk_tail) and not _is_small(work)
