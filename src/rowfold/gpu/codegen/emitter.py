@@ -61,20 +61,23 @@ class _Names:
     def __init__(self, k: TritonEmitter, initial: Sequence[Value]) -> None:
         self._k = k
         self._values = [k.let(value.dtype, value.ref) for value in initial]
-        # Triton carries a name through a loop only if one turn gives it another value. Names that
-        # start equal and are then assigned to each other would not, so each gets a value of its own.
-        for own in self._values if len({value.ref for value in initial}) < len(initial) else ():
-            k.line(f"{own.ref} = tl.where({k.constant(True, BOOL).ref}, {own.ref}, {own.ref})")
+        self._places: dict[str, int] = {}  # of each value that `get` has handed out
 
     @property
     def first(self) -> str:
         return self._values[0].ref
 
     def get(self) -> State:
-        return tuple(self._k.let(value.dtype, value.ref) for value in self._values)
+        values = tuple(self._k.let(value.dtype, value.ref) for value in self._values)
+        self._places.update((value.ref, place) for place, value in enumerate(values))
+        return values
 
     def set(self, values: Sequence[Value]) -> None:
-        for own, value in zip(self._values, values, strict=True):
+        for place, (own, value) in enumerate(zip(self._values, values, strict=True)):
+            # Triton carries a name through a loop only if one turn gives it another value. One that
+            # takes over a neighbour's, which may have started equal, needs an instruction between.
+            if self._places.get(value.ref, place) != place:
+                value = select(True, value, value)
             self._k.line(f"{own.ref} = tl.broadcast_to({value.ref}, {own.ref}.shape)")
 
 
