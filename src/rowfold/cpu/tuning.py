@@ -40,7 +40,7 @@ _SCAN_CHUNK_BYTES = (
     1 << 21,
 )  # the larger is a huge page, which one thread should fault in
 
-# 128 vectors times Q4_K of 8,192 x 4,096 take 80 ms on two AVX2 cores, and 88 in panels.
+# 128 vectors times 8,192 x 4,096 4-bit values take 80 ms on two AVX2 cores, and 88 in panels.
 DOT_LIMITS = DotLimits(
     quantized_vectors=128, dense_vectors=64, panel_bytes=1 << 24, multiplies_halves=False
 )

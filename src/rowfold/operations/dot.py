@@ -21,24 +21,12 @@ from rowfold.scalars.values import Scalar
 from rowfold.support.dtypes import BOOL, DType, as_dtype, computed, is_beyond_numpy
 
 
-class Dot(Operation):
-    """The sum of conj(a) * b over `axis` of the shape that they broadcast to."""
+class Vecdot(Operation):
+    """The sum of conj(a) * b. As in NumPy, `axis` is counted in each array by itself."""
 
     roles: ClassVar = {"a": Role.DATA, "b": Role.DATA, "out": Role.OUT}
     options = ("axis", "keepdims", "dtype", "out_dtype")
     reduces = True
-
-    def lower(
-        self, job: Job, a: Expression, b: Expression, axis: Any, keepdims: bool, dtype: Any
-    ) -> Expression:
-        result = product_type(a.dtype, b.dtype, dtype)
-        casts = (computed(result) if dtype is None or x.dtype == result else result for x in (a, b))
-        products = mapped(bound(_product, *casts), [a, b], result)
-        return summed(job, products, checked_axes(axis, len(products.shape)), keepdims)
-
-
-class Vecdot(Dot):
-    """As in NumPy, `axis` is counted in each array by itself, and only the other axes broadcast."""
 
     def axes(self, arguments: Arguments, rank: int) -> Shape:
         return self.merged_axes(arguments, rank) or tuple(range(rank))
@@ -61,7 +49,9 @@ class Vecdot(Dot):
         axes = vector_axes(a.shape, b.shape, axis)
         (common,) = checked_axes(axis, rank)
         a, b = (_aligned(x, own, common, rank) for x, own in zip((a, b), axes, strict=True))
-        return super().lower(job, a, b, common, keepdims, dtype)
+        result = product_type(a.dtype, b.dtype, dtype)
+        casts = (computed(result) if dtype is None or x.dtype == result else result for x in (a, b))
+        return summed(job, mapped(bound(_product, *casts), [a, b], result), (common,), keepdims)
 
     def pull_back(
         self, job: Job, pull: Pull, a: Expression, b: Expression, axis: Any, dtype: Any, **_: Any
@@ -134,4 +124,4 @@ def summed_to(job: Job, grad: Expression, shape: Shape) -> Expression:
     return reshaped(summed(job, grad, repeated_axes(shape, grad.shape), keepdims=True), shape)
 
 
-DOT, VECDOT = Dot("dot"), Vecdot("vecdot")
+VECDOT = Vecdot("vecdot")

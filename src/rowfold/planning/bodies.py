@@ -15,7 +15,7 @@ from rowfold.planning.views import Shape, View
 def plan_body(
     job: Job, body: Body, loads: Sequence[View], outputs: Sequence[View], axes: Shape
 ) -> None:
-    """All views have one shape, of which `axes` make up a row. The largest load leads the layout.
+    """All views have one shape, of which `axes` make up a row.
 
     An output that is stored once for a row has stride 0 along `axes`.
     """

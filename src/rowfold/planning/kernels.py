@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -21,7 +20,7 @@ from rowfold.planning.expressions import (
 from rowfold.planning.fusion import Kernel, Use
 from rowfold.planning.indexing import axes_in, view_at
 from rowfold.planning.job import Job, Summary
-from rowfold.planning.views import View
+from rowfold.planning.views import View, spans_of
 from rowfold.scalars.complexes import choose
 from rowfold.scalars.tracing import bound
 from rowfold.scalars.values import Scalar, Value
@@ -45,24 +44,10 @@ def arrays_read(kernel: Kernel, stored: Stored) -> set[View | Use]:
     return {*arrays, *kernel.sources}
 
 
-def _elements(view: View) -> int:
-    """In memory, each counted once."""
-    sizes = (
-        size for size, stride in zip(view.shape, view.strides, strict=True) if stride or not size
-    )
-    return math.prod(sizes) if view.is_array else 0
-
-
 def _bytes(views: Sequence[View]) -> int:
     """Views of one array, such as its halves and the whole, count for no more than they span."""
-    arrays = defaultdict(list)
-    for view in filter(_elements, views):
-        arrays[view.slot, view.dtype.itemsize].append(view)
-    total = 0
-    for (_, itemsize), own in arrays.items():
-        span = max(view.reach[1] for view in own) - min(view.reach[0] for view in own)
-        total += min(sum(map(_elements, own)), span) * itemsize
-    return total
+    spans = spans_of(view for view in views if view.distinct)
+    return sum(min(span.held, span.end - span.first) for span in spans)
 
 
 def _bytes_looked_up(table: View, ids: View | None = None, *others: View) -> int:
@@ -148,7 +133,7 @@ def plan_kernel(job: Job, kernel: Kernel, stored: Stored, reasons: Sequence[str]
             if x not in virtual:
                 virtual[x] = x.virtual(job, inputs[x])
             loads[x, index] = view_at(virtual[x], index, kernel.sizes)
-    views = sorted(dict.fromkeys(loads.values()), key=lambda view: -_elements(view))
+    views = sorted(dict.fromkeys(loads.values()), key=lambda view: -view.distinct)
     outputs = [view_at(view, index, kernel.sizes) for _, index, view in kernel.targets]
     body = _body(kernel, loads, views)
     if leader:
@@ -167,7 +152,7 @@ def plan_kernel(job: Job, kernel: Kernel, stored: Stored, reasons: Sequence[str]
             steps=[_NAMES[type(step)] for step in body.steps if not isinstance(step, Map)]
             + [source.name for source in inputs],
             read=read,
-            written=sum(_elements(view) * view.dtype.itemsize for view in outputs),
+            written=sum(view.distinct * view.dtype.itemsize for view in outputs),
             launches=len(job.steps) - launches,
             reasons=reasons,
         )

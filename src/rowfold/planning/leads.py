@@ -22,13 +22,8 @@ def lead_among(body: Body, steps: Iterable[Step], views: Mapping[int, View], axe
         if any(n in measured and n not in views for n in step.results):
             measured.update(step.args)
     if rivals := sorted(measured & views.keys() - body.row_values):
-        return max(rivals, key=lambda n: (_by_row(views[n], axes), _elements(views[n])))
-    return max(views, key=lambda n: (_elements(views[n]), *_by_type(views[n])))
-
-
-def _elements(view: View, axes: Iterable[int] | None = None) -> int:
-    along = range(len(view.shape)) if axes is None else axes
-    return math.prod(view.shape[a] for a in along if view.strides[a]) if view.is_array else 0
+        return max(rivals, key=lambda n: (_by_row(views[n], axes), views[n].distinct))
+    return max(views, key=lambda n: (views[n].distinct, *_by_type(views[n])))
 
 
 def _by_type(view: View) -> tuple[bool, int]:
@@ -41,4 +36,5 @@ def _by_row(view: View, axes: Shape) -> tuple[Any, ...]:
     steps = [view.strides[axis] for axis in axes if view.shape[axis] > 1]
     is_float, narrowness = _by_type(view)
     innermost = min(map(abs, filter(None, steps)), default=0)
-    return _elements(view, axes), is_float, innermost, narrowness, steps
+    moving = (view.shape[axis] for axis in axes if view.strides[axis])
+    return math.prod(moving) * view.is_array, is_float, innermost, narrowness, steps

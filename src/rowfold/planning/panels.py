@@ -43,8 +43,7 @@ class Panels(NamedTuple):
     def is_private(self, number: int) -> bool:
         """Whether a view has an element of its own everywhere, as data has and weights have not."""
         both = self.views[number], self.starts[number]
-        pairs = (pair for view in both for pair in zip(view.shape, view.strides, strict=True))
-        return both[0].kind == "memory" and all(stride or size == 1 for size, stride in pairs)
+        return all(view.kind == "memory" and view.distinct == view.size for view in both)
 
 
 def cut_into_panels(

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
@@ -45,6 +46,13 @@ class View(NamedTuple):
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def distinct(self) -> int:
+        """Its elements in memory or in a table, with broadcast ones counted once."""
+        pairs = zip(self.shape, self.strides, strict=True)
+        sizes = (size for size, stride in pairs if stride or not size)
+        return math.prod(sizes) if self.is_array else 0
 
     @property
     def reach(self) -> tuple[int, int]:
@@ -138,6 +146,30 @@ class View(NamedTuple):
                 return self.size > 0
             span += (size - 1) * stride
         return False
+
+
+class Span(NamedTuple):
+    """What the views of one array reach, and how much of it they hold. All in bytes."""
+
+    slot: int
+    first: int
+    end: int
+    held: int  # counted again where views overlap
+
+
+def spans_of(views: Iterable[View]) -> list[Span]:
+    arrays = defaultdict(list)
+    for view in views:
+        arrays[view.slot, view.dtype.itemsize].append(view)
+    return [
+        Span(
+            slot=slot,
+            first=min(view.reach[0] for view in own) * itemsize,
+            end=max(view.reach[1] for view in own) * itemsize,
+            held=sum(view.distinct for view in own) * itemsize,
+        )
+        for (slot, itemsize), own in arrays.items()
+    ]
 
 
 def ceil_div(a: Any, b: Any) -> Any:

@@ -76,13 +76,15 @@ def lookup_reach(lookup: Lookup | None) -> int:
     return 0 if lookup is None else lookup.rows * max(map(abs, lookup.steps))
 
 
+def access_bytes(view: View, vector_width: int) -> int:
+    """That one instruction moves of an aligned vector."""
+    return min(WIDEST_ACCESS, vector_width * view.dtype.itemsize)
+
+
 def operands(views: Iterable[View], vector_axis: int, vector_width: int) -> tuple[Operand, ...]:
     """For a kernel that moves vectors of `vector_width` elements along `vector_axis`."""
     return tuple(
-        any_operand(
-            view, vector_axis, (1, -1), min(WIDEST_ACCESS, vector_width * view.dtype.itemsize)
-        )
-        for view in views
+        any_operand(view, vector_axis, (1, -1), access_bytes(view, vector_width)) for view in views
     )
 
 

@@ -8,14 +8,13 @@ more than that blocks pass through their arrays at an even pace.
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from rowfold.codegen.arguments import Number, Slot
 from rowfold.gpu.codegen.memory import WIDEST_ACCESS
 from rowfold.gpu.codegen.thread_groups import GpuEmitter
-from rowfold.planning.views import View, ceil_div
+from rowfold.planning.views import View, ceil_div, spans_of
 from rowfold.support.dtypes import INT32, INT64
 
 _LONGEST = 1 << 19  # bytes in one request
@@ -29,24 +28,16 @@ class Stream(NamedTuple):
 
 
 def _is_read_once(view: View) -> bool:
-    pairs = zip(view.shape, view.strides, strict=True)
     is_aligned = view.kind == "memory" and view.alignment >= WIDEST_ACCESS
-    return is_aligned and all(stride or size == 1 for size, stride in pairs)
+    return is_aligned and view.distinct == view.size
 
 
 def streams_of(views: Iterable[View], blocks: int, ahead_bytes: int) -> tuple[Stream, ...]:
     """Of the arrays that `views` cover without gaps. `ahead_bytes` is shared among them."""
-    arrays = defaultdict(list)
-    for view in filter(_is_read_once, views):
-        arrays[view.slot, view.dtype.itemsize].append(view)
-    spans = []
-    for (slot, itemsize), own in arrays.items():
-        first, end = min(view.reach[0] for view in own), max(view.reach[1] for view in own)
-        if sum(view.size for view in own) >= end - first:
-            spans.append((slot, first * itemsize, end * itemsize))
-    skipped = ahead_bytes * blocks // max(sum(end - first for _, first, end in spans), 1)
+    spans = [s for s in spans_of(filter(_is_read_once, views)) if s.held >= s.end - s.first]
+    skipped = ahead_bytes * blocks // max(sum(span.end - span.first for span in spans), 1)
     streams = []
-    for slot, first, end in spans:
+    for slot, first, end, _ in spans:
         first = ceil_div(first, WIDEST_ACCESS) * WIDEST_ACCESS
         share = ceil_div(end - first, blocks * WIDEST_ACCESS) * WIDEST_ACCESS
         if 0 < share <= _LONGEST:

@@ -9,7 +9,7 @@ from rowfold.codegen.arguments import Number
 from rowfold.gpu import tuning
 from rowfold.gpu.codegen.memory import WIDEST_ACCESS
 from rowfold.gpu.kernels.indexing import index_space
-from rowfold.gpu.kernels.launch import vector_width_of
+from rowfold.gpu.kernels.launch import access_bytes, vector_width_of
 from rowfold.gpu.kernels.row_places import RowLayout, is_flat
 from rowfold.gpu.tuning import rows as row_tuning
 from rowfold.numerics.bodies import Measure
@@ -33,10 +33,6 @@ def _vector_width(work: Rows, first: Pass) -> int:
         (merged,), _ = regroup([x], range(work.kept, len(x.shape)))
         widths.append(min(vector_width_of(merged, -1), power_of_two_below(x.shape[-1])))
     return min(max(widths), row_tuning.WIDEST_VECTOR)
-
-
-def access_bytes(view: View, vector_width: int) -> int:
-    return min(vector_width * view.dtype.itemsize, WIDEST_ACCESS)
 
 
 def _may_realign(work: Rows, vector_width: int) -> bool:

@@ -25,9 +25,9 @@ from rowfold.codegen.emitter import Cursor, Variable, is_fixed, stacked
 from rowfold.codegen.rows import RowWalk, Values, accumulator_of
 from rowfold.gpu.codegen.thread_groups import GpuEmitter
 from rowfold.gpu.kernels.indexing import IndexSpace, index_space
-from rowfold.gpu.kernels.launch import submit
+from rowfold.gpu.kernels.launch import access_bytes, submit
 from rowfold.gpu.kernels.read_ahead import streams_of
-from rowfold.gpu.kernels.row_layouts import access_bytes, layout_of
+from rowfold.gpu.kernels.row_layouts import layout_of
 from rowfold.gpu.kernels.row_places import Place, RowLayout, by_flat_index
 from rowfold.gpu.kernels.states import StateArray, flattened
 from rowfold.gpu.tuning import rows as row_tuning

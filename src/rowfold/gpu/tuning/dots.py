@@ -1,4 +1,4 @@
-"""Shapes for the dot kernel. Times are those of Q4_K of 14,336 x 4,096 on an H200."""
+"""Shapes for the dot kernel. Times are those of a 4-bit table of 14,336 x 4,096 on an H200."""
 
 from __future__ import annotations
 
