@@ -50,6 +50,13 @@ CALLS = [
     lambda: rf.get_rows_backward(odd(301, 13), ids(7, 301), 45),
     lambda: rf.quantize(odd(37, 97)[:, 1:], "Q5_0"),
     lambda: rf.quantize(odd(512, 67).T, "Q4_K"),
+    lambda: rf.linear(odd(1, 96), zero_table("Q4_0", 18)),
+    lambda: rf.linear(odd(4, 768), zero_table("Q6_K", 210)),
+    lambda: rf.linear(odd(3, 117), odd(9, 117)),
+    lambda: rf.cross_entropy(odd(7, 5003), ids(5003, 7)),
+    lambda: rf.fuse(lambda t, i: rf.rms_norm(rf.get_rows(t, i)))(
+        zero_table("Q4_0", 18), ids(9, 13)
+    ),
 ]
 
 if __name__ == "__main__":
