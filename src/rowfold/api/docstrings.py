@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 import numpy as np
 
+from rowfold.planning.subsets import Subsets
+
 
 class Shaped(Protocol):
     @property
@@ -26,7 +28,7 @@ else:
     ArrayT = TypeVar("ArrayT", bound=Shaped)
 
 Numbers = Sequence[Any] | complex  # what NumPy can make an array of
-Axes = int | Sequence[int] | None
+Axes = int | Sequence[int] | Subsets | None
 Post = Callable[..., Any] | None
 Function = TypeVar("Function", bound=Callable[..., Any])
 _Rest = ParamSpec("_Rest")
@@ -59,7 +61,7 @@ _EVERYWHERE = {
     "operands": "Further arguments of `post`: numbers, or arrays that broadcast to the result.",
 }
 REDUCTION_ARGUMENTS = {
-    "axis": "An int, a tuple of them, or None for all axes.",
+    "axis": "An int, a tuple of them, None for all axes, or `Segments`, `Groups` or a `Window`.",
     "keepdims": "Keep the reduced axes, with size 1.",
     "where": "A mask that broadcasts to `x` and picks the elements that count.",
     "correction": "The divisor is the number of elements less this.",

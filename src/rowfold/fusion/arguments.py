@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from rowfold.fusion.guards import layout_of
+from rowfold.planning.subsets import Subsets
 from rowfold.quantized import QuantizedTensor
 from rowfold.runtime.libraries import LIBRARIES, SEQUENCES
 
@@ -39,6 +40,10 @@ def parts_of(value: Any) -> tuple[Hashable, Iterable[Any]] | None:
     kind = type(value)
     if isinstance(value, QuantizedTensor):
         return (value.format, value.layout), (value.data,)
+    if isinstance(value, Subsets):
+        given = value.arguments()
+        arrays = [given.pop(name) for name in value.roles]
+        return (value.name, *given.values()), arrays
     if kind is dict:
         return (kind, *value), value.values()
     if kind is list or (issubclass(kind, tuple) and (kind is tuple or _is_record(kind))):
@@ -53,6 +58,8 @@ def _is_record(kind: type) -> bool:
 def with_parts(value: Any, parts: list[Any]) -> Any:
     if isinstance(value, QuantizedTensor):
         return value.with_data(*parts)
+    if isinstance(value, Subsets):
+        return value.with_arrays(parts)
     if type(value) is dict:
         return dict(zip(value, parts, strict=True))
     if type(value).__name__ == "Size":

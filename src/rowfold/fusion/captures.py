@@ -33,6 +33,7 @@ from rowfold.fusion.arguments import is_input, is_option, parts_of, with_parts
 from rowfold.fusion.guards import Guards
 from rowfold.numerics.monoids import Monoid, Operator
 from rowfold.numerics.user_formulas import fingerprint
+from rowfold.planning.subsets import Subsets
 from rowfold.quantized import QuantizedTensor
 
 _PURE_BUILTINS = (
@@ -187,12 +188,12 @@ class Lifter:
         if is_option(value):
             guards.require_equal(name, value)
             return value
-        if isinstance(value, tuple | QuantizedTensor) and (found := parts_of(value)):
+        if isinstance(value, tuple | QuantizedTensor | Subsets) and (found := parts_of(value)):
             guards.require_equal(f"{guards.constant(parts_of)}({name})[0]", found[0])
-            places = (
-                f"{name}[{n}]" if isinstance(value, tuple) else f"{name}.data"
-                for n in range(len(value) + 1)
-            )
+            if isinstance(value, tuple):
+                places = [f"{name}[{n}]" for n in range(len(value))]
+            else:
+                places = [f"{name}.{part}" for part in getattr(value, "roles", ["data"])]
             return with_parts(value, [*map(self.lifted, found[1], places)])
         if isinstance(value, Monoid):
             return self._monoid(value, name)

@@ -46,6 +46,7 @@ class Operation:
     groups: ClassVar[tuple[str, ...]] = ()  # those among them that hold a tuple of arrays
     options: ClassVar[tuple[str, ...]] = ()  # arguments whose value a plan depends on
     reduces: ClassVar[bool] = False  # whether results lack `axes`, or with `keepdims` have 1 there
+    works_in_place: ClassVar[bool] = True  # `out` may be an array of its shape, if it takes no ids
     shape_option: ClassVar[str | None] = None  # the option that states the result's shape
 
     def __post_init__(self) -> None:

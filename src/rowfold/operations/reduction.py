@@ -19,6 +19,7 @@ from rowfold.operations.members import as_mask, collective_of, element_casts, fi
 from rowfold.operations.pulls import Pull, each_element, no_monoids
 from rowfold.planning.expressions import Expression, broadcast, converted, load, reshaped
 from rowfold.planning.job import Job
+from rowfold.planning.subsets import Subsets
 from rowfold.planning.views import Shape, number, positions, reduced_axes
 from rowfold.runtime.options import checked_eps, real_number
 from rowfold.scalars.casts import cast
@@ -78,13 +79,15 @@ class Reduction(Operation):
         **numbers: Expression,
     ) -> Any:
         skips_nan = self.skips_nan and x.dtype.kind not in "biu"
-        axes = reduced_axes(axis, len(x.shape))
+        subsets = axis if isinstance(axis, Subsets) else None
+        axes = axes_of(axis, len(x.shape))
         if statistics:
             left = tuple(size for a, size in enumerate(x.shape) if a not in axes)
-            return statistics[0] if keepdims else reshaped(statistics[0], left)
+            return statistics[0] if keepdims or subsets else reshaped(statistics[0], left)
         count = math.prod(x.shape[a] for a in axes)
         chosen = None if dtype is None else as_dtype(dtype, "dtype")
-        selective = skips_nan or where is not None
+        sizes = subsets.sizes(x.shape) if subsets else load(number(count))
+        selective = skips_nan or where is not None or sizes is None
         fold = self.recipe(recipes.Request(x.dtype, chosen, selective, count, lp))
         if fold.unguarded and job.tries_unguarded(*fold.exceptions):
             fold = fold.unguarded
@@ -93,8 +96,8 @@ class Reduction(Operation):
             if isinstance(axis, tuple):
                 raise TypeError(f"axis: got {axis}, expected one int or None")
             inputs.append(load(positions(x.shape, axes)))
-        extras = [load(number(count)), *numbers.values()]
-        results = reduced(job, fold, inputs, where, skips_nan, extras, axes, keepdims)
+        extras = [sizes or load(number(count)), *numbers.values()]
+        results = reduced(job, fold, inputs, where, skips_nan, extras, subsets or axes, keepdims)
         return results if len(results) > 1 else results[0]
 
     def statistics(self, job: Job, **arguments: Any) -> list[Expression]:
@@ -208,12 +211,16 @@ class MonoidReduction(Reduction):
         fold: Fold,
         several: bool,
     ) -> Any:
-        axes = reduced_axes(axis, len(x[0].shape))
+        axes = axis if isinstance(axis, Subsets) else reduced_axes(axis, len(x[0].shape))
         results = reduced(job, fold, [*x], where, False, [], axes, keepdims)
         return tuple(results) if len(results) > 1 or several else results[0]
 
     def pull_back(self, job: Job, pull: Pull, **arguments: Any) -> Any:
         raise no_monoids()
+
+
+def axes_of(axis: Any, rank: int) -> Shape:
+    return (axis.along(rank),) if isinstance(axis, Subsets) else reduced_axes(axis, rank)
 
 
 def reduced(
@@ -223,17 +230,19 @@ def reduced(
     where: Expression | None,
     skips_nan: bool,
     extras: list[Expression],
-    axes: Shape,
+    axes: Shape | Subsets,
     keepdims: bool,
 ) -> list[Expression]:
     full = inputs[0].shape
-    if fold.needs_elements and 0 in (full[axis] for axis in axes):
-        raise ValueError(f"x: got shape {full}, but this reduction has no result for an empty axis")
     prepare = bound(_prepare, element_casts(fold, inputs), where is not None, skips_nan)
     inputs = inputs if where is None else [*inputs, as_mask(where, full, "where")]
     step = Reduce(
         (), (), Prepared(fold.accumulator, prepare), bound(finished, fold), (), fold.batch_invariant
     )
+    if isinstance(axes, Subsets):
+        return axes.reduce(job, step, inputs, extras, fold.results)
+    if fold.needs_elements and 0 in (full[axis] for axis in axes):
+        raise ValueError(f"x: got shape {full}, but this reduction has no result for an empty axis")
     results = collective_of(job)(step, inputs, extras, axes, fold.results)
     shape = tuple(size for axis, size in enumerate(full) if axis not in axes)
     return results if keepdims else [reshaped(y, shape) for y in results]

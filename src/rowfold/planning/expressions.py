@@ -132,6 +132,7 @@ class Source(Expression):
     plan: Callable[..., None]
     virtual: Callable[..., View] | None = None
     is_decoded: bool = False
+    reads_all: bool = False  # of its inputs, which are no table and ids
 
 
 def load(view: View) -> Load:

@@ -127,7 +127,7 @@ def plan_kernel(job: Job, kernel: Kernel, stored: Stored, reasons: Sequence[str]
     loads, launches = _loads(kernel, stored), len(job.steps)
     read, leader, virtual = _bytes([*dict.fromkeys(loads.values())]), kernel.leader, {}
     inputs = {x: [_view_of(arg, stored) for arg in x.inputs] for x, _ in kernel.sources}
-    read += sum(_bytes_looked_up(*views) for views in inputs.values())
+    read += sum(_bytes(v) if x.reads_all else _bytes_looked_up(*v) for x, v in inputs.items())
     for x, index in kernel.sources:
         if x.virtual and (x, index) != leader:
             if x not in virtual:

@@ -15,6 +15,7 @@ from rowfold.graph.operation import Arguments, Node, Operation, Role
 from rowfold.numerics.user_formulas import Traced, trace_post
 from rowfold.planning.faults import bad_values
 from rowfold.planning.job import OUT_OF_RANGE, Job, NeedsCopy
+from rowfold.planning.subsets import Subsets
 from rowfold.runtime.devices import backend_for
 from rowfold.runtime.jobs import build_job, common_place, with_sequences_converted
 from rowfold.runtime.libraries import LIBRARIES, Deferred, Redirect, slot_of
@@ -80,6 +81,8 @@ def for_dynamo() -> Any:
 
 def call(operation: Operation, /, **arguments: Any) -> Any:
     """What every public function does, with all of its arguments."""
+    if isinstance(arguments.get("axis"), Subsets):
+        operation, arguments = arguments["axis"].applied(operation, arguments)
     if "torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling():
         return for_dynamo().handle(operation, arguments)
     try:

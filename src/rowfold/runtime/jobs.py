@@ -80,7 +80,7 @@ def build_job(backend: Any, node: Node, guarded: bool = False) -> tuple[Job, lis
         return job, views, operation.plan(job, **{name: node.arguments[name] for name in wanted})
     # Each result then needs only its own element of an array that has its shape. One with fewer axes
     # than the others may lie along a reduced axis, where every result reads all of it.
-    if Role.INDICES not in operation.roles.values():
+    if operation.works_in_place and Role.INDICES not in operation.roles.values():
         ranks = {slot: len(view.shape) for slot, view in enumerate(views) if view is not None}
         highest = max(ranks.values(), default=0)
         job.in_place.update(slot for slot, rank in ranks.items() if rank == highest)

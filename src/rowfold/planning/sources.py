@@ -1,0 +1,129 @@
+"""A reduction that has a kernel of its own, such as one by segment, as an expression.
+
+The maps that make its elements go into its accumulator, so the kernel reads the arrays that they start
+from. The maps that follow a single result go into its `finish`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from rowfold.numerics.accumulators import Accumulator, Element, Prepared, State
+from rowfold.numerics.bodies import Body, Map, Reduce
+from rowfold.planning.elementwise import elementwise, unchanged
+from rowfold.planning.expressions import Expression, Mapped, Source
+from rowfold.planning.job import Job
+from rowfold.planning.views import Shape, View
+from rowfold.scalars.tracing import Bound, Function, bound
+from rowfold.scalars.values import Scalar
+from rowfold.support.dtypes import DType, computed
+
+# Past these, what is left of the maps is stored by another kernel.
+_MOST_ARRAYS, _MOST_MAPS = 12, 128
+
+
+class OwnReduction(NamedTuple):
+    """outputs = finish(state, *operands), where an element of the accumulator is `inputs`."""
+
+    accumulator: Accumulator
+    finish: Bound
+    inputs: Sequence[View]  # all of the data's shape
+    operands: Sequence[View]  # all of the result's shape, as the outputs are
+    outputs: Sequence[View]
+    indices: Sequence[View]  # such as offsets, as they were given
+
+
+def maps_of(results: Sequence[Expression]) -> tuple[Body, list[Expression]]:
+    """The maps that lead to `results`, and the expressions that they start from."""
+    starts, maps = dict.fromkeys(results), list[Mapped]()
+    while len(maps) < _MOST_MAPS and (last := [x for x in starts if isinstance(x, Mapped)]):
+        x = max(last, key=lambda x: x.serial)
+        wider = {a: None for old in starts for a in (x.inputs if old is x else [old])}
+        if len(wider) > max(_MOST_ARRAYS, len(starts)):
+            break
+        starts = wider
+        maps.insert(0, x)
+    numbers = {x: n for n, x in enumerate([*starts, *maps])}
+    body = Body(
+        dtypes=tuple(computed(x.dtype) for x in numbers),
+        loads=len(starts),
+        row_loads=frozenset(),
+        steps=tuple(
+            Map(tuple(map(numbers.__getitem__, x.inputs)), (numbers[x],), x.function) for x in maps
+        ),
+        outputs=tuple(numbers[x] for x in results),
+        row_outputs=(),
+    )
+    return body, [*starts]
+
+
+def _evaluated(body: Body, loads: Sequence[Scalar]) -> tuple[Scalar, ...]:
+    return body.evaluate(body.outputs, dict(enumerate(loads)))
+
+
+def _mapped_element(body: Body, element: Element) -> Element:
+    return Element(_evaluated(body, element.values), element.valid)
+
+
+def _finished(
+    finish: Function, extras: Body, post: Function | None, state: State, *operands: Scalar
+) -> tuple[Scalar, ...]:
+    results = finish(state, *_evaluated(extras, operands[: extras.loads]))
+    return results if post is None else post(*results, *operands[extras.loads :])
+
+
+def own_reduction(
+    name: str,
+    plan: Callable[[Job, OwnReduction], None],
+    step: Reduce,
+    elements: Sequence[Expression],
+    operands: Sequence[Expression],
+    indices: Sequence[Expression],
+    shape: Shape,
+    dtypes: Sequence[DType],
+    order: Shape | None = None,
+) -> list[Expression]:
+    """The results of `step`, of this `shape`, which `plan` computes unless they are empty.
+
+    The elements broadcast to the first of them, and the operands to `shape`.
+    """
+    (maps, loads), (extras, extra_loads) = maps_of(elements), maps_of(operands)
+    accumulator = Prepared(step.accumulator, bound(_mapped_element, maps))
+    kept: list[View] = []
+
+    def run(job: Job, views: list[View], post: Any, further: list[View], *outputs: View) -> None:
+        rest = views[len(loads) :]
+        work = OwnReduction(
+            accumulator=accumulator,
+            finish=bound(_finished, step.finish, extras, post),
+            inputs=[view.broadcast(elements[0].shape) for view in views[: len(loads)]],
+            operands=[view.broadcast(shape) for view in (*rest[: extras.loads], *further)],
+            outputs=outputs,
+            indices=rest[extras.loads :],
+        )
+        plan(job, work)
+
+    def stored(number: int, job: Job, views: list[View]) -> View:
+        """Several results are all stored when the first is needed."""
+        if not kept:
+            kept.extend(job.scratch(shape, computed(dtype), results[0].like) for dtype in dtypes)
+            run(job, views, None, [], *kept)
+        return kept[number]
+
+    def copy(
+        number: int, job: Job, views: list[View], post: Any, further: list[View], output: View
+    ) -> None:
+        elementwise(job, post or bound(unchanged), [stored(number, job, views), *further], [output])
+
+    inputs = (*loads, *extra_loads, *indices)
+    if len(dtypes) == 1:
+        return [Source(shape, dtypes[0], inputs, order, name, run, reads_all=True)]
+    results: list[Expression] = [
+        Source(
+            shape, dtype, inputs, order, name, partial(copy, n), partial(stored, n), reads_all=True
+        )
+        for n, dtype in enumerate(dtypes)
+    ]
+    return results
