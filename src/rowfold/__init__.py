@@ -42,6 +42,7 @@ from rowfold.api.sums import (
     sum,
     vecdot,
 )
+from rowfold.api.windows import Window
 from rowfold.fusion.fused import fuse
 from rowfold.numerics.monoids import Monoid
 from rowfold.quantized import QuantizedTensor
@@ -56,6 +57,7 @@ __all__ = [
     "GGUFFile",
     "Monoid",
     "QuantizedTensor",
+    "Window",
     "all",
     "any",
     "argmax",

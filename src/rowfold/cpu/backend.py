@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from rowfold.codegen.arguments import Slot
 from rowfold.cpu import tuning
-from rowfold.cpu.kernels import bags, dots, elementwise, encode, reduce, rows, scan
+from rowfold.cpu.kernels import bags, dots, elementwise, encode, reduce, rows, scan, window
 from rowfold.cpu.runtime.compiler import kernel_address
 from rowfold.cpu.runtime.float_mode import EXCEPTION_FLAGS
 from rowfold.cpu.runtime.threads import Pool
@@ -36,6 +36,7 @@ class CpuBackend:
     combine_bags = staticmethod(bags.plan)
     dot_limits, dots = tuning.DOT_LIMITS, staticmethod(dots.plan)
     scan = staticmethod(scan.plan)
+    longest_window_part, window = staticmethod(window.longest_part), staticmethod(window.plan)
     reduce = staticmethod(reduce.plan)
     rows = staticmethod(rows.plan)
     elementwise = staticmethod(elementwise.plan)

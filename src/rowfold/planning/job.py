@@ -16,6 +16,7 @@ from rowfold.planning.work import (
     ReduceWork,
     Rows,
     ScanWork,
+    WindowWork,
 )
 from rowfold.support.dtypes import DType
 
@@ -164,6 +165,10 @@ class Backend(Protocol):
         """Returns each column sum in parts: a first axis still to be summed, then a row's axes."""
 
     def scan(self, job: Job, work: ScanWork) -> None: ...
+    def longest_window_part(self, work: WindowWork) -> int:
+        """A longer window is cut into parts, which costs a second read."""
+
+    def window(self, job: Job, work: WindowWork) -> None: ...
     def combine_bags(self, job: Job, work: BagReduction) -> None: ...
     def dots(self, job: Job, work: Dots) -> None: ...
     def check_offsets(self, job: Job, bags: Any, count: int) -> None: ...

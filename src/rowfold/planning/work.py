@@ -13,7 +13,7 @@ from rowfold.numerics.accumulators import Accumulator
 from rowfold.numerics.blocks import Format
 from rowfold.numerics.bodies import Body
 from rowfold.numerics.passes import Schedule
-from rowfold.planning.views import Shape, View
+from rowfold.planning.views import Shape, View, ceil_div
 from rowfold.scalars.tracing import Bound, Function
 
 
@@ -89,6 +89,40 @@ class ScanWork(NamedTuple):
     outputs: Sequence[View]
     exclusive: bool  # an element is left out of its own result
     by_columns: bool  # lanes run along the last kept axis, not the scanned one
+
+
+class WindowWork(NamedTuple):
+    """outputs = finish(state of the last `size` elements, *operands), along the last axis.
+
+    The axis before it has size 1, unless its columns lie closer in memory. See `windows.py`.
+    """
+
+    accumulator: Accumulator
+    finish: Bound
+    inputs: Sequence[View]
+    operands: Sequence[View]
+    outputs: Sequence[View]
+    size: int  # at most the axis's length
+    part: int  # elements of a period that are scanned together
+    # Where a period has several parts: the state of all that lies between each and the same part of
+    # the period before. Their last axes count periods and parts.
+    middles: Sequence[View] = ()
+
+    @property
+    def views(self) -> list[View]:
+        return [*self.inputs, *self.operands, *self.outputs]
+
+    @property
+    def shape(self) -> Shape:
+        return self.inputs[0].shape
+
+    @property
+    def periods(self) -> int:
+        return ceil_div(self.shape[-1], self.size)
+
+    @property
+    def parts(self) -> int:
+        return ceil_div(self.size, self.part)
 
 
 class Decoding(NamedTuple):

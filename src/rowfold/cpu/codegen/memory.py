@@ -250,8 +250,8 @@ class Stack:
         for dtype in dtypes:
             with k.builder.goto_entry_block():
                 room = k.builder.alloca(ir.IntType(8), length * LANES * dtype.itemsize)
-            room.align = 64
-            self.bases.append(Value(k, INT64, k.builder.ptrtoint(room, ir.IntType(64))))
+                room.align = 64
+                self.bases.append(Value(k, INT64, k.builder.ptrtoint(room, ir.IntType(64))))
 
     def _read(self, offset: Scalar, count: int | None) -> State:
         return tuple(
