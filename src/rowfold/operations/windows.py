@@ -10,7 +10,7 @@ from typing import Any
 
 from rowfold.graph.operation import Operation
 from rowfold.numerics import reductions as recipes
-from rowfold.numerics.accumulators import Both, Prepared, State
+from rowfold.numerics.accumulators import Both, State
 from rowfold.numerics.bodies import Reduce
 from rowfold.numerics.monoids import floating_type
 from rowfold.operations.reduction import Reduction
@@ -61,7 +61,7 @@ class Windows(Subsets):
         if self.min_count > 1:
             sizes, dtypes = self.sizes(elements[0].shape), [*map(floating_type, dtypes)]
             if self._is_selective:
-                assert isinstance(prepared := step.accumulator, Prepared)
+                prepared: Any = step.accumulator
                 both = Both(prepared.inner, recipes.counting(sizes.dtype))
                 step = replace(step, accumulator=replace(prepared, inner=both))
             finish = bound(_if_enough, step.finish, self._is_selective, (*dtypes,))
