@@ -6,7 +6,7 @@ A multiply-add waits four cycles for the one before it, so the rows' and vectors
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import product
+from itertools import cycle, product
 
 import numpy as np
 
@@ -21,10 +21,13 @@ from rowfold.cpu.codegen.tables import Cpu
 from rowfold.cpu.kernels.tasks import along, prefetch
 from rowfold.numerics.accumulators import State
 from rowfold.planning.views import ceil_div
-from rowfold.scalars.values import Value, fma, select
+from rowfold.scalars.values import Value, fma, primitive, select
 from rowfold.support.dtypes import FLOAT32, INT8, INT32, DType
 
 Cursors = Sequence[Cursor]
+# Codes can be far larger than their values. A tile that leaves their sums less room than this factor
+# is divided by it, which is exact for all that counts beside its largest number.
+_HEADROOM = 2.0**32
 
 
 def _lane_total(k: Cpu, vector: Value) -> Value:
@@ -108,10 +111,23 @@ class CodeTile(ValueTile):
         """With the sums of their runs, which offsets multiply."""
         super().fill(vectors, count)
         k, run = self._k, self._offset_run
+        self._units = [self._shrink(room, count) for room in self._rooms]
         if run:
             with k.loop(0, count // run) as n:
                 for room, sums in zip(self._rooms, self._run_sums, strict=True):
                     k.put(sums, n, _lane_total(k, k.fetch(room, FLOAT32, n * run, run)))
+
+    def _shrink(self, room: Value, count: Value) -> Value:
+        """Makes headroom in one vector's tile if it has none, and gives the factor that undoes that."""
+        k = self._k
+        largest = k.variable(k.splat(k.constant(0, INT32)))
+        with k.loop(0, count, LANES) as place:
+            bits = abs(k.fetch(room, FLOAT32, place, LANES)).view(INT32)
+            largest.set([primitive("maximum", *largest.get(), bits)])
+        is_huge = k.any(largest.get()[0].view(FLOAT32) > 2.0**128 / _HEADROOM)
+        with k.when(is_huge), k.loop(0, count, LANES) as place:
+            k.put(room, place, k.fetch(room, FLOAT32, place, LANES) * (1 / _HEADROOM))
+        return select(is_huge, k.constant(_HEADROOM, FLOAT32), 1)
 
     def resolved(self, row: Cursor) -> Cursor:
         table, (offset,) = self._table.table, row.offsets
@@ -147,7 +163,7 @@ class CodeTile(ValueTile):
         totals = sums.get()
         if self._offset_run:
             totals = self._with_offsets(totals, firsts, start, count)
-        return [_lane_total(k, total) for total in totals]
+        return [_lane_total(k, total) * unit for total, unit in zip(totals, cycle(self._units))]
 
     def _decode(self, first: int, row: Cursor, later: Cursor, count: Value) -> None:
         k, values, sizes = self._k, self._decoding.format.values, self._decoding.plane_bytes

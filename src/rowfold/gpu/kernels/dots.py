@@ -4,14 +4,16 @@ A thread group takes a few rows and a few vectors, and walks along them. In each
 its share of the vectors once for all rows, and decodes its share of each row once for all vectors,
 with the scales taken out of the sums. At the end the group adds up its lanes, and each lane finishes
 and stores one result. Neighbouring groups take the same rows for further vectors, from the cache.
-Vectors of 16-bit floats are multiplied on tensor cores, where a GPU has them.
+Vectors of 16-bit floats are multiplied on tensor cores, where a GPU has them. Codes can be far larger
+than their values, so a sum that comes out infinite or NaN is made again from whole values.
 """
 
 from __future__ import annotations
 
 import operator
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import groupby, product, repeat
 from typing import Any, NamedTuple
 
@@ -34,7 +36,16 @@ from rowfold.planning.virtual import fields_of
 from rowfold.planning.work import Dots
 from rowfold.scalars.tracing import Function
 from rowfold.scalars.values import Value, fma, primitive, select
-from rowfold.support.dtypes import FLOAT32, INT64, UINT16, UINT32, DType, is_bfloat16, signed
+from rowfold.support.dtypes import (
+    FLOAT16,
+    FLOAT32,
+    INT64,
+    UINT16,
+    UINT32,
+    DType,
+    is_bfloat16,
+    signed,
+)
 
 
 class DotParams(NamedTuple):
@@ -138,6 +149,12 @@ def _decoder(k: GpuEmitter, work: DotParams, row: Cursor, column: Value) -> Pair
     )
 
 
+def _factors(k: GpuEmitter, work: DotParams, row: Cursor, column: Value) -> list[list[Value]]:
+    """This thread's codes, their scales, and any offsets."""
+    decoder, format = _decoder(k, work, row, column), factored(work.table.table.decoding.format)
+    return [[v.astype(work.dtype) for v in decoder.values(n)] for n in format.formula.outputs]
+
+
 def _plain_terms(
     k: GpuEmitter, work: DotParams, rows: Sequence[Cursor], vectors: Sequence[Cursor], column: Value
 ) -> list[Value]:
@@ -147,11 +164,7 @@ def _plain_terms(
         return [_dot(own, x) for own in [_share(k, work, row, column) for row in rows] for x in xs]
     terms = []
     for row in rows:
-        decoder = _decoder(k, work, row, column)
-        codes, scales, *offsets = (
-            [value.astype(work.dtype) for value in decoder.values(number)]
-            for number in factored(table.decoding.format).formula.outputs
-        )
+        codes, scales, *offsets = _factors(k, work, row, column)
         for x in xs:
             pairs = [(scales[run.start], _dot(codes[run], x[run])) for run in _runs(scales)]
             pairs += [(own[run.start], total_of(x[run])) for own in offsets for run in _runs(own)]
@@ -186,10 +199,47 @@ def _tensor_core_terms(
     return [_dot(*zip(*pairs[place], strict=True)) for place in results]
 
 
+def _whole_term(
+    k: GpuEmitter, work: DotParams, row: Cursor, vector: Cursor, column: Value
+) -> Value:
+    """This thread's share of one product, with the scales left inside the sum."""
+    factors = zip(*_factors(k, work, row, column), strict=True)
+    values = [total_of([code * scale, *offset]) for code, scale, *offset in factors]
+    return _dot(values, _share(k, work, vector, column))
+
+
 def _first_column(config: tuning.DotConfig, share: Value) -> Value:
     """Where strips lie a gap apart, neighbouring threads fill that gap."""
     beside = config.gaps[1] // config.vector_width if config.gaps[1:] else 1
     return share // beside * (beside * config.share) + share % beside * config.vector_width
+
+
+def _sums_along_row(
+    k: GpuEmitter,
+    work: DotParams,
+    lane: Value,
+    count: int,
+    terms_at: Callable[[Value], list[Value]],
+) -> State:
+    """This thread's part of `count` sums, given their terms at a column."""
+    config, bits = work.config, signed(work.dtype.itemsize)
+    sums = k.variable(*[k.splat(k.constant(0, work.dtype))] * count)
+    with k.loop(0, work.shares, config.groups.size) as first:
+        terms = terms_at(_first_column(config, primitive("minimum", first + lane, work.shares - 1)))
+        # By bits: behind a select, the compiler would hold back the loads of the scales.
+        live = ((first + lane - work.shares) >> 8 * k.index_type.itemsize - 1).astype(bits)
+        pairs = zip(sums.get(), terms, strict=True)
+        sums.set([old + (term.view(bits) & live).view(work.dtype) for old, term in pairs])
+    return sums.get()
+
+
+def _mended(k: GpuEmitter, sums: State, again: Callable[[Value], Value]) -> State:
+    """With `again(n)` for each sum n that is not finite. One copy of that code serves them all."""
+    mended = k.variable(*sums)
+    with k.when(k.any(total_of([each * 0 for each in sums]) != 0)), k.loop(0, len(sums)) as n:
+        new, old = again(n), enumerate(mended.get())
+        mended.set([select((n == place) & (each * 0 != 0), new, each) for place, each in old])
+    return mended.get()
 
 
 def _group_totals(k: GpuEmitter, groups: ThreadGroups, sums: State) -> State:
@@ -227,19 +277,23 @@ def dots(k: GpuEmitter, work: DotParams) -> None:
     if table:
         rows = [row if table.decoding else along_row(work.table, row) for row, _ in found]
     terms_at = _tensor_core_terms if config.on_tensor_cores else _plain_terms
-    zero, bits = k.splat(k.constant(0, work.dtype)), signed(work.dtype.itemsize)
-    sums = k.variable(*[zero] * (config.rows * config.vectors))
-    with k.loop(0, work.shares, groups.size) as first:
-        column = _first_column(config, primitive("minimum", first + lane, work.shares - 1))
-        terms = terms_at(k, work, rows, vectors, column)
-        # By bits: behind a select, the compiler would hold back the loads of the scales.
-        live = ((first + lane - work.shares) >> 8 * k.index_type.itemsize - 1).astype(bits)
-        pairs = zip(sums.get(), terms, strict=True)
-        sums.set([old + (term.view(bits) & live).view(work.dtype) for old, term in pairs])
+    count = config.rows * config.vectors
+    sums = _sums_along_row(k, work, lane, count, partial(terms_at, k, work, rows, vectors))
+
+    def from_whole_values(n: Value) -> Value:
+        row = cursor(work.table, -2, first_row + n // config.vectors, work.row_count)
+        row, _ = k.row_of(table, row.offsets[0], None)
+        vector = cursor(work.vectors, -3, first_vector + n % config.vectors, work.vector_count)
+        return _sums_along_row(k, work, lane, 1, lambda c: [_whole_term(k, work, row, vector, c)])[
+            0
+        ]
+
+    if table and table.decoding and work.vectors.dtype != FLOAT16:
+        sums = _mended(k, sums, from_whole_values)
 
     # On tensor cores a group is one quad of each warp. Each lane of a quad takes its results first.
     near = ThreadGroups.of_rows(tensor_cores.QUAD, k.threads) if config.on_tensor_cores else groups
-    totals = _group_totals(k, near, sums.get())
+    totals = _group_totals(k, near, sums)
     if table and table.ids:
         sound = (good for _, good in found for _ in range(config.vectors))
         totals = tuple(map(select, sound, totals, repeat(k.filler(work.dtype))))
