@@ -12,6 +12,7 @@ from test_rows import GOLDEN, NAMES
 import rowfold as rf
 from rowfold.numerics.factors import factored, runs_of
 from rowfold.numerics.formats import FORMATS
+from rowfold.operations.linear import Linear
 from rowfold.runtime import calls
 from rowfold.runtime.devices import backend_for
 from rowfold.runtime.libraries import device_of
@@ -88,6 +89,17 @@ def test_tensor_cores(device, random, name):
     table, values = sample(device, random, name, 19, 3 * FORMATS[name].values)
     x = draw(random, (3, values.shape[1]), dtype)
     assert_product(rf.linear(device(x), table, out_dtype=np.float32), x, values, ulps=8)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("Q8_0", "f"), ("Q4_K", "f"), ("Q4_K", BF16)])
+@pytest.mark.usefixtures("nvidia")
+def test_huge_vectors_overflow_no_sooner_than_their_products(device, random, name, dtype):
+    table = rf.quantize(draw(random, (19, 1280)) / 1024, name)
+    x = abs(draw(random, (3, 1280))).clip(0, 3) * np.float32([[1e38], [1e-30], [-3e36]])
+    x, values = x.astype(dtype), wide(rf.dequantize(table))
+    got = rf.linear(device(x), table.with_data(device(table.data)), out_dtype=np.float32)
+    for vector, products in zip(x, host(got), strict=True):
+        assert_product(products, vector, values, ulps=8)
 
 
 def test_scales_and_minima_leave_the_sum():
@@ -187,6 +199,15 @@ def test_many_vectors_go_by_panels(device, random, dot_kernels, name):
     assert rf.linear(device(x), table, out=out) is out
     assert_product(out, x, values, dtype=BF16)
     assert not dot_kernels
+
+
+@pytest.mark.usefixtures("small_panels")
+def test_panels_are_planned_once_and_the_plan_holds_no_data(device, random, monkeypatch):
+    for _ in range(2):
+        table, values = sample(device, random, "Q4_K", 8, 256)
+        x, bias = draw(random, (2, 3, 256)), draw(random, 8)
+        assert_product(rf.linear(device(x), table, device(bias)), x, values, bias)
+        monkeypatch.setattr(Linear, "by_library", lambda *_: pytest.fail("planned again"))
 
 
 @pytest.mark.parametrize("batch", [1, 200])

@@ -121,8 +121,8 @@ class Operation:
         """Fill `job`, given a view for each array and the options. Returns the results' views."""
         raise NotImplementedError
 
-    def by_library(self, arguments: Arguments) -> Any:
-        """The result of a call that the array library does better than one plan could; else None."""
+    def by_library(self, arguments: Arguments) -> Callable[[Arguments], Any] | None:
+        """What runs calls of these layouts, if the array library does them better than one plan."""
         return None
 
     def bad_indices(self, arguments: Arguments) -> IndexError:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from rowfold.graph.operation import Arguments, Node, Operation, Role
 from rowfold.operations.dot import summed
 from rowfold.operations.lookup import DEQUANTIZE
-from rowfold.operations.panel_products import in_panels
+from rowfold.operations.panel_products import PanelProduct
 from rowfold.planning.dots import plan_dots
 from rowfold.planning.elementwise import unchanged
 from rowfold.planning.expressions import Expression, Load, Source, mapped, reshaped
@@ -20,7 +20,6 @@ from rowfold.planning.work import Dots
 from rowfold.quantized import QuantizedTensor
 from rowfold.runtime.devices import backend_for
 from rowfold.runtime.jobs import common_place
-from rowfold.runtime.libraries import Array
 from rowfold.scalars.tracing import bound
 from rowfold.scalars.values import Scalar
 from rowfold.support.dtypes import as_dtype, computed
@@ -57,7 +56,7 @@ class Linear(Operation):
         products = mapped(bound(_product), [x, DEQUANTIZE.lower(job, table)], x.dtype)
         return summed(job, products, (len(batch) + self.summed_axis,), keepdims=False)
 
-    def by_library(self, arguments: Arguments) -> Array | None:
+    def by_library(self, arguments: Arguments) -> PanelProduct | None:
         x, table, bias = arguments["x"], arguments["table"], arguments["bias"]
         if isinstance(x, QuantizedTensor) or isinstance(bias, QuantizedTensor):
             return None  # the planner refuses them
@@ -67,7 +66,7 @@ class Linear(Operation):
         if math.prod(x.shape[:-1]) <= (most if self.summed_axis else 0) or 0 in table.shape:
             return None
         self._check(x, table, bias)
-        return in_panels(library, device, limits, self.summed_axis, **arguments)
+        return PanelProduct(library, device, limits, self.summed_axis, arguments)
 
     def _check(self, x: Any, table: Any, bias: Any) -> None:
         """Of arrays or expressions."""

@@ -28,6 +28,7 @@ MOST_PLANS = 4096
 _NO_OPERANDS = ()
 
 _plans: dict[Hashable, Plan] = {}
+_library_plans: dict[Hashable, Callable[[Arguments], Any]] = {}
 _post_arguments: dict[Hashable, tuple[Any, ...]] = {}
 FUSED_PLANS: dict[Hashable, list[Any]] = {}  # see `rowfold.fusion.fused`
 
@@ -58,6 +59,7 @@ _READERS = _Readers()
 
 def forget_plans() -> None:
     _plans.clear()
+    _library_plans.clear()
     _post_arguments.clear()
     FUSED_PLANS.clear()
 
@@ -131,17 +133,20 @@ def execute(operation: Operation, arguments: Arguments, guarded: bool = False) -
     except TypeError:
         if by_value(options) is options:
             raise
-        plan = None
+        plan = key = None
     if plan is not None:
         for place, integer in plan.integers:
             if options[place] is not integer and not is_integral(options[place]):
                 plan = None  # equal, but of another type: the planner is to judge it
     if plan is None:
+        if (by_library := _library_plans.get(key)) is not None:
+            return by_library(arguments)
         node = Node(operation, arguments)
         if (plain := _plainer(node, options)) is not None:
             return execute(*plain, guarded)
-        if (result := operation.by_library(arguments)) is not None:
-            return result
+        if (by_library := operation.by_library(arguments)) is not None:
+            make_room()
+            return _library_plans.setdefault(key, by_library)(arguments)
         try:
             plan, traced = _new_plan(node, key, guarded)
         except NeedsCopy as irregular:
@@ -188,7 +193,7 @@ def make_plan(node: Node, guarded: bool = False) -> tuple[Plan, Job]:
 
 
 def make_room() -> None:
-    if len(_plans) + len(FUSED_PLANS) >= MOST_PLANS:
+    if len(_plans) + len(_library_plans) + len(FUSED_PLANS) >= MOST_PLANS:
         forget_plans()
 
 
