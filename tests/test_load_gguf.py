@@ -3,6 +3,7 @@
 import copy
 import io
 import shutil
+import weakref
 from functools import cache
 
 import gguf
@@ -14,6 +15,7 @@ import transformers
 from devices import GPU
 from tiny_models import FOLDER, MODELS, original
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import rowfold as rf
 from rowfold.nn import QuantizedEmbedding, QuantizedLinear, load_gguf, patch
@@ -113,6 +115,34 @@ def test_copies_and_pickles_compute_the_same():
     stream.seek(0)
     for other in (copy.deepcopy(model), torch.load(stream, weights_only=False)):
         assert torch.equal(logits(other), logits(model))
+
+
+def test_what_from_pretrained_would_lose_is_not_saved(tmp_path):
+    model, folder = load("qwen2-q8_0"), tmp_path / "saved"
+    for each in (model, model.model, copy.deepcopy(model)):
+        with pytest.raises(TypeError, match=r"quantized layers.*torch\.save"):
+            each.save_pretrained(folder)
+    assert not folder.exists()
+    model.model.norm.weight.data *= 2
+    torch.save(model.state_dict(), tmp_path / "state")
+    (again := load("qwen2-q8_0")).load_state_dict(torch.load(tmp_path / "state"))
+    assert torch.equal(logits(again), logits(model))
+    (again := copy.deepcopy(again)).add_adapter(peft.LoraConfig(target_modules=["q_proj"]))
+    again.save_pretrained(folder)
+    assert (folder / "adapter_model.safetensors").exists()
+
+
+def test_a_dense_model_is_saved_unless_it_has_rotary_factors(edited, tmp_path):
+    path = edited("llama-f16", {"rope_freqs.weight": None})
+    model = load_gguf(path, dtype=torch.half, device=DEVICE)
+    model.save_pretrained(tmp_path)
+    again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE)
+    torch.testing.assert_close(logits(again), logits(model), rtol=0.02, atol=0.02)
+    path.unlink()
+    factors = np.full(model.config.head_dim // 2, 2, np.float32)
+    model = load_gguf(edited("llama-f16", {"rope_freqs.weight": factors}), dtype=torch.half)
+    with pytest.raises(TypeError, match="rotary factors"):
+        model.save_pretrained(tmp_path)
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("llama-q8_0", None), ("llama-f16", torch.half)])
@@ -329,6 +359,30 @@ def test_peft_cannot_train_a_quantized_matrix_whole():
         with pytest.raises(TypeError, match=r"modules_to_save.*target_modules"):
             tuned(module)
     assert tuned("norm").model.model.norm.weight.requires_grad
+    assert not nn.modules.module._global_module_registration_hooks
+
+
+@pytest.mark.parametrize("batch", [2, 200])
+def test_flops_are_counted_as_for_a_dense_layer(batch):
+    def flops(layer):
+        with FlopCounterMode(display=False) as counter:
+            layer(torch.ones(batch, 64, device=DEVICE, requires_grad=True)).sum().backward()
+        return counter.get_total_flops()
+
+    dense = nn.Linear(64, 96, device=DEVICE).requires_grad_(False)
+    assert flops(quantized_twin(dense)) == flops(dense) == 4 * batch * 64 * 96
+
+
+def test_a_table_is_checked_again_only_if_its_bytes_change_kind(twins, monkeypatch):
+    layer, values = twins
+    old = weakref.ref(layer.table.data)
+    with monkeypatch.context() as patched:
+        patched.setattr(rf.QuantizedTensor, "__init__", lambda *_, **__: pytest.fail("checked"))
+        layer.data = layer.data.flip(0)
+        assert old() is None
+        assert torch.equal(rf.dequantize(layer.table), values.flip(0))
+    with pytest.raises(TypeError, match="expected uint8"):
+        rf.dequantize(layer.type(torch.float32).table)
 
 
 def test_a_quantized_linear_layer_takes_what_a_dense_one_does():

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import mmap
 import os
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +61,26 @@ class ScaledQuantizedEmbedding(QuantizedEmbedding):
         return rows * self.embed_scale.to(rows.dtype)
 
 
+class _SavingRefused:
+    """One model's `save_pretrained`, where `from_pretrained` would not give that model back."""
+
+    def __init__(self, model: Any, loss: str) -> None:
+        self._model, self._loss = weakref.ref(model), loss  # a cycle would delay freeing it
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._model(), self._loss)
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        model: Any = self._model()
+        if getattr(model, "_hf_peft_config_loaded", False):  # only the adapter is saved
+            return type(model).save_pretrained(model, *args, **options)
+        raise TypeError(
+            f"save_pretrained: from_pretrained would not restore this model's {self._loss}. Keep the "
+            "GGUF file for load_gguf, and save what you changed as a PEFT adapter, or with "
+            "torch.save(model.state_dict(), path) for load_state_dict"
+        )
+
+
 def load_gguf(
     path: str | os.PathLike[str], *, device: Any = None, dtype: torch.dtype | None = None
 ) -> Any:
@@ -91,6 +112,11 @@ def load_gguf(
     with torch.device("cpu"):
         _Filling(file, model, architecture, device, dtype).fill(names)
     patch(model)
+    is_quantized = any(isinstance(m, QuantizedLinear | QuantizedEmbedding) for m in model.modules())
+    if is_quantized or _ROTARY_FACTORS in file:
+        loss = "quantized layers" if is_quantized else "rotary factors"
+        for part in (model, model.model):
+            part.save_pretrained = _SavingRefused(part, loss)
     return model.eval()
 
 
@@ -176,7 +202,7 @@ class _Filling:
                 layer.weight = self.parameter(self.values(weight) - int(self.is_gemma))
             model.set_submodule(path, layer)
         if model.config.tie_word_embeddings and isinstance(model.lm_head, QuantizedLinear):
-            # What `tie_weights` and `save_pretrained` go by.
+            # What `tie_weights` goes by.
             tied = {"lm_head.data": "model.embed_tokens.data"}
             model._tied_weights_keys, model.all_tied_weights_keys = tied, dict(tied)
         for flag, name in (("attention_bias", "attn_q"), ("mlp_bias", "ffn_up")):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import traceback
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 import rowfold as rf
 from rowfold.nn.frozen_weight import FrozenWeight, refuse_change
@@ -37,6 +39,23 @@ def _table(data: Tensor, format: str, layout: str) -> Any:
     return rf.QuantizedTensor(data, format, layout=layout)
 
 
+def _is_copied_for_training() -> bool:
+    """PEFT's `modules_to_save` trains the parameters of a copy, and would pass a quantized matrix by.
+
+    Being copied is all that the layer sees of that, so it looks at who asks.
+    """
+    callers = (frame.f_code.co_qualname for frame, _ in traceback.walk_stack(None))
+    return "ModulesToSaveWrapper.update" in callers
+
+
+def _counts_flops() -> bool:
+    """`FlopCounterMode` sees only PyTorch's own products."""
+    if torch.compiler.is_compiling() or not torch._C._len_torch_dispatch_stack():
+        return False
+    modes = _get_current_dispatch_mode_stack()
+    return any(type(mode).__module__ == "torch.utils.flop_counter" for mode in modes)
+
+
 class _QuantizedLayer(nn.Module):
     """The bytes are an integer buffer, which follows `.to(device)` and ignores `.half()`.
 
@@ -45,6 +64,7 @@ class _QuantizedLayer(nn.Module):
 
     data: Tensor
     marker: Tensor
+    _checked: Any = None  # the kind of `data` that last made a valid `QuantizedTensor`
 
     def __init__(self, table: rf.QuantizedTensor | Tensor, dtype: torch.dtype | None) -> None:
         nn.Module.__init__(self)  # that of nn.Linear or nn.Embedding would allocate a dense weight
@@ -70,8 +90,15 @@ class _QuantizedLayer(nn.Module):
 
     @property
     def table(self) -> Any:
+        """Only its checks are kept, since it would hold on to bytes that were moved or offloaded."""
         data: Any = self._buffers["data"]  # `self.data` takes a microsecond more on every call
-        return _table(data, self.format, self.layout)
+        if self.format in _HALF_TYPES or torch.compiler.is_dynamo_compiling():
+            return _table(data, self.format, self.layout)
+        if (kind := (data.shape, data.dtype, self.format, self.layout)) == self._checked:
+            return rf.QuantizedTensor._unchecked(data, self.format, self.layout, self.shape)
+        table = _table(data, self.format, self.layout)
+        self._checked = kind if table.shape == self.shape else None
+        return table
 
     @property
     def weight(self) -> Tensor:
@@ -86,6 +113,14 @@ class _QuantizedLayer(nn.Module):
         if name == "weight":
             refuse_change("assignment")
         super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        if _is_copied_for_training():
+            raise TypeError(
+                f"modules_to_save: got a module with a {type(self).__name__}, which cannot be trained "
+                "whole; name its layers in target_modules instead, or first replace them by dense ones"
+            )
+        return {name: value for name, value in super().__getstate__().items() if name != "_checked"}
 
     def extra_repr(self) -> str:
         return f"{self.shape[0]}, {self.shape[1]}, format={self.format}"
@@ -110,24 +145,6 @@ class _QuantizedLayer(nn.Module):
                     f"expected one as large as {self.format} of shape {self.shape}"
                 )
         super()._load_from_state_dict(state, prefix, *args)
-
-
-def _refuse_training_whole(parent: nn.Module, name: str, _: nn.Module) -> None:
-    """PEFT's `modules_to_save` trains the parameters of a copy, and would pass a quantized matrix by.
-
-    It calls nothing of the layer that would give that away, so this watches its wrapper being built.
-    """
-    if name != "modules_to_save" or not hasattr(parent, "original_module"):
-        return
-    wrapped: Any = parent.original_module
-    if any(isinstance(layer, _QuantizedLayer) for layer in wrapped.modules()):
-        raise TypeError(
-            f"modules_to_save: got a {type(wrapped).__name__}, whose quantized weights cannot be "
-            "trained; name its layers in target_modules instead, or first replace them by dense ones"
-        )
-
-
-nn.modules.module.register_module_module_registration_hook(_refuse_training_whole)
 
 
 class QuantizedEmbedding(_QuantizedLayer, nn.Embedding):  # type: ignore[override]
@@ -158,7 +175,8 @@ class QuantizedEmbedding(_QuantizedLayer, nn.Embedding):  # type: ignore[overrid
         )
 
     def forward(self, ids: Tensor) -> Tensor:
-        return rf.get_rows(self.table, ids, out_dtype=self.marker.dtype)
+        marker: Any = self._buffers["marker"]
+        return rf.get_rows(self.table, ids, out_dtype=marker.dtype)
 
 
 class QuantizedLinear(_QuantizedLayer, nn.Linear):  # type: ignore[override]
@@ -191,7 +209,8 @@ class QuantizedLinear(_QuantizedLayer, nn.Linear):  # type: ignore[override]
         if torch.is_autocast_enabled(device) and x.dtype != torch.float64:
             x = x.to(torch.get_autocast_dtype(device))
         bias = parameter(self, "bias")
-        if serves(x) or type(x).__name__ == "DTensor" or not x.is_floating_point():
+        is_served = serves(x) and not _counts_flops()
+        if is_served or type(x).__name__ == "DTensor" or not x.is_floating_point():
             return rf.linear(x, self.table, bias)
         # Nested, sparse and subclassed tensors know only PyTorch's own product.
         weight = rf.dequantize(self.table, out_dtype=x.dtype)

@@ -11,7 +11,7 @@ from rowfold.graph.operation import Operation, Role
 from rowfold.numerics.formats import FORMATS
 from rowfold.planning.job import Job
 from rowfold.planning.tables import LAYOUTS, plan_repacking
-from rowfold.planning.views import View
+from rowfold.planning.views import Shape, View
 from rowfold.runtime.calls import call
 from rowfold.runtime.libraries import LIBRARIES, Array, Device, Library
 
@@ -56,6 +56,13 @@ class QuantizedTensor:
             )
         self._data, self._format, self._layout = data, known.name, layout
         self._shape = (*data.shape[:-1], data.shape[-1] // known.block_bytes * known.values)
+
+    @staticmethod
+    def _unchecked(data: Array, format: str, layout: str, shape: Shape) -> QuantizedTensor:
+        """For arguments that have been through the constructor, which takes eight times as long."""
+        tensor = object.__new__(QuantizedTensor)
+        tensor._data, tensor._format, tensor._layout, tensor._shape = data, format, layout, shape
+        return tensor
 
     @property
     def data(self) -> Array:
