@@ -20,6 +20,7 @@ from rowfold.numerics.accumulators import tree
 from rowfold.numerics.blocks import Bits, Codebook, Format
 from rowfold.numerics.factors import factored, ranges_of, runs_of
 from rowfold.planning.work import Decoding
+from rowfold.scalars.tracing import FormulaNode
 from rowfold.scalars.values import Value, select
 from rowfold.support.dtypes import (
     BOOL,
@@ -52,6 +53,13 @@ def factor_runs(format: Format) -> tuple[int, int]:
     return scale, sum(offset)
 
 
+def grid_lookups(format: Format) -> list[FormulaNode]:
+    """A grid is a codebook that gives a row of codes for one number."""
+    return [
+        n for n in factored(format).formula.nodes if n.op == "lookup" and n.detail.entries.ndim == 2
+    ]
+
+
 def _recast(k: MemoryEmitter, vector: Value, dtype: DType) -> Value:
     """The same bytes as lanes of another size."""
     count = vector.ref.type.count * vector.dtype.itemsize // dtype.itemsize
@@ -59,7 +67,11 @@ def _recast(k: MemoryEmitter, vector: Value, dtype: DType) -> Value:
 
 
 class CodeDecoder(BlockDecoder):
-    def __init__(self, k: MemoryEmitter, decoding: Decoding, planes: Cursor) -> None:
+    def __init__(
+        self, k: MemoryEmitter, decoding: Decoding, planes: Cursor, stored_rows: Value | None = None
+    ) -> None:
+        """`stored_rows` is the address of the block's `grid_rows`, which its codes need."""
+        self._stored_rows = stored_rows
         self._format = format = factored(decoding.format)
         super().__init__(k, decoding._replace(format=format), planes)
         self._runs, self._ranges = runs_of(format), ranges_of(format)
@@ -70,12 +82,19 @@ class CodeDecoder(BlockDecoder):
 
     def factors(self) -> Iterator[Value]:
         """The block's scales, then any offsets, with a lane for each of `factor_runs`."""
-        k, format = self._k, self._format
-        for number, run in zip(format.formula.outputs[1:], factor_runs(format.whole), strict=False):
-            starts = range(0, format.values, run * _RUNS)
-            places = [self._runs_from(n, run) for n in starts]
-            parts = [k.splat(self._value(number, own), len(own)) for own in places]
-            yield tree(lambda a, b: k.shuffle(a, b, np.arange(2 * a.ref.type.count)), parts)
+        format = self._format
+        return map(self._of_runs, format.formula.outputs[1:], factor_runs(format.whole))
+
+    def grid_rows(self) -> Value:
+        """Which row of its grid each run of the block takes."""
+        (lookup,) = grid_lookups(self._format.whole)
+        return self._of_runs(lookup.args[0], lookup.detail.entries.shape[1])
+
+    def _of_runs(self, number: int, run: int) -> Value:
+        k, starts = self._k, range(0, self._format.values, run * _RUNS)
+        places = [self._runs_from(n, run) for n in starts]
+        parts = [k.splat(self._value(number, own), len(own)) for own in places]
+        return tree(lambda a, b: k.shuffle(a, b, np.arange(2 * a.ref.type.count)), parts)
 
     def _runs_from(self, start: int, run: int) -> range:
         """The first place of each of the runs that are worked out together."""
@@ -170,7 +189,8 @@ class CodeDecoder(BlockDecoder):
             return k.shuffle(low, high, np.arange(GROUP))
         table, row = k.table(codebook.name, entries), signed(entries.shape[1])
         rows = k.constant([0] * (GROUP // row.itemsize), row)
-        for n, place in enumerate(range(start, start + GROUP, row.itemsize)):
-            number = self._value(index, range(place, place + 1))
-            rows = k.with_lane(rows, n, k.fetch(table, row, number.view(UINT32)))
+        assert self._stored_rows is not None
+        for n in range(GROUP // row.itemsize):
+            number = k.fetch(self._stored_rows, UINT32, start // row.itemsize + n)
+            rows = k.with_lane(rows, n, k.fetch(table, row, number))
         return _recast(k, rows, INT8)

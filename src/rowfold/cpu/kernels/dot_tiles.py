@@ -14,7 +14,7 @@ from rowfold.codegen.arguments import Operand
 from rowfold.codegen.emitter import Cursor
 from rowfold.codegen.tables import along_row
 from rowfold.cpu import tuning
-from rowfold.cpu.codegen.codes import GROUP, CodeDecoder, factor_runs
+from rowfold.cpu.codegen.codes import GROUP, CodeDecoder, factor_runs, grid_lookups
 from rowfold.cpu.codegen.emitter import LANES
 from rowfold.cpu.codegen.memory import Stack
 from rowfold.cpu.codegen.tables import Cpu
@@ -103,6 +103,8 @@ class CodeTile(ValueTile):
         self._scale_run, self._offset_run = factor_runs(self._decoding.format)
         self._codes = self._room(INT8, rows * tuning.DOT_STRETCH)
         self._scales = self._room(FLOAT32, rows * tuning.DOT_STRETCH // self._scale_run)
+        has_grid = grid_lookups(self._decoding.format)
+        self._grid_rows = self._room(INT8, tuning.DOT_STRETCH) if has_grid else None
         if run := self._offset_run:
             self._offsets = self._room(FLOAT32, rows * tuning.DOT_STRETCH // run)
             self._run_sums = [self._room(FLOAT32, self.length // run) for _ in range(vectors)]
@@ -167,10 +169,16 @@ class CodeTile(ValueTile):
 
     def _decode(self, first: int, row: Cursor, later: Cursor, count: Value) -> None:
         k, values, sizes = self._k, self._decoding.format.values, self._decoding.plane_bytes
+        if (rooms := self._grid_rows) is not None:
+            # As a loop of its own, or LLVM would work out or extract each number by itself.
+            with k.loop(0, count // values) as block:
+                decoder = CodeDecoder(k, self._decoding, row.shifted(sizes, block))
+                k.put(rooms + block * values, 0, decoder.grid_rows())
         with k.loop(0, count // values) as block:
             for plane, offset in zip(*later.shifted(sizes, block).part(1), strict=True):
                 k.prefetch(plane.base, offset)
-            decoder = CodeDecoder(k, self._decoding, row.shifted(sizes, block))
+            grid_rows = None if rooms is None else rooms + block * values
+            decoder = CodeDecoder(k, self._decoding, row.shifted(sizes, block), grid_rows)
             scales, *offsets = decoder.factors()
             k.put(
                 self._scales, first // self._scale_run + block * (values // self._scale_run), scales
