@@ -18,6 +18,7 @@ from rowfold.gpu.kernels import (
     rows,
     scan,
     sort_ids,
+    window,
 )
 from rowfold.gpu.kernels.launch import Step
 from rowfold.gpu.runtime import compiler
@@ -26,6 +27,7 @@ from rowfold.gpu.tuning import dots as dot_tuning
 from rowfold.gpu.tuning import panels as panel_tuning
 from rowfold.gpu.tuning import reduce as reduce_tuning
 from rowfold.gpu.tuning import rows as row_tuning
+from rowfold.gpu.tuning import window as window_tuning
 from rowfold.numerics.blocks import Format
 from rowfold.planning.faults import bad_values
 from rowfold.planning.job import Job, Runtime
@@ -49,6 +51,8 @@ class GpuBackend:
     combine_bags = staticmethod(bags.plan)
     dot_limits, dots = dot_tuning.LIMITS, staticmethod(dots.plan)
     scan = staticmethod(scan.plan)
+    longest_window_part = staticmethod(window_tuning.longest_part)
+    window = staticmethod(window.plan)
     reduce = staticmethod(reduce.plan)
     rows = staticmethod(rows.plan)
     elementwise = staticmethod(elementwise.plan)

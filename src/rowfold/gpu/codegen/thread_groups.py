@@ -51,20 +51,37 @@ class ThreadGroups(NamedTuple):
         return self.rows * self.columns
 
 
+def _as_words(state: State) -> State:
+    return tuple(
+        v.astype(INT32) if v.dtype == BOOL else v.view(signed(v.dtype.itemsize)) for v in state
+    )
+
+
+def _from_words(words: Sequence[Value], like: State) -> State:
+    pairs = zip(words, like, strict=True)
+    return tuple(w != 0 if v.dtype == BOOL else w.view(v.dtype) for w, v in pairs)
+
+
+def _chosen(condition: Value, state: State, other: State) -> State:
+    return tuple(select(condition, a, b) for a, b in zip(state, other, strict=True))
+
+
 class GpuEmitter(TableEmitter):
     """All that a GPU kernel is written against: `TableEmitter`, and exchanges between threads."""
 
-    def _collective(self, how: str, groups: ThreadGroups, state: State, combine: Combine) -> State:
+    def _collective(
+        self, how: str, shape: tuple[int, ...], axis: int, state: State, combine: Combine
+    ) -> State:
         dtypes, count = [value.dtype for value in state], len(state)
         function = self.function(
             f"combine_{self.name()}", dtypes * 2, lambda *both: combine(both[:count], both[count:])
         )
-        tiles = [self.let(v.dtype, f"tl.reshape({self.splat(v).ref}, {groups[:2]})") for v in state]
-        return self.let_many(dtypes, f"tl.{how}(({names(tiles)}), {groups.axis}, {function})")
+        tiles = [self.let(v.dtype, f"tl.reshape({self.splat(v).ref}, {shape})") for v in state]
+        return self.let_many(dtypes, f"tl.{how}(({names(tiles)}), {axis}, {function})")
 
     def group_reduce(self, groups: ThreadGroups, state: State, combine: Combine) -> State:
         """One state for each group, for a commutative `combine`. `group_broadcast` hands them back."""
-        return self._collective("reduce", groups, state, combine)
+        return self._collective("reduce", groups[:2], groups.axis, state, combine)
 
     def group_broadcast(self, groups: ThreadGroups, totals: Sequence[Value]) -> State:
         def each(value: Value) -> Value:
@@ -78,7 +95,7 @@ class GpuEmitter(TableEmitter):
         """Each lane gets its own state combined with those of all before it, in order."""
         if groups.size == 1:
             return state
-        scanned = self._collective("associative_scan", groups, state, combine)
+        scanned = self._collective("associative_scan", groups[:2], groups.axis, state, combine)
         return tuple(self.let(v.dtype, f"tl.reshape({v.ref}, ({self.threads},))") for v in scanned)
 
     def group_prefixes(
@@ -98,20 +115,38 @@ class GpuEmitter(TableEmitter):
         if groups.size == 1:
             return state
         is_last = self.group_and_lane(groups)[1] == groups.size - 1
-        kinds = [INT32 if v.dtype == BOOL else signed(v.dtype.itemsize) for v in state]
-        bits = [
-            v.astype(kind) if v.dtype == BOOL else v.view(kind)
-            for v, kind in zip(state, kinds, strict=True)
-        ]
         # `tl.gather` would make Triton change the layout of everything around it.
-        alone = tuple(select(is_last, word, 0) for word in bits)
+        alone = tuple(select(is_last, word, 0) for word in _as_words(state))
         shared = self.group_broadcast(
             groups, self.group_reduce(groups, alone, lambda a, b: tuple(map(operator.or_, a, b)))
         )
-        return tuple(
-            w != 0 if v.dtype == BOOL else w.view(v.dtype)
-            for w, v in zip(shared, state, strict=True)
+        return _from_words(shared, state)
+
+    def from_partner(self, distance: int, state: State) -> State:
+        """The state of the thread whose number differs in the one bit `distance`."""
+        shape, words = (self.threads // (2 * distance), 2, distance), _as_words(state)
+        pairs = self._collective(
+            "reduce", shape, 1, words, lambda a, b: tuple(map(operator.xor, a, b))
         )
+        spread = (f"tl.broadcast_to(tl.expand_dims({pair.ref}, 1), {shape})" for pair in pairs)
+        others = [
+            word ^ self.let(word.dtype, f"tl.reshape({both}, ({self.threads},))")
+            for word, both in zip(words, spread, strict=True)
+        ]
+        return _from_words(others, state)
+
+    def group_sides(
+        self, groups: ThreadGroups, state: State, combine: Combine, identity: State
+    ) -> tuple[State, State]:
+        """What lies before each lane and what lies after it. Ever larger halves swap their totals."""
+        before = after = identity
+        for level in range(groups.size.bit_length() - 1):
+            distance = (1 if groups.axis else groups.columns) << level
+            other, is_later = self.from_partner(distance, state), (self.thread & distance) != 0
+            longer = (combine(other, before), combine(after, other)) if level else (other, other)
+            before, after = _chosen(is_later, longer[0], before), _chosen(is_later, after, longer[1])
+            state = combine(_chosen(is_later, other, state), _chosen(is_later, state, other))
+        return before, after
 
     def group_and_lane(self, groups: ThreadGroups) -> tuple[Value, Value]:
         """This thread's group in the block, and its lane in that group."""
