@@ -117,7 +117,9 @@ def _plain_and_scaled(x: Scalar, *_: Value) -> tuple[Any, ...]:
 def _guarded_mean(sums: State, count: Value) -> State:
     def mean(plain: Value, scaled: Value) -> Value:
         fits = abs(plain) < math.inf
-        quotient = select(fits, plain, scaled) / count.astype(plain.dtype)
+        total, divisor = select(fits, plain, scaled), count.astype(plain.dtype)
+        quotient = total.scope.call(elementary.tame_quotient, total, divisor)
+        quotient = select(abs(total) < math.inf, quotient, total)
         return select(fits, quotient, quotient * _HEADROOM)
 
     return tuple(map(mean, sums[::2], sums[1::2]))

@@ -103,6 +103,8 @@ class ScaledWelford(Accumulator):
         flags = [e.valid.astype(self.dtype) for e in tile if e.valid is not None]
         count = total_of([convert(head.scope, len(tile) - len(flags), self.dtype), *flags])
         total = total_of(offsets)
+        if len(tile) == 1:  # its one offset is 0 or NaN
+            return count, exponent, head, total + first if self.in_two_parts else total, total
         tail = total * (1 / primitive("maximum", count, 1))
         squares = add_terms([(_ALWAYS, Product(offset, offset)) for offset in offsets], self.dtype)
         squares = fma(-total, tail, squares)

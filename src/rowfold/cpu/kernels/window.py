@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rowfold.codegen.arguments import Number, Operand, numbers
+from rowfold.codegen.arguments import Number, Operand, numbers, operand
 from rowfold.codegen.emitter import Cursor, is_fixed
 from rowfold.cpu.codegen.emitter import LANES, lesser
 from rowfold.cpu.codegen.memory import Stack
@@ -52,6 +52,7 @@ _RUN_PERIODS = 8  # at least, to repay reading the one before
 _RUN_ELEMENTS = 2048  # of a row; lanes that lie far apart prefetch better, but make fewer tasks
 _RUN_ROWS = 512  # the same, of a panel
 _ROWS_AHEAD = 4  # that a panel prefetches
+_CACHE_LINE = 64
 _ORDER = np.arange(LANES)
 
 
@@ -135,7 +136,8 @@ def plan(job: Job, work: WindowWork) -> None:
         finish=work.finish,
         inputs=operands(work.inputs, lane_axis),
         operands=operands(work.operands, lane_axis),
-        outputs=operands(work.outputs, lane_axis),
+        # Neighbouring strands write between each other's elements, where masked stores are slow.
+        outputs=tuple(operand(view, lane_axis, (1, -1)) for view in work.outputs),
         middles=operands(work.middles, -3),
         strands=numbers(strands),
         length=Number(length),
@@ -238,8 +240,8 @@ def window_columns(k: Cpu, task: Value, tiling: Tiling, params: WindowParams) ->
 
 
 def _prefetch_vector(k: Cpu, cursor: Cursor, axis: int) -> None:
-    for n, operand in enumerate(cursor.operands):
-        for line in range(0, LANES * operand.dtype.itemsize, 64):
+    for n, array in enumerate(cursor.operands):
+        for line in range(0, LANES * array.dtype.itemsize, _CACHE_LINE):
             prefetch(k, cursor.part(n, n + 1), axis, line)
 
 

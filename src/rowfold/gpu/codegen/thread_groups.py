@@ -13,6 +13,7 @@ from typing import NamedTuple
 from rowfold.gpu.codegen.emitter import names
 from rowfold.gpu.codegen.tables import TableEmitter
 from rowfold.numerics.accumulators import State
+from rowfold.planning.views import power_of_two_above
 from rowfold.scalars.values import Value, select
 from rowfold.support.dtypes import BOOL, INT32, signed
 
@@ -60,10 +61,6 @@ def _as_words(state: State) -> State:
 def _from_words(words: Sequence[Value], like: State) -> State:
     pairs = zip(words, like, strict=True)
     return tuple(w != 0 if v.dtype == BOOL else w.view(v.dtype) for w, v in pairs)
-
-
-def _chosen(condition: Value, state: State, other: State) -> State:
-    return tuple(select(condition, a, b) for a, b in zip(state, other, strict=True))
 
 
 class GpuEmitter(TableEmitter):
@@ -135,18 +132,25 @@ class GpuEmitter(TableEmitter):
         ]
         return _from_words(others, state)
 
-    def group_sides(
-        self, groups: ThreadGroups, state: State, combine: Combine, identity: State
-    ) -> tuple[State, State]:
-        """What lies before each lane and what lies after it. Ever larger halves swap their totals."""
-        before = after = identity
-        for level in range(groups.size.bit_length() - 1):
-            distance = (1 if groups.axis else groups.columns) << level
-            other, is_later = self.from_partner(distance, state), (self.thread & distance) != 0
-            longer = (combine(other, before), combine(after, other)) if level else (other, other)
-            before, after = _chosen(is_later, longer[0], before), _chosen(is_later, after, longer[1])
-            state = combine(_chosen(is_later, other, state), _chosen(is_later, state, other))
-        return before, after
+    def from_peers(self, distance: int, count: int, state: State) -> list[State]:
+        """The states of the `count` threads, `distance` apart, of which this is one.
+
+        All words of one type go through shared memory together, since each passage takes two barriers.
+        """
+        words, found = _as_words(state), {}
+        for dtype in dict.fromkeys(word.dtype for word in words):
+            places = [n for n, word in enumerate(words) if word.dtype == dtype]
+            width = power_of_two_above(len(places))
+            joined = self._joined([words[n] for n in (places * 2)[:width]]).ref
+            outer = self.threads // (count * distance)
+            tile = f"tl.reshape({joined}, {(outer, 1, count, distance, width)})"
+            tile = f"tl.permute({tile}, (0, 1, 3, 2, 4))"
+            tile = f"tl.broadcast_to({tile}, {(outer, count, distance, count, width)})"
+            tile = f"tl.reshape({tile}, {(self.threads, count * width)})"
+            columns = self._columns(self.let(dtype, tile), count * width)
+            found |= {place: columns[n::width] for n, place in enumerate(places)}
+        peers = zip(*(found[n] for n in range(len(words))), strict=True)
+        return [_from_words(peer, state) for peer in peers]
 
     def group_and_lane(self, groups: ThreadGroups) -> tuple[Value, Value]:
         """This thread's group in the block, and its lane in that group."""

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 from rowfold.gpu.codegen.thread_groups import GpuEmitter, ThreadGroups
+from rowfold.gpu.tuning import WARP
 from rowfold.numerics.accumulators import Accumulator, Element, State
 from rowfold.scalars.values import Value, select
+
+_MOST_PEERS = 4  # whose states one thread combines; more would save exchanges between warps
 
 
 def flattened(states: Sequence[Sequence[Value]]) -> tuple[Value, ...]:
@@ -48,6 +52,28 @@ class StateArray(NamedTuple):
 
     def advance(self, prefix: State, vector: Sequence[Element]) -> State:
         return flattened([*map(self.accumulator.advance, self.split(prefix), vector)])
+
+    def group_sides(self, k: GpuEmitter, groups: ThreadGroups, state: State) -> tuple[State, State]:
+        """What lies before each lane and what lies after it. Ever larger parts swap their totals."""
+        combine = self.combine
+        before = after = identity = self.identity(k)
+        distance = nearest = 1 if groups.axis else groups.columns
+        while (left := nearest * groups.size // distance) > 1:
+            count = 2 if distance < WARP else min(left, _MOST_PEERS)
+            own = k.thread // distance % count
+            if distance < WARP:
+                other = k.from_partner(distance, state)
+                earlier, later = [other], [other]
+                state = combine(picked(own, [state, other]), picked(own, [other, state]))
+            else:
+                peers = k.from_peers(distance, count, state)
+                *earlier, state = accumulate(peers, combine)
+                later = [*accumulate(peers[:0:-1], lambda a, b: combine(b, a))][::-1]
+            outside = picked(own, [identity, *earlier]), picked(own, [*later, identity])
+            if distance > nearest:
+                outside = combine(outside[0], before), combine(after, outside[1])
+            (before, after), distance = outside, distance * count
+        return before, after
 
     def group_total(self, k: GpuEmitter, groups: ThreadGroups, state: State) -> State:
         """The states of all lanes combined in order, for every lane."""

@@ -33,6 +33,8 @@ from rowfold.scalars.tracing import Bound
 from rowfold.scalars.values import Scalar, Value, primitive, select
 
 _MOST_TILED = 4  # elements; so short a window is cheaper as a tile of its own than as two scans
+_SHORT_CHAIN = 8  # steps that may be added to a large state one by one
+_SECTOR = 32  # bytes
 Steps = list[list[tuple[Scalar, ...]]]  # for each step and each column, the values of some arrays
 
 
@@ -51,7 +53,8 @@ class WindowParams(NamedTuple):
     size: Any  # compiled in if the window is short
     part: Any
     run: Any  # periods
-    ahead: bool
+    first_turn: Any  # 0 reads the period before the run, which a lone run skips
+    prefetches: bool  # the next period, into the L2 cache
 
 
 def plan(job: Job, work: WindowWork) -> None:
@@ -66,7 +69,7 @@ def plan(job: Job, work: WindowWork) -> None:
         )
         blocks_per_run = math.prod(outer) * work.parts * width / (columns * groups.count)
         processors = job.backend.driver.processors  # type: ignore[attr-defined]
-        run = tuning.run_periods(work.periods, blocks_per_run, processors)
+        run = tuning.run_periods(work, blocks_per_run, processors)
         runs = ceil_div(work.periods, run)
         grain = math.gcd(length, work.size, work.part, steps, widest) if width == 1 else 0
     strands = index_space((*outer, runs, work.parts, width), columns)
@@ -86,7 +89,8 @@ def plan(job: Job, work: WindowWork) -> None:
         size=work.size if short else Number(work.size),
         part=Number(work.part),
         run=Number(run),
-        ahead=getattr(tuning, "AHEAD", False),
+        first_turn=Number(int(runs == 1)),
+        prefetches=not short and tuning.prefetches(work, grain),
     )
     blocks, overshoot = ceil_div(strands.total.value, groups.count), runs * run * work.size - length
     skeleton = short_window if short else window
@@ -111,13 +115,28 @@ class _Thread:
 
     def read(self, cursor: Cursor, first: Value, count: Value, steps: int) -> Steps:
         """Of the `steps` from `first` on, `count` are in the array."""
-        k, cursor, columns = self.k, cursor.moved(-1, first), self.work.strands.vector_width
+        k, columns = self.k, self.work.strands.vector_width
         if not self.work.grain:
-            rows = (cursor.moved(-1, n) for n in range(steps))
-            return [row.read(k, -2, count > n, vector_width=columns) for n, row in enumerate(rows)]
+            # A thread has few predicates, so masked loads would wait for each other. These repeat.
+            last = primitive("minimum", first + count - 1, self.work.length - 1)
+            last, first = (primitive("maximum", row, 0) for row in (last, first))
+            rows = (cursor.moved(-1, primitive("minimum", first + n, last)) for n in range(steps))
+            return [row.read(k, -2, vector_width=columns) for row in rows]
         mask = PrefixMask(count, min(self.work.grain, steps))
-        vector = cursor.read(k, -1, mask, vector_width=power_of_two_above(steps))
+        vector = cursor.moved(-1, first).read(k, -1, mask, vector_width=power_of_two_above(steps))
         return [[values] for values in vector[:steps]]
+
+    def prefetch(self, first: Value) -> None:
+        """Each sector once. Across columns, the threads that share one take a row each."""
+        k, work = self.k, self.work
+        for n, array in enumerate(work.inputs):
+            if array.kind != "memory":
+                continue
+            sharing = max(_SECTOR // (array.dtype.itemsize * work.strands.vector_width), 1)
+            start = first if work.grain else first + k.thread % min(sharing, work.steps)
+            for step in range(0, work.steps, sharing):
+                place = primitive("maximum", primitive("minimum", start + step, self.length - 1), 0)
+                k.prefetch(self.inputs.part(n, n + 1).moved(-1, place))
 
     def write(self, first: Value, count: Value, states: Sequence[Sequence[State]]) -> None:
         """Finish a state for each step and column."""
@@ -151,24 +170,23 @@ def window(k: GpuEmitter, work: WindowParams) -> None:
     # Of the period before: what follows each step but the last in this lane, and the later lanes.
     kept = [k.variable(*identity) for _ in range(work.steps)]
 
-    with k.loop(0, work.run + 1) as turn:
+    turns = work.run + 1
+    if work.middles:  # the last period may lack this block's parts
+        overshoots = ((thread.run + 1) * work.run - 1) * work.size + within >= thread.length
+        turns = k.block_max(select(overshoots, work.run, turns))
+
+    with k.loop(work.first_turn, turns) as turn:
         period = thread.run * work.run + (turn - 1)
         first = period * work.size + within
         count = select(period < 0, 0, primitive("minimum", own, thread.length - first))
-        if work.ahead:
-            with k.when(turn < work.run):
-                later = select(first + work.size < thread.length - work.steps, first + work.size, 0)
-                memory = thread.inputs.picked([n for n, o in enumerate(work.inputs) if o.kind == "memory"])
-                for n in range(0, work.steps, 8 if work.grain else 1):
-                    k.prefetch(memory.moved(-1, later + n))
+        if work.prefetches:
+            thread.prefetch(select(turn < work.run, first + work.size, first))
         steps = [
-            [Element(values, count > n // grain * grain) for values in step]
+            [Element(values, k.both_masks(count, n // grain * grain)[1]) for values in step]
             for n, step in enumerate(thread.read(thread.inputs, first, count, work.steps))
         ]
         states = [array.reduce_tile([step]) for step in steps]
-        before, after = k.group_sides(
-            work.groups, array.reduce_tile(steps), array.combine, identity
-        )
+        before, after = array.group_sides(k, work.groups, array.reduce_tile(steps))
         with k.when(turn > 0):
             *suffixes, middle = (variable.get() for variable in kept)
             if work.middles:
@@ -177,7 +195,7 @@ def window(k: GpuEmitter, work: WindowParams) -> None:
                 between = flattened([retyped(state, work.accumulator) for state in stored])
                 middle = array.combine(middle, between)
             middle = array.combine(middle, before) if work.groups.size > 1 else middle
-            if work.accumulator.absorbs_small_terms:
+            if work.accumulator.absorbs_small_terms and work.steps > _SHORT_CHAIN:
                 prefixes = [array.combine(middle, s) for s in accumulate(states, array.combine)]
             else:
                 prefixes = [*accumulate(states, array.combine, initial=middle)][1:]

@@ -11,11 +11,12 @@ from rowfold.gpu.tuning import THREADS, WARP
 from rowfold.planning.views import ceil_div, power_of_two_above, power_of_two_below
 from rowfold.planning.work import WindowWork
 
-_MOST_THREADS = 512  # each can then have 128 registers
-_HELD_WORDS = 48  # of states in a lane, with room for its elements beside them
+# Of states in a lane. More spread the exchange between lanes over more elements, but leave room for
+# fewer threads.
+_HELD_WORDS = 24
 _LEAST_SIDE = 16  # neighbouring columns, so that a row's piece is at least two sectors
 _BLOCKS_PER_PROCESSOR = 24  # so many keep the last wave short
-_RUN_PERIODS = (4, 32)
+_RUN_PERIODS = (4, 16)
 
 
 class WindowConfig(NamedTuple):
@@ -29,41 +30,52 @@ def _state_words(work: WindowWork) -> int:
 
 
 def _usual_steps(work: WindowWork) -> int:
-    return min(max(power_of_two_below(_HELD_WORDS // _state_words(work)), 2), 16)
+    return min(max(power_of_two_below(_HELD_WORDS // _state_words(work)), 4), 16)
 
 
 def short_steps(work: WindowWork) -> int:
     """For a window that one thread can cover, the results that it takes; otherwise 0."""
-    steps = min(max(power_of_two_above(work.size - 1), 8), _usual_steps(work))
+    steps = min(max(power_of_two_above(work.size - 1), 8), 2 * _usual_steps(work), 16)
     return steps if work.shape[-2] == 1 and work.size <= 2 * steps + 1 else 0
 
 
-def _most_lanes(work: WindowWork) -> int:
-    return _MOST_THREADS // min(power_of_two_above(work.shape[-2]), _LEAST_SIDE)
+def _largest_group(work: WindowWork) -> tuple[int, int]:
+    """Its lanes, and their steps. Past these it is slower than a second read."""
+    steps, side = _usual_steps(work), min(power_of_two_above(work.shape[-2]), _LEAST_SIDE)
+    if side > 1 and _state_words(work) == 1:
+        return 4 * THREADS // side, 2 * steps
+    return 2 * THREADS // side, min(2 * steps, 16)
 
 
 def longest_part(work: WindowWork) -> int:
-    """Large blocks are slow, but not as slow as a second read. Once that is needed, parts are small."""
-    steps, lanes = _usual_steps(work), _most_lanes(work)
-    most_steps = 2 * steps if _state_words(work) == 1 else steps
-    return work.size if work.size <= lanes * most_steps else lanes // 4 * steps
+    """Once a second read is needed, parts are small enough to be fast."""
+    lanes, steps = _largest_group(work)
+    return work.size if work.size <= lanes * steps else min(lanes // 2, THREADS) * min(steps, 16)
 
 
 def config(work: WindowWork, vector_width: int) -> WindowConfig:
     steps, width = _usual_steps(work), work.shape[-2]
-    lanes = min(power_of_two_above(ceil_div(work.part, steps)), _most_lanes(work))
+    if width == 1:  # a small group's piece of memory is short, so it takes more lanes
+        steps = min(steps, 4 if work.part <= 4 * WARP else 8 if work.part <= 32 * WARP else 16)
+    lanes = min(power_of_two_above(ceil_div(work.part, steps)), _largest_group(work)[0])
     own = ceil_div(work.part, lanes)
     if width == 1:
         grain = min(work.part & -work.part, vector_width)
         return WindowConfig(ThreadGroups.of_rows(lanes, THREADS), ceil_div(own, grain) * grain, 1)
     narrow = max(4 // work.outputs[0].dtype.itemsize, 1)
     columns = min(vector_width, max(power_of_two_below(steps // own), narrow))
-    side = min(power_of_two_above(width // columns), WARP, _MOST_THREADS // lanes)
+    side = min(power_of_two_above(work.shape[-2]), _LEAST_SIDE)
     return WindowConfig(ThreadGroups.of_columns(lanes, max(side, THREADS // lanes)), own, columns)
 
 
-def run_periods(periods: int, blocks_per_run: float, processors: int) -> int:
-    """Equal runs, as long as still fill the device."""
+def prefetches(work: WindowWork, grain: int) -> bool:
+    """Where much work separates one period's loads from the next one's."""
+    return work.part > 8 and (_state_words(work) > 1 or grain == 1 or bool(work.middles and grain))
+
+
+def run_periods(work: WindowWork, blocks_per_run: float, processors: int) -> int:
+    """Equal runs. Where little work is repeated, short ones win: they keep blocks close in memory."""
+    light = work.part <= (4 * WARP if _state_words(work) == 1 else 8) and not work.middles
     runs = _BLOCKS_PER_PROCESSOR * processors / blocks_per_run
-    run = min(max(int(periods / runs), _RUN_PERIODS[0]), _RUN_PERIODS[1])
-    return ceil_div(periods, ceil_div(periods, run))
+    run = 2 if light else min(max(int(work.periods / runs), _RUN_PERIODS[0]), _RUN_PERIODS[1])
+    return ceil_div(work.periods, ceil_div(work.periods, run))
