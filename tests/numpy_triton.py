@@ -278,6 +278,11 @@ def max(x):
     return Tensor(x.data.max())
 
 
+def sum(x):
+    assert x.data.dtype == int32
+    return Tensor(x.data.sum(dtype=int32))
+
+
 def debug_barrier():
     """A block's threads run in step here."""
 

@@ -3,6 +3,7 @@
 from rowfold import math, ops, stored_names  # noqa: F401
 from rowfold.api.elementwise import astype, log_softmax, softmax
 from rowfold.api.extremes import argmax, argmin, max, min, nanargmax, nanargmin, nanmax, nanmin
+from rowfold.api.groups import Groups, Segments
 from rowfold.api.linear import linear
 from rowfold.api.lookups import dequantize, embedding_bag, get_rows, get_rows_backward
 from rowfold.api.losses import cross_entropy
@@ -55,8 +56,10 @@ __version__ = "0.1.0"
 __all__ = [
     "GGUFError",
     "GGUFFile",
+    "Groups",
     "Monoid",
     "QuantizedTensor",
+    "Segments",
     "Window",
     "all",
     "any",

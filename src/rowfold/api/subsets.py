@@ -1,6 +1,7 @@
 """Makes public what can stand where `axis` stands."""
 
-from typing import TypeVar
+import operator
+from typing import Any, TypeVar
 
 from rowfold.api import elementwise, reduce, scans, spreads  # noqa: F401  (they define operations)
 from rowfold.api.docstrings import public
@@ -8,6 +9,12 @@ from rowfold.operations.subsets import derive_operations
 from rowfold.planning.subsets import Subsets
 
 _Kind = TypeVar("_Kind", bound=type[Subsets])
+
+
+def integer(value: Any, argument: str) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{argument}: got {value!r}, expected an int")
+    return operator.index(value)
 
 
 def stands_for_axis(kind: _Kind) -> _Kind:

@@ -2,17 +2,8 @@
 
 from __future__ import annotations
 
-import operator
-from typing import Any
-
-from rowfold.api.subsets import stands_for_axis
+from rowfold.api.subsets import integer, stands_for_axis
 from rowfold.operations.windows import Windows
-
-
-def _integer(value: Any, argument: str) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{argument}: got {value!r}, expected an int")
-    return operator.index(value)
 
 
 @stands_for_axis
@@ -32,8 +23,8 @@ class Window(Windows):
     """
 
     def __init__(self, size: int, axis: int = 0, *, min_count: int = 1) -> None:
-        self.window_size, self.axis = _integer(size, "size"), _integer(axis, "axis")
-        self.min_count = _integer(min_count, "min_count")
+        self.window_size, self.axis = integer(size, "size"), integer(axis, "axis")
+        self.min_count = integer(min_count, "min_count")
         if self.size < 1:
             raise ValueError(f"size: got {size}, expected at least 1")
         if not 1 <= self.min_count <= self.size:

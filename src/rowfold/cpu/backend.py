@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from rowfold.codegen.arguments import Slot
 from rowfold.cpu import tuning
-from rowfold.cpu.kernels import bags, dots, elementwise, encode, reduce, rows, scan, window
+from rowfold.cpu.kernels import bags, dots, elementwise, encode, groups, reduce, rows, scan, window
 from rowfold.cpu.runtime.compiler import kernel_address
 from rowfold.cpu.runtime.float_mode import EXCEPTION_FLAGS
 from rowfold.cpu.runtime.threads import Pool
@@ -32,7 +32,7 @@ class CpuBackend:
     folded_rows = staticmethod(tuning.folded_rows)
     check_ids = staticmethod(elementwise.plan_id_check)
     check_offsets = staticmethod(bags.plan_offset_check)
-    group_ids = staticmethod(bags.plan_grouping)
+    segments = groups.CpuSegmenting()
     combine_bags = staticmethod(bags.plan)
     dot_limits, dots = tuning.DOT_LIMITS, staticmethod(dots.plan)
     scan = staticmethod(scan.plan)
@@ -47,9 +47,6 @@ class CpuBackend:
 
     def longest_fused_column(self, size: int) -> int:
         return 0
-
-    def groups_ids(self, count: int, rows: int) -> bool:
-        return True
 
     def realigns(self, reduction: ReduceWork) -> bool:
         return False

@@ -7,17 +7,16 @@ from operator import itemgetter
 from typing import Any
 
 from rowfold.codegen.arguments import Number, Slot
-from rowfold.gpu import tuning
 from rowfold.gpu.kernels import (
     bags,
     dots,
     elementwise,
     encode,
+    orderings,
     panels,
     reduce,
     rows,
     scan,
-    sort_ids,
     window,
 )
 from rowfold.gpu.kernels.launch import Step
@@ -46,8 +45,7 @@ class GpuBackend:
     chunk_length = staticmethod(reduce.chunk_length)
     realigns = staticmethod(reduce.realigns)
     folded_rows = staticmethod(reduce_tuning.folded_rows)
-    groups_ids = staticmethod(tuning.groups_ids)
-    group_ids = staticmethod(sort_ids.plan)
+    segments = orderings.GpuSegmenting()
     combine_bags = staticmethod(bags.plan)
     dot_limits, dots = dot_tuning.LIMITS, staticmethod(dots.plan)
     scan = staticmethod(scan.plan)

@@ -91,6 +91,14 @@ class Accumulator:
         """The form to use where many rounding errors would pile up in one state."""
         return self
 
+    def one_by_one(self) -> Accumulator:
+        """The form to use where a state takes in any number of elements, with no tiles."""
+        return self.for_long_runs()
+
+    def as_usual(self, state: State) -> State:
+        """A state of that form, as a fold's `finish` takes it."""
+        return state
+
 
 @dataclass(frozen=True)
 class _Wrapper(Accumulator):
@@ -167,6 +175,12 @@ class Prepared(_Wrapper):
     def for_long_runs(self) -> Accumulator:
         return replace(self, inner=self.inner.for_long_runs())
 
+    def one_by_one(self) -> Accumulator:
+        return replace(self, inner=self.inner.one_by_one())
+
+    def as_usual(self, state: State) -> State:
+        return self.inner.as_usual(state)
+
 
 @dataclass(frozen=True)
 class Both(Accumulator):
@@ -211,6 +225,13 @@ class Both(Accumulator):
 
     def for_long_runs(self) -> Accumulator:
         return Both(self.first.for_long_runs(), self.second.for_long_runs())
+
+    def one_by_one(self) -> Accumulator:
+        return Both(self.first.one_by_one(), self.second.one_by_one())
+
+    def as_usual(self, state: State) -> State:
+        first, second = self.parts(state)
+        return self.first.as_usual(first) + self.second.as_usual(second)
 
 
 class Product(NamedTuple):

@@ -122,6 +122,31 @@ class ScaledWelford(Accumulator):
         squares = fma(left[4] * a, a, fma(right[4] * b, b, gap * gap * (left[0] * share)))
         return count, exponent, moved, fma(tail_gap, share, tail + correction), squares
 
+    def one_by_one(self) -> Accumulator:
+        return self if self.dtype == FLOAT64 else WideWelford()
+
+
+@dataclass(frozen=True)
+class WideWelford(Accumulator):
+    """The count, mean and sum of squares of float32 elements. In float64 they need no scale or tail."""
+
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        return (FLOAT64.type(0),) * 3
+
+    def lift(self, *values: Scalar) -> State:
+        x = values[0].astype(FLOAT64)
+        return x.scope.constant(1, FLOAT64), x, x - x
+
+    def combine(self, left: State, right: State) -> State:
+        count, gap = left[0] + right[0], right[1] - left[1]
+        moved = gap * (right[0] / select(count > 1, count, 1))
+        return count, left[1] + moved, fma(gap * left[0], moved, left[2] + right[2])
+
+    def as_usual(self, state: State) -> State:
+        count, mean, squares = state
+        return count, count.scope.constant(0, signed(8)), mean, count * 0, squares
+
 
 @dataclass(frozen=True)
 class _ScaledSum(Accumulator):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from itertools import accumulate, chain
 from typing import Any, ClassVar
@@ -17,9 +16,10 @@ from rowfold.operations.lookup import bad_id, check_ids, ids_beside, stored
 from rowfold.planning.bags import Bags, combine_bags
 from rowfold.planning.expressions import Expression, Source, load
 from rowfold.planning.job import Job, NeedsCopy
+from rowfold.planning.segments import arranged, reduce_groups
+from rowfold.planning.sources import OwnReduction
 from rowfold.planning.tables import Encoded, Table
 from rowfold.planning.views import View, positions, regroup
-from rowfold.runtime.devices import backend_for
 from rowfold.runtime.libraries import HOST, LIBRARIES, Array, as_numpy, device_of
 from rowfold.runtime.options import real_number
 from rowfold.scalars.casts import check_cast
@@ -118,7 +118,7 @@ class EmbeddingBag(Operation):
 
 
 class LookupGradient(Operation):
-    """`order` and `offsets` group the ids, where the array library is to sort them."""
+    """A sum by group. `order` and `offsets` are None, and stay for the programs that name them."""
 
     roles: ClassVar = {
         "grad": Role.DATA,
@@ -136,10 +136,8 @@ class LookupGradient(Operation):
         if num_rows < 0:
             raise ValueError(f"num_rows: got {num_rows}, expected a number that is not negative")
         num_rows = int(num_rows) if isinstance(num_rows, np.integer) else num_rows
-        ids, order, offsets = ids_beside(grad, ids, num_rows), None, None
-        if not backend_for(device_of(ids) or HOST).groups_ids(math.prod(ids.shape), num_rows):
-            order, offsets = LIBRARIES[type(ids)].grouped(ids, num_rows)
-        return arguments | {"ids": ids, "order": order, "offsets": offsets, "num_rows": num_rows}
+        ids = ids_beside(grad, ids, num_rows)
+        return arguments | {"ids": ids, "order": None, "offsets": None, "num_rows": num_rows}
 
     def bad_indices(self, arguments: Arguments) -> IndexError:
         return bad_id(arguments["ids"], arguments["num_rows"])
@@ -164,24 +162,11 @@ class LookupGradient(Operation):
         padding, result = _padding(padding_idx, num_rows), job.result(shape, dtype, out)
         if job.skips(result):
             return result
-        if order is None or offsets is None:
-            order, offsets = job.backend.group_ids(job, _flat(ids, rank), num_rows)
         operands = [] if padding is None else [positions(shape, [0]), padding.broadcast(shape)]
         fold = ADD.fold((grad.dtype,), None)
-        bags, rows = (
-            Bags(offsets, num_rows + 1, num_rows, ids.size, None, None, True),
-            Table.of(_flat(grad, rank), None, None),
-        )
-        combine_bags(
-            job,
-            fold.accumulator,
-            bound(_finish_gradient, fold),
-            rows,
-            order,
-            bags,
-            operands,
-            result,
-        )
+        finish, rows = bound(_finish_gradient, fold), _flat(grad, rank)
+        work = arranged(OwnReduction(fold.accumulator, finish, [rows], operands, [result], ()), 0)
+        reduce_groups(job, work, _flat(ids, rank), ordering=None, skips=False)
         return result
 
 
@@ -268,6 +253,6 @@ def _finish_bag(
     return (y,) if post is None else post(y, *operands)
 
 
-def _finish_gradient(fold: Fold, state: State, length: Value, *row_and_padding: Value) -> Any:
+def _finish_gradient(fold: Fold, state: State, *row_and_padding: Value) -> Any:
     (y,) = fold.finish(state)
     return (choose(operator.eq(*row_and_padding), 0, y) if row_and_padding else y,)

@@ -86,7 +86,7 @@ class Reduction(Operation):
             return statistics[0] if keepdims or subsets else reshaped(statistics[0], left)
         count = math.prod(x.shape[a] for a in axes)
         chosen = None if dtype is None else as_dtype(dtype, "dtype")
-        sizes = subsets.sizes(x.shape) if subsets else load(number(count))
+        sizes = _sizes(subsets or axes, x.shape)
         selective = skips_nan or where is not None or sizes is None
         fold = self.recipe(recipes.Request(x.dtype, chosen, selective, count, lp))
         if fold.unguarded and job.tries_unguarded(*fold.exceptions):
@@ -115,7 +115,9 @@ class Reduction(Operation):
             x = converted(x, y.dtype)
         slope, operands = self.slope.terms(_Reduced(job, self, arguments, x, y, extras))
         counts = True if where is None else as_mask(where, x.shape, "where")
-        inputs = [x, reshaped(pull.grad, y.shape), counts, *operands]
+        grad = reshaped(pull.grad, y.shape)
+        grad, *operands = spread(job, arguments["axis"], [grad, *operands], x.shape)
+        inputs = [x, grad, counts, *operands]
         dx = each_element(bound(slopes.gradient, slope, self.skips_nan), inputs, computed(y.dtype))
         return {"x": broadcast(dx, x.shape)}
 
@@ -139,8 +141,8 @@ class _Reduced:
         return (EXTREME_SIZE if share else self.operation).lower(self.job, **arguments)
 
     @property
-    def _axes(self) -> Shape:
-        return self.operation.axes(self.arguments, len(self.x.shape))
+    def _axes(self) -> Shape | Subsets:
+        return axes_or_subsets(self.arguments["axis"], len(self.x.shape))
 
     def how_many(self, test: Bound) -> Expression:
         passed = broadcast(each_element(test, [self.x], BOOL), self.x.shape)
@@ -148,9 +150,9 @@ class _Reduced:
         return reduced(self.job, fold, [passed], where, False, [], self._axes, True)[0]
 
     def length(self) -> Expression:
-        count: Expression = load(number(math.prod(self.x.shape[axis] for axis in self._axes)))
-        if self.operation.skips_nan:
-            count = self.how_many(bound(slopes.is_counted, True))
+        count = _sizes(self._axes, self.x.shape)
+        if self.operation.skips_nan or count is None:
+            count = self.how_many(bound(slopes.is_counted, self.operation.skips_nan))
         elif (where := self.arguments["where"]) is not None:
             mask, fold = as_mask(where, self.x.shape, "where"), ADD.fold((BOOL,), None)
             (count,) = reduced(self.job, fold, [mask], None, False, [], self._axes, True)
@@ -211,7 +213,7 @@ class MonoidReduction(Reduction):
         fold: Fold,
         several: bool,
     ) -> Any:
-        axes = axis if isinstance(axis, Subsets) else reduced_axes(axis, len(x[0].shape))
+        axes = axes_or_subsets(axis, len(x[0].shape))
         results = reduced(job, fold, [*x], where, False, [], axes, keepdims)
         return tuple(results) if len(results) > 1 or several else results[0]
 
@@ -219,8 +221,27 @@ class MonoidReduction(Reduction):
         raise no_monoids()
 
 
+def _sizes(axes: Shape | Subsets, shape: Shape) -> Expression | None:
+    if isinstance(axes, Subsets):
+        return axes.sizes(shape)
+    return load(number(math.prod(shape[axis] for axis in axes)))
+
+
 def axes_of(axis: Any, rank: int) -> Shape:
     return (axis.along(rank),) if isinstance(axis, Subsets) else reduced_axes(axis, rank)
+
+
+def axes_or_subsets(axis: Any, rank: int) -> Shape | Subsets:
+    return axis if isinstance(axis, Subsets) else reduced_axes(axis, rank)
+
+
+def spread(job: Job, axis: Any, values: Sequence[Any], shape: Shape) -> list[Any]:
+    """Results and numbers, so that they broadcast to the elements that they belong to."""
+    if not isinstance(axis, Subsets):
+        return [*values]
+    results = dict.fromkeys(y for y in values if isinstance(y, Expression) and y.shape)
+    found = {y: axis.spread(job, y, shape) for y in results}
+    return [found.get(y, y) for y in values]
 
 
 def reduced(

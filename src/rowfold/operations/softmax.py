@@ -14,10 +14,11 @@ from rowfold.numerics.monoids import ADD, MAXIMUM, Fold, floating_type
 from rowfold.numerics.scaled import OnlineLogSumExp
 from rowfold.operations.members import as_mask, held
 from rowfold.operations.pulls import Pull
-from rowfold.operations.reduction import reduced
+from rowfold.operations.reduction import axes_or_subsets, reduced, spread
 from rowfold.planning.expressions import Expression, mapped
 from rowfold.planning.job import Job
 from rowfold.planning.reduce import is_along_rows
+from rowfold.planning.subsets import Subsets
 from rowfold.planning.views import Shape, View, dense_strides, reduced_axes
 from rowfold.scalars.tracing import bound
 from rowfold.scalars.values import Value, select
@@ -37,22 +38,22 @@ class Softmax(Operation):
     merged_axes = axes
 
     def lower(self, job: Job, x: Expression, where: Expression | None, axis: Any) -> Expression:
-        return _shares(job, x, where, reduced_axes(axis, len(x.shape)), self.logarithm)
+        return _shares(job, x, where, axes_or_subsets(axis, len(x.shape)), self.logarithm)
 
     def pull_back(
         self, job: Job, pull: Pull, x: Expression, where: Expression | None, axis: Any
     ) -> Any:
         """It measures `x` again: a result that was rounded to 16 bits would spoil the differences."""
-        axes, dtype = reduced_axes(axis, len(x.shape)), computed(x.dtype)
+        axes, dtype = axes_or_subsets(axis, len(x.shape)), computed(x.dtype)
         shares = _shares(job, x, where, axes, logarithm=False)
         terms = mapped(bound(_term, self.logarithm), [shares, pull.grad], dtype)
         (total,) = reduced(job, ADD.fold((dtype,), None), [terms], where, False, [], axes, True)
-        inputs = [shares, pull.grad, total, *_masks(where, x)]
+        inputs = [shares, pull.grad, *spread(job, axes, [total], x.shape), *_masks(where, x)]
         return {"x": mapped(bound(_gradient, self.logarithm), inputs, x.dtype)}
 
 
 def _shares(
-    job: Job, x: Expression, where: Expression | None, axes: Shape, logarithm: bool
+    job: Job, x: Expression, where: Expression | None, axes: Shape | Subsets, logarithm: bool
 ) -> Expression:
     if x.dtype.kind == "c":
         raise TypeError(f"x: got dtype {x.dtype}, expected real numbers")
@@ -65,14 +66,14 @@ def _shares(
         factor = mapped(bound(_reciprocal), [total], state)
         return mapped(bound(_scaled), [terms, factor, *_masks(where, x)], dtype)
     fold = Fold(OnlineLogSumExp(state, state), finish, (dtype,), (state, state))
-    row = reduced(job, fold, [x], where, False, [], axes, keepdims=True)
+    row = spread(job, axes, reduced(job, fold, [x], where, False, [], axes, True), x.shape)
     x, *masks = (held(job, each) for each in (x, *_masks(where, x)))
     return mapped(bound(_share, logarithm), [x, *row, *masks], dtype)
 
 
-def _is_held(job: Job, x: Expression, axes: Shape) -> bool:
+def _is_held(job: Job, x: Expression, axes: Shape | Subsets) -> bool:
     """Whether a row kernel would keep each row's exponentials between its passes."""
-    if job.backend is None or job.stage or not x.size:
+    if job.backend is None or job.stage or isinstance(axes, Subsets) or not x.size:
         return False
     layout = View(0, x.dtype, x.shape, dense_strides(x.shape, x.like))
     length = math.prod(x.shape[axis] for axis in axes)

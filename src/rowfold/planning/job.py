@@ -65,6 +65,7 @@ class Job:
         self.post_arguments: tuple[Any, ...] = ()
         self.traced: Traced | None = None
         self.kernels: list[Summary] = []
+        self.shared: dict[Any, Any] = {}  # what several steps need, and only the first makes
         self.arguments = arguments
 
     @property
@@ -133,6 +134,7 @@ class Backend(Protocol):
     longest_held_row: int  # elements; up to this, a pass over values that were kept costs little
     watches_range: bool  # see `Job.tries_unguarded`
     panel_limits: Any  # `PanelLimits`, if it has `in_panels`; else None
+    segments: Any  # its `Segmenting`
     dot_limits: Any  # `DotLimits`
     batch_bytes: int  # of input that stays in cache from one launch to the next; 0 for no batches
     sums_segments: bool  # whether `rows` takes segment sums where a row has several segments
@@ -140,12 +142,6 @@ class Backend(Protocol):
 
     def longest_fused_column(self, size: int) -> int:
         """As `longest_fused_row`, for elements of `size` bytes that lie far apart."""
-
-    def groups_ids(self, count: int, rows: int) -> bool:
-        """Whether `group_ids` is to order so many ids, or else the array library."""
-
-    def group_ids(self, job: Job, ids: View, rows: int) -> tuple[View, View]:
-        """The positions of `ids` in a stable order by id, and where each id's positions start."""
 
     def longest_lane_row(self, state_size: int, lead: View) -> int:
         """Rows up to this long are reduced with one row to a lane."""

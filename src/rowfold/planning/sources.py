@@ -1,12 +1,12 @@
-"""A reduction that has a kernel of its own, such as one by segment, as an expression.
+"""Work that has a kernel of its own, such as a reduction by segment, as an expression.
 
-The maps that make its elements go into its accumulator, so the kernel reads the arrays that they start
-from. The maps that follow a single result go into its `finish`.
+The maps that make a reduction's elements go into its accumulator, so the kernel reads the arrays
+that they start from. The maps that follow a single result go into its `finish`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,6 +16,8 @@ from rowfold.planning.elementwise import elementwise, unchanged
 from rowfold.planning.expressions import Expression, Mapped, Source
 from rowfold.planning.job import Job
 from rowfold.planning.views import Shape, View
+from rowfold.planning.virtual import Access, virtual_view
+from rowfold.planning.work import Lookup
 from rowfold.scalars.tracing import Bound, Function, bound
 from rowfold.scalars.values import Scalar
 from rowfold.support.dtypes import DType, computed
@@ -84,21 +86,30 @@ def own_reduction(
     shape: Shape,
     dtypes: Sequence[DType],
     order: Shape | None = None,
+    looks_up: bool = False,
 ) -> list[Expression]:
     """The results of `step`, of this `shape`, which `plan` computes unless they are empty.
 
-    The elements broadcast to the first of them, and the operands to `shape`.
+    The elements broadcast to the first of them, and the operands to `shape`. If the kernel `looks_up`,
+    its inputs may be virtual views.
     """
     (maps, loads), (extras, extra_loads) = maps_of(elements), maps_of(operands)
     accumulator = Prepared(step.accumulator, bound(_mapped_element, maps))
     kept: list[View] = []
+    joined = {x: x for x in loads if looks_up and isinstance(x, Source) and x.virtual and x.size}
+    arrays = [arg for x in loads for arg in (x.inputs if x in joined else [x])]
+
+    def loaded(job: Job, x: Expression, views: Iterator[View]) -> View:
+        if (rows := joined.get(x)) and rows.virtual:
+            return rows.virtual(job, [next(views) for _ in rows.inputs])
+        return next(views)
 
     def run(job: Job, views: list[View], post: Any, further: list[View], *outputs: View) -> None:
-        rest = views[len(loads) :]
+        rest, given = views[len(arrays) :], iter(views)
         work = OwnReduction(
             accumulator=accumulator,
             finish=bound(_finished, step.finish, extras, post),
-            inputs=[view.broadcast(elements[0].shape) for view in views[: len(loads)]],
+            inputs=[loaded(job, x, given).broadcast(elements[0].shape) for x in loads],
             operands=[view.broadcast(shape) for view in (*rest[: extras.loads], *further)],
             outputs=outputs,
             indices=rest[extras.loads :],
@@ -117,7 +128,7 @@ def own_reduction(
     ) -> None:
         elementwise(job, post or bound(unchanged), [stored(number, job, views), *further], [output])
 
-    inputs = (*loads, *extra_loads, *indices)
+    inputs = (*arrays, *extra_loads, *indices)
     if len(dtypes) == 1:
         return [Source(shape, dtypes[0], inputs, order, name, run, reads_all=True)]
     results: list[Expression] = [
@@ -127,3 +138,36 @@ def own_reduction(
         for n, dtype in enumerate(dtypes)
     ]
     return results
+
+
+def own_indices(
+    name: str, plan: Callable[..., None], inputs: Sequence[Expression], length: int, dtype: DType
+) -> Expression:
+    """Integers that `plan(job, *views of the inputs, output)` stores."""
+
+    def run(job: Job, views: list[View], post: Any, further: list[View], output: View) -> None:
+        if post is None and output.dtype == dtype:
+            return plan(job, *views, output)
+        plan(job, *views, own := job.scratch((length,), dtype))
+        return elementwise(job, post or bound(unchanged), [own, *further], [output])
+
+    return Source((length,), dtype, (*inputs,), None, name, run, reads_all=True)
+
+
+def picked(x: Expression, ids: Expression, axis: int) -> Expression:
+    """`x` at `ids` along any of its axes."""
+    shape = (*x.shape[:axis], ids.shape[0], *x.shape[axis + 1 :])
+
+    def virtual(job: Job, views: list[View]) -> View:
+        table, numbers = views
+        job.backend.check_ids(job, numbers, x.shape[axis])
+        steps = tuple(numbers.strides[0] * (n == axis) for n in range(len(shape)))
+        first_row = table.removed(axis).inserted(axis, shape[axis])
+        fields = first_row.broadcast(shape), numbers._replace(shape=shape, strides=steps)
+        lookup = Lookup(numbers, x.shape[axis], (table.strides[axis],))
+        return virtual_view(Access(fields, None, (), lookup), table.dtype)
+
+    def run(job: Job, views: list[View], post: Any, further: list[View], output: View) -> None:
+        elementwise(job, post or bound(unchanged), [virtual(job, views), *further], [output])
+
+    return Source(shape, x.dtype, (x, ids), x.order, "lookup", run, virtual, reads_all=True)

@@ -93,6 +93,10 @@ class Subsets:
         """The positions in each subset, broadcasting to the result. None if they must be counted."""
         return None
 
+    def spread(self, job: Job, y: Expression, shape: Shape) -> Expression:
+        """For each element of data of this shape, its own subset's `y`; if subsets do not overlap."""
+        raise NotImplementedError
+
     def reduce(
         self,
         job: Job,

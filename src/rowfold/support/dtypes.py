@@ -10,7 +10,7 @@ from rowfold.support.forks import import_module
 DType = np.dtype[Any]
 
 BOOL = np.dtype(np.bool_)
-INT8, INT32, INT64 = (np.dtype(f"i{size}") for size in (1, 4, 8))
+INT8, INT16, INT32, INT64 = (np.dtype(f"i{size}") for size in (1, 2, 4, 8))
 UINT8, UINT16, UINT32, UINT64 = (np.dtype(f"u{size}") for size in (1, 2, 4, 8))
 FLOAT16, FLOAT32, FLOAT64 = (np.dtype(f"f{size}") for size in (2, 4, 8))
 COMPLEX64 = np.dtype(np.complex64)

@@ -159,12 +159,14 @@ class MemoryEmitter(Instructions):
 
         Masked lanes repeat the first.
         """
-        words = _as_words(operand)
-        (first,) = vectors_of(words, offset, step)
         lanes = (n if mask is None else select(self.lane(mask, n), n, 0) for n in range(LANES))
-        vectors = [
-            self.fetch(first.base, first.dtype, offset + lane * step, count) for lane in lanes
-        ]
+        return self.read_stretches(operand, [offset + lane * step for lane in lanes], count)
+
+    def read_stretches(self, operand: Operand, offsets: Sequence[Scalar], count: int) -> list[Any]:
+        """The same, where each lane starts at an offset of its own."""
+        words = _as_words(operand)
+        (first,) = vectors_of(words, 0, 1)
+        vectors = [self.fetch(first.base, first.dtype, offset, count) for offset in offsets]
         while (size := vectors[0].ref.type.count) < LANES:
             pairs = zip(vectors[::2], vectors[1::2], strict=True)
             vectors = [self.shuffle(*pair, np.arange(2 * size)) for pair in pairs]

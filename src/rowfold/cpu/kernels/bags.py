@@ -5,7 +5,7 @@ stack. The bag's rows stream through those states a few at a time, while the row
 prefetched. For a long bag, earlier launches have reduced aligned pieces of its ids, and their stored
 states are merged in place of those rows.
 
-The check of the offsets is here too, and the counting sort that turns a lookup's gradient into bags.
+The check of the offsets is here too.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from rowfold.codegen.arguments import Number, Operand, numbers, operand
+from rowfold.codegen.arguments import Operand, numbers, operand
 from rowfold.codegen.bags import KernelBags
 from rowfold.codegen.emitter import Cursor
 from rowfold.cpu.codegen.emitter import LANES, lesser
@@ -27,7 +27,7 @@ from rowfold.cpu.tuning import panel_vectors
 from rowfold.numerics.accumulators import Accumulator, State
 from rowfold.planning.bags import Bags
 from rowfold.planning.job import Job
-from rowfold.planning.views import View, ceil_div
+from rowfold.planning.views import ceil_div
 from rowfold.planning.work import BagReduction, Decoding
 from rowfold.scalars.tracing import Bound
 from rowfold.scalars.values import Scalar, Value
@@ -184,53 +184,3 @@ def find_bad_offsets(k: Cpu, task: Value, tiling: Tiling, bags: KernelBags) -> S
     with each_piece(k, task, tiling) as ((first,), count), k.loop(first, first + count) as bag:
         found.set([found.get()[0] | ~bags.span(k, bag).good])
     return found.get()[0]
-
-
-class SortParams(NamedTuple):
-    ids: Operand
-    order: Operand  # gets the positions of the ids, in a stable order by id
-    offsets: Operand  # gets where each id starts in `order`; it has room for rows + 2
-    length: Any  # of `ids`
-    rows: Any  # every id is less
-
-
-def plan_grouping(job: Job, ids: View, rows: int) -> tuple[View, View]:
-    order, offsets = job.scratch(ids.shape, INT64), job.scratch((rows + 2,), INT64)
-    params = SortParams(
-        ids=operands([ids], 0)[0],
-        order=operands([order], 0)[0],
-        offsets=operands([offsets], 0)[0],
-        length=Number(ids.size),
-        rows=Number(rows),
-    )
-    submit(job, counting_sort, shape=(1,), piece=1, cell_bytes=1, params=params)
-    return order, offsets.sliced(0, 0, rows + 1)
-
-
-def counting_sort(k: Cpu, task: Value, tiling: Tiling, params: SortParams) -> None:
-    """One task counts each id, takes the prefix sums of the counts, then places each position."""
-    ids, order, offsets, count, rows = params
-    id_at = partial(_id_at, k, ids)
-
-    def add(index: Value, amount: Scalar) -> Value:
-        before = k.fetch(offsets.base, INT64, offsets.offset + index)
-        k.put(offsets.base, offsets.offset + index, before + amount)
-        return before
-
-    def prefetch_counter(position: Value) -> None:
-        later = id_at(lesser(position + _PREFETCH_IDS, count - 1))
-        k.prefetch(offsets.base, (offsets.offset + later + 1) * INT64.itemsize)
-
-    with k.loop(0, rows + 2) as index:
-        k.put(offsets.base, offsets.offset + index, k.index(0))
-    # Id n is counted at n + 2, so the prefix sums put its start at n + 1. Placing its positions
-    # then advances that to its end, which is the start of id n + 1.
-    with k.loop(0, count) as position:
-        prefetch_counter(position)
-        add(id_at(position) + 2, 1)
-    total = k.variable(k.index(0))
-    with k.loop(2, rows + 2) as index:
-        total.set([total.get()[0] + add(index, total.get()[0])])
-    with k.loop(0, count) as position:
-        prefetch_counter(position)
-        k.put(order.base, order.offset + add(id_at(position) + 1, 1), position)

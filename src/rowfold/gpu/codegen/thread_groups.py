@@ -161,6 +161,9 @@ class GpuEmitter(TableEmitter):
         """Over the whole block."""
         return self.let(values.dtype, f"tl.max({values.ref})")
 
+    def block_sum(self, values: Value) -> Value:
+        return self.let(values.dtype, f"tl.sum({values.ref})")
+
     def any(self, flags: Value) -> Value:
         return self.block_max(flags.astype(INT32)) != 0
 

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 
 from rowfold.codegen.arguments import Number, Operand
 from rowfold.codegen.emitter import Cursor
+from rowfold.codegen.segments import bounded_label
 from rowfold.gpu.codegen.thread_groups import GpuEmitter
 from rowfold.gpu.kernels.launch import operands, submit
 from rowfold.gpu.kernels.states import picked
 from rowfold.gpu.tuning import TINY_GROUPS
 from rowfold.planning.job import Job
 from rowfold.planning.views import View, ceil_div
-from rowfold.scalars.values import Value, primitive, select
-from rowfold.support.dtypes import INT32, INT64
+from rowfold.scalars.values import Value, select
 
 _ITEMS = 8  # for each thread group, which share the loads of the ids
 _LOADS = 4  # ids in flight for each lane
@@ -32,15 +32,13 @@ class SortParams(NamedTuple):
     rows: Any  # of the table
 
 
-def plan(job: Job, ids: View, rows: int) -> tuple[View, View]:
+def plan(job: Job, ids: View, rows: int, both: View) -> None:
     items, groups = ids.size + rows + 1, TINY_GROUPS
-    both = job.scratch((items,), INT32)
     source, target = operands([ids, both], 0, 1)
     params = SortParams(ids=source, sorted=target, count=Number(ids.size), rows=Number(rows))
     submit(
         job, sort_ids, ceil_div(items, groups.count * _ITEMS), groups.threads, [ids, both], params
     )
-    return both.sliced(0, 0, ids.size), both.sliced(0, ids.size, items)
 
 
 def sort_ids(k: GpuEmitter, work: SortParams) -> None:
@@ -50,8 +48,9 @@ def sort_ids(k: GpuEmitter, work: SortParams) -> None:
     def key(position: Value, row: Value) -> Value:
         """Rises with the id, and then with its position. Bad ids stay just outside the range."""
         (number,) = Cursor.start([work.ids]).moved(0, position).read(k, 0, position < count)[0]
-        bounded = primitive("minimum", primitive("maximum", number.astype(INT64), -1), work.rows)
-        return select(position < count, k.index(bounded) * count + position, row * count)
+        return select(
+            position < count, bounded_label(number, work.rows) * count + position, row * count
+        )
 
     first = (k.block * groups.count + group) * _ITEMS
     keys = [key(first + n, first + n - count) for n in range(_ITEMS)]

@@ -17,7 +17,6 @@ COALESCED_VECTORS = 16  # vectors that neighbouring threads should take side by 
 # The one shape of all tiny jobs: a warp for each row, and so many elements for each lane in a round.
 TINY_GROUPS, TINY_STEPS = ThreadGroups.of_rows(WARP, THREADS), 8
 FEW_ELEMENTS = 1 << 19  # so few take no longer than a launch, even with many idle loads
-_MOST_PAIRS = 1 << 28  # of ids, that the quadratic sort may compare
 _SMALL_BYTES = 1 << 23  # see `is_small`
 
 
@@ -42,8 +41,3 @@ def bag_loads(ids_per_bag: float, vector_width: int) -> tuple[int, int, int]:
     if ids_per_bag < 2:
         return 2 * wide, 1, 4 if vector_width == 1 else COALESCED_VECTORS
     return wide, 4, COALESCED_VECTORS
-
-
-def groups_ids(count: int, rows: int) -> bool:
-    """Whether comparing all pairs beats a library's sort. A traced size would have to be fixed."""
-    return type(count) is type(rows) is int and max(count, WARP) * (count + rows) <= _MOST_PAIRS

@@ -1,0 +1,86 @@
+"""Segments and groups."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rowfold.api import extremes
+from rowfold.api.subsets import integer, stands_for_axis
+from rowfold.operations.segments import ORDERING, SNAPSHOT, ByGroup, BySegment, as_indices
+from rowfold.runtime.calls import call, is_compiling
+from rowfold.runtime.devices import backend_for
+from rowfold.runtime.libraries import LIBRARIES, Redirect, device_of
+
+
+def _as_array(values: Any, argument: str) -> Any:
+    """And its device; None for an array that is being traced, or that another module serves."""
+    if is_compiling() or LIBRARIES[type(values)].record:
+        return values, None
+    try:
+        values = as_indices(values, argument)
+        return values, device_of(values)
+    except Redirect:
+        return values, None
+
+
+@stands_for_axis
+class Segments(BySegment):
+    """In place of `axis`: runs of neighbouring positions, each of which is treated on its own.
+
+    A reduction keeps the axis, with one entry for each segment. Scans and softmax start again in each.
+
+    Args:
+        offsets: n + 1 integers that do not decrease, from 0 to the axis's length. Segment i holds
+            the positions from offsets[i] up to offsets[i + 1].
+
+    Example:
+        >>> rf.sum([1, 2, 3, 4], rf.Segments([0, 3, 3, 4]))
+        array([6, 0, 4])
+    """
+
+    def __init__(self, offsets: Any, axis: int = 0) -> None:
+        self.offsets, self.axis = _as_array(offsets, "offsets")[0], integer(axis, "axis")
+
+    def __repr__(self) -> str:
+        return f"Segments({self.offsets!r}, axis={self.axis})"
+
+
+@stands_for_axis
+class Groups(ByGroup):
+    """In place of `axis`: the positions that share a label are treated on their own.
+
+    A reduction keeps the axis, with one entry for each group. It copies the labels, and on a GPU it
+    sorts them, so keep it for further calls.
+
+    Args:
+        labels: An integer for each position, in any order. A position with a negative one is
+            skipped, and is NaN or 0 in a result of the full shape.
+        count: The number of groups, which every label must be below. None is one more than the
+            largest label, and waits for a GPU.
+
+    Example:
+        >>> rf.mean([1.0, 2.0, 3.0, 4.0], rf.Groups([1, 0, 1, -1]))
+        array([2., 2.])
+    """
+
+    def __init__(self, labels: Any, count: int | None = None, axis: int = 0) -> None:
+        labels, device = _as_array(labels, "labels")
+        self.count = _count_of(labels) if count is None else integer(count, "count")
+        if self.count < 0:
+            raise ValueError(f"count: got {count}, expected a number that is not negative")
+        self.labels, self.ordering, self.axis = labels, None, integer(axis, "axis")
+        if is_compiling() or not LIBRARIES[type(labels)].record:  # a stand-in cannot change
+            self.labels = call(SNAPSHOT, labels=labels, count=self.count)
+        if device is not None and backend_for(device).segments.keeps_ordering:
+            self.ordering = call(ORDERING, labels=self.labels, count=self.count)
+
+    def __repr__(self) -> str:
+        return f"Groups({self.labels!r}, {self.count}, axis={self.axis})"
+
+
+def _count_of(labels: Any) -> int:
+    if not is_compiling() and LIBRARIES[type(labels)].record:
+        raise TypeError("count: got None in a fused function, expected the number of groups")
+    if 0 in labels.shape or "int" not in str(labels.dtype):  # the snapshot refuses other types
+        return 0
+    return max(int(extremes.max(labels)) + 1, 0)

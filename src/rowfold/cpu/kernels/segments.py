@@ -1,0 +1,262 @@
+"""The segment kernels on the CPU. A task takes one tile of the axis, and a row or a panel of columns.
+
+`across_columns` gives each lane a column. A segment's rows pass through the panel's states on the
+stack, a few at a time, while later rows are prefetched. The rows may be looked up in an order.
+
+`along_rows` takes `LANES` segments at a time. Each short one gets a lane, and their elements are
+transposed as they are loaded. A longer one is swept by all the lanes, which are then merged.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from rowfold.codegen.arguments import Number, Operand
+from rowfold.codegen.emitter import Cursor, Fields, is_fixed
+from rowfold.codegen.segments import KernelTiles, Span, Tile, clamped, entry, listed
+from rowfold.codegen.tables import PREFETCH_BYTES
+from rowfold.cpu import tuning
+from rowfold.cpu.codegen.emitter import LANES, lesser
+from rowfold.cpu.codegen.memory import FIXED_STEPS, Stack
+from rowfold.cpu.codegen.tables import Cpu
+from rowfold.cpu.kernels.reduce import RowStates, sweep_row
+from rowfold.cpu.kernels.tasks import (
+    Tiling,
+    along,
+    bytes_per_element,
+    each_piece,
+    operands,
+    prefetch,
+    submit,
+)
+from rowfold.cpu.tuning import TILE
+from rowfold.numerics.accumulators import Accumulator, Element, State
+from rowfold.planning.job import Job
+from rowfold.planning.segments import SegmentWork
+from rowfold.planning.views import ceil_div
+from rowfold.scalars.tracing import Bound
+from rowfold.scalars.values import Value, select
+from rowfold.support.dtypes import BOOL, INT32, INT64
+
+# A tile's length trades the balance of tasks against the states that long segments store. The
+# greatest keeps a float32 state from taking in too many others.
+_TASKS = 256
+_TILE_ROWS, _TILE_ELEMENTS = (256, 4096), (1 << 14, 1 << 16)
+_RESULT_ELEMENTS = 4  # that take as long along a row as finding and finishing a segment
+# Up to so many elements a segment gets one lane, if its state is one word and if it is more.
+_LANE_LENGTHS = 48, 128
+_AHEAD_BYTES = 2048  # of a row, for segments that have a lane each
+
+
+class SegmentParams(NamedTuple):
+    accumulator: Accumulator
+    finish: Bound
+    inputs: tuple[Operand, ...]  # kept axes first
+    operands: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
+    parts: tuple[Operand, ...]
+    order: Operand | None
+    tiles: KernelTiles
+    merges: bool
+    ahead: Any  # rows from the one that is read to the one that is prefetched
+
+
+def by_columns(work: SegmentWork) -> bool:
+    if work.merges or work.order or work.decodes:
+        return True
+    return work.lies_across and work.width > max(FIXED_STEPS)
+
+
+def _panel(work: SegmentWork) -> int:
+    """Lanes that lie far apart each keep a cache line in use from one segment to the next."""
+    return tuning.reduce_panel_width(work.accumulator, work.width, not work.lies_across)
+
+
+def tiling(work: SegmentWork) -> tuple[int, int]:
+    weight, columns, (least, most) = _RESULT_ELEMENTS, 1, _TILE_ELEMENTS
+    if by_columns(work):
+        weight, columns, (least, most) = 1, min(_panel(work), work.width), _TILE_ROWS
+    path = work.lead.shape[-1] + weight * work.outputs[0].shape[-1]
+    return weight, min(max(path * work.rows // (columns * _TASKS), least), most)
+
+
+def plan(job: Job, work: SegmentWork) -> None:
+    tiles, across = work.tiles, by_columns(work)
+    lane_axis, panel = (-2, _panel(work)) if across else (-1, 1)
+    row_bytes = min(panel, work.width) * work.lead.dtype.itemsize
+    params = SegmentParams(
+        accumulator=work.accumulator,
+        finish=work.finish,
+        inputs=operands(work.inputs, lane_axis),
+        operands=operands(work.operands, lane_axis),
+        outputs=operands(work.outputs, lane_axis),
+        parts=operands(work.parts, -2),
+        order=work.order and listed(work.order),
+        tiles=KernelTiles.of(tiles),
+        merges=work.merges,
+        ahead=Number(max(ceil_div(PREFETCH_BYTES, max(row_bytes, 64)), TILE)),
+    )
+    steps = 1 if work.merges else (tiles.positions + tiles.segments) / tiles.number
+    submit(
+        job,
+        across_columns if across else along_rows,
+        shape=(tiles.number, *work.lead.shape[:-1]),
+        piece=panel,
+        cell_bytes=steps * bytes_per_element(work.inputs),
+        params=params,
+    )
+
+
+def across_columns(k: Cpu, task: Value, tiling: Tiling, params: SegmentParams) -> None:
+    accumulator, tiles, identity = params.accumulator, params.tiles, k.identity(params.accumulator)
+    states = Stack(k, [part.dtype for part in identity], tuning.panel_vectors(accumulator))
+    decodes = any(x.table and x.table.decoding for x in params.inputs)
+    height = 1 if decodes else TILE  # a decoder is too large to repeat
+
+    def located(position: Value) -> Value:
+        return position if params.order is None else k.index(entry(k, params.order, position))
+
+    with each_piece(k, task, tiling) as ((number, *kept), count):
+        inputs, extras, outputs, parts = (
+            Cursor.start(group).at(kept)
+            for group in (params.inputs, params.operands, params.outputs, params.parts)
+        )
+
+        def each_vector(body: Callable[[Value, Value | None], None]) -> None:
+            along(k, count, 1, lambda starts, mask: body(starts[0], mask))
+
+        def absorb(first: Value, end: Value) -> None:
+            """Rows past the end repeat the last, and count for nothing."""
+            steps = [first + n for n in range(height)]
+            rows = [inputs.moved(-1, located(lesser(step, end - 1))) for step in steps]
+            valid = [None, *(k.splat(step < end) for step in steps[1:])]
+            later = [
+                inputs.moved(-1, located(lesser(step + params.ahead, tiles.positions - 1)))
+                for step in ([] if params.merges else steps)
+            ]
+
+            def vector(start: Value, mask: Value | None) -> None:
+                for row in later:
+                    prefetch(k, row.moved(-2, start), -2)
+                values = (row.moved(-2, start).read(k, -2, mask)[0] for row in rows)
+                tile = accumulator.reduce_tile(list(map(Element, values, valid)))
+                states[start // LANES] = accumulator.combine(states[start // LANES], tile)
+
+            each_vector(vector)
+
+        def reduce(span: Span) -> None:
+            def finish(start: Value, mask: Value | None) -> None:
+                (extra,) = extras.at([start, span.segment], -2).read(k, -2, mask)
+                results = params.finish(states[start // LANES], *extra)
+                states[start // LANES] = identity
+                outputs.at([start, span.segment], -2).write(k, -2, [results], mask)
+
+            with k.loop(span.start, span.end, height) as first:
+                absorb(first, span.end)
+            with k.when(~span.is_part):
+                each_vector(finish)
+            if params.parts:
+                with k.when(span.is_part):
+                    part = parts.moved(-1, tiles.part(k, number, span.segment))
+
+                    def store(start: Value, mask: Value | None) -> None:
+                        part.moved(-2, start).write(k, -2, [states[start // LANES]], mask)
+                        states[start // LANES] = identity
+
+                    each_vector(store)
+
+        with k.loop(0, count, LANES) as start:
+            states[start // LANES] = identity
+        if params.merges:
+            span = tiles.parts(k, number)
+            with k.when(span.good):
+                reduce(span)
+        else:
+            tile = tiles.tile(k, number)
+            with k.loop(tile.first, tile.stop) as segment:
+                reduce(tiles.span(k, tile, segment))
+
+
+def _stretches(k: Cpu, source: Operand, offset: Any, starts: Value) -> Sequence[Any]:
+    """`TILE` vectors, in which each lane runs on from its own start."""
+    step = source.strides[-1]
+    if is_fixed(step, 0):
+        return k.read(source, offset, 0, None) * TILE
+    if source.kind == "memory" and is_fixed(step, 1) and source.dtype.itemsize <= 8:
+        offsets = [offset + k.index(k.lane(starts, lane)) for lane in range(LANES)]
+        return k.read_stretches(source, offsets, TILE)
+    # A mask and a step that is not fixed make it a gather, which takes an offset for each lane.
+    first = Cursor((source,), (offset,)).moved(-1, k.index(starts))
+    still, every = Fields([k.index(0)] * 2) if source.table else k.index(0), k.constant(True, BOOL)
+    return [k.read(source, *first.moved(-1, n).offsets, still, every)[0] for n in range(TILE)]
+
+
+def _one_to_a_lane(
+    k: Cpu, accumulator: Accumulator, row: Cursor, starts: Value, lengths: Value
+) -> State:
+    """Each lane may read up to `TILE` elements past its end."""
+    state, left = k.variable(*k.identity(accumulator)), k.variable(lengths)
+    with k.as_long_as(lambda: k.any(left.get()[0] > 0)):
+        (rest,) = left.get()
+        places = starts + lengths - select(rest > 0, rest, 0)
+        columns = [_stretches(k, *pair, places) for pair in zip(*row, strict=True)]
+        tile = [Element(values, rest > n) for n, values in enumerate(zip(*columns, strict=True))]
+        state.set(accumulator.combine(state.get(), accumulator.reduce_tile(tile)))
+        left.set([rest - TILE])
+    return state.get()
+
+
+def along_rows(k: Cpu, task: Value, tiling: Tiling, params: SegmentParams) -> None:
+    accumulator, tiles = params.accumulator, params.tiles
+    swept, lane_length = RowStates(k, accumulator), _LANE_LENGTHS[accumulator.tuning_size > 1]
+
+    def reduce(row: Cursor, tile: Tile, starts: Value, lengths: Value, count: Value) -> State:
+        """`row` is at the tile's first position, from which `starts` count."""
+        room = lesser(tiles.positions - tile.low, 2**30).astype(INT32) - TILE
+        is_long = (lengths > lane_length) | ((starts + lengths > room) & (lengths > 0))
+        idle = is_long | (lengths == 0)
+        short = select(idle, lesser(room, 0), starts), select(idle, 0, lengths)
+        state = k.variable(*_one_to_a_lane(k, accumulator, row, *short))
+        with k.when(k.any(is_long)):
+            with k.loop(0, count) as lane:
+                start, length = (
+                    k.index(k.lane(x, lane)) for x in (starts, select(is_long, lengths, 0))
+                )
+                swept.rows[lane] = sweep_row(k, accumulator, row.moved(-1, start), [length])
+            pairs = zip(swept.merged(count), state.get(), strict=True)
+            state.set([select(is_long, *pair) for pair in pairs])
+        return state.get()
+
+    with each_piece(k, task, tiling) as ((number, *kept), _):
+        tile = tiles.tile(k, number)
+        row = Cursor.start(params.inputs).at([*kept, tile.low])
+        with k.loop(tile.first, tile.stop, LANES) as first:
+            count = lesser(tile.stop - first, LANES)
+            live, offsets = k.first_lanes(count), Cursor.start([tiles.offsets]).moved(0, first)
+            edges = [offsets.moved(0, n).read(k, 0, live)[0][0].astype(INT64) for n in (0, 1)]
+            if params.parts:
+                is_part = live & ((edges[0] < tile.low) | (edges[1] > tile.high))
+                edges = [clamped(edge, tile.low, tile.high) for edge in edges]
+            starts, ends = (k.splat((edge - tile.low).astype(INT32)) for edge in edges)
+            for line in range(0, _AHEAD_BYTES // TILE, 64):
+                prefetch(k, row.moved(-1, k.index(k.lane(starts, 0))), -1, _AHEAD_BYTES + line)
+            state = reduce(row, tile, starts, select(live, ends - starts, 0), count)
+            if params.parts:
+                with (
+                    k.when(k.any(is_part)),
+                    k.loop(0, count) as lane,
+                    k.when(k.lane(is_part, lane)),
+                ):
+                    place = Cursor.start(params.parts).at(
+                        [*kept, tiles.part(k, number, first + lane)]
+                    )
+                    for part, offset, value in zip(*place, state, strict=True):
+                        k.write(part, offset, 0, [k.lane(value, lane)], None)
+                live &= ~is_part
+            (extra,) = Cursor.start(params.operands).at([*kept, first]).read(k, -1, live)
+            results = params.finish(state, *extra)
+            outputs, has_gaps = Cursor.start(params.outputs).at([*kept, first]), k.any(~live)
+            for condition, mask in ((has_gaps, live), (~has_gaps, None)):  # masked stores are slow
+                with k.when(condition):
+                    outputs.write(k, -1, [results], mask)

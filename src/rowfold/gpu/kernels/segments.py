@@ -1,0 +1,222 @@
+"""The segment kernel on a GPU. A block takes one tile of the axis, and a strip of the columns.
+
+Its threads are a grid of rows and columns, and go through the tile's segments in batches. Each segment
+of a batch gets a few rows of threads, its lanes, chosen for the mean length. A segment that is much
+longer than its neighbours would hold them up, so all the rows then take it together. A thread's vector
+lies along the columns; or, where the axis itself runs along memory, along the axis, aligned and masked.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from rowfold.codegen.arguments import Number, Operand
+from rowfold.codegen.emitter import Cursor
+from rowfold.codegen.segments import KernelTiles, Span, entry, listed
+from rowfold.gpu.codegen.thread_groups import GpuEmitter, ThreadGroups
+from rowfold.gpu.kernels.id_checks import alarm_of, raise_alarm
+from rowfold.gpu.kernels.indexing import IndexSpace, index_space
+from rowfold.gpu.kernels.launch import operands, submit
+from rowfold.gpu.kernels.states import StateArray
+from rowfold.gpu.tuning.segments import ROUNDS_ALONE, SegmentConfig, segment_config
+from rowfold.numerics.accumulators import Accumulator, Element, State
+from rowfold.planning.job import Job
+from rowfold.planning.segments import SegmentWork
+from rowfold.planning.views import ceil_div
+from rowfold.scalars.tracing import Bound
+from rowfold.scalars.values import Value, primitive, select
+from rowfold.support.dtypes import INT32, INT64, unsigned
+
+
+class SegmentParams(NamedTuple):
+    accumulator: Accumulator
+    finish: Bound
+    inputs: tuple[Operand, ...]  # kept axes first
+    operands: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
+    parts: tuple[Operand, ...]
+    order: Operand | None
+    tiles: KernelTiles
+    merges: bool
+    covers: tuple[bool, bool]
+    config: SegmentConfig
+    blocks: IndexSpace  # (*outer kept axes, tiles, strips)
+    width: Any
+    alarm: Any
+
+
+def plan(job: Job, work: SegmentWork) -> None:
+    config, tiles = segment_config(work), work.tiles
+    count = ceil_div(tiles.number, config.batch) if work.merges else tiles.number
+    grid = (*work.lead.shape[:-2], count, ceil_div(work.width, config.strip))
+    along = (-1, config.run) if config.run > 1 else (-2, config.vector_width)
+    params = SegmentParams(
+        accumulator=work.accumulator,
+        finish=work.finish,
+        inputs=operands(work.inputs, *along),
+        operands=operands(work.operands, -2, config.vector_width),
+        outputs=operands(work.outputs, -2, config.vector_width),
+        parts=operands(work.parts, -2, config.vector_width),
+        order=work.order and listed(work.order),
+        tiles=KernelTiles.of(tiles),
+        merges=work.merges,
+        covers=work.covers,
+        config=config,
+        blocks=index_space(grid),
+        width=Number(work.width),
+        alarm=alarm_of(job),
+    )
+    job.indexed = True
+    views = [*work.inputs, *work.operands, *work.outputs, *work.parts, tiles.offsets]
+    blocks, threads = params.blocks.total.value, config.rows * config.columns
+    submit(job, reduce_segments, blocks, threads, views, params, extra_reach=reach_of(tiles))
+
+
+def reach_of(tiles: Any) -> int:
+    """Of the places along the path, and of the probes of a search."""
+    return tiles.number * tiles.size + 8 * tiles.segments
+
+
+class _Block:
+    def __init__(self, k: GpuEmitter, params: SegmentParams) -> None:
+        self.k, self.params, self.config = k, params, (config := params.config)
+        self.row, column = k.index(k.thread // config.columns), k.thread % config.columns
+        *outer, self.number, strip = params.blocks.indices(k, k.block)
+        self.places = []  # of each of this thread's vectors, and whether it exists
+        for n in range(config.vectors):
+            first = (
+                strip * config.strip + k.index(column + n * config.columns) * config.vector_width
+            )
+            exists = first < params.width
+            self.places.append(([*outer, select(exists, first, 0)], exists))
+        self.array = StateArray(params.accumulator, config.vectors * config.vector_width)
+
+    def _elements(self, position: Value, start: Value, end: Value) -> list[list[Element]]:
+        """For each position in the run from `position` on, an element of each of its columns."""
+        k, config, live = self.k, self.config, position < end
+        cursors = [Cursor.start(self.params.inputs).at(place) for place, _ in self.places]
+        if config.run > 1:
+            found = cursors[0].moved(-1, position).read(k, -1, live, vector_width=config.run)
+            kind = unsigned(k.index_type.itemsize)  # before the start is then too far on
+            gap, length = position - start, (end - start).view(kind)
+            return [[Element(x, (gap + n).view(kind) < length)] for n, x in enumerate(found)]
+        if (order := self.params.order) is not None:
+            ((position,),) = Cursor.start([order]).moved(0, position).read(k, 0, live)
+            position = k.index(position)
+        vectors = (
+            cursor.moved(-1, position).elements(k, -2, live, vector_width=config.vector_width)
+            for cursor in cursors
+        )
+        return [[element for vector in vectors for element in vector]]
+
+    def reduced(self, start: Value, end: Value, lanes: int, longest: Value) -> State:
+        """Of each range, for all of its `lanes`. None is longer than `longest`."""
+        k, config, array = self.k, self.config, self.array
+        run, lane, state = config.run, self.row % lanes, k.variable(*array.identity(k))
+        gap, steps = lanes * run, longest + (run - 1)
+        first, stop = (start & -run) + lane * run, end
+        if not array.accumulator.commutative:  # each lane takes a stretch of its own
+            share = (end - start + (lanes - 1)) // lanes
+            first, gap, steps = start + lane * share, 1, (longest + (lanes - 1)) // lanes
+            stop = primitive("minimum", first + share, end)
+        if run > 1:  # the axis may end within a vector
+            whole = self.params.tiles.positions & -run
+            stop = primitive("maximum", primitive("minimum", end, whole), start)
+        with k.loop(0, select(longest > 0, steps, 0), gap * config.loads) as done:
+            places = (first + done + n * gap for n in range(config.loads))
+            tile = [row for place in places for row in self._elements(place, start, stop)]
+            state.set(array.combine(state.get(), array.reduce_tile(tile)))
+        if config.has_rest:
+            rest = Cursor.start(self.params.inputs).at(self.places[0][0])
+            tile = [
+                rest.moved(-1, stop + n).elements(k, -1, (stop + n < end) & (lane == 0))
+                for n in range(run - 1)
+            ]
+            state.set(array.combine(state.get(), array.reduce_tile(tile)))
+        if lanes == 1:
+            return state.get()
+        groups = ThreadGroups.of_columns(lanes, config.columns)
+        if config.columns == 1:
+            groups = ThreadGroups.of_rows(lanes, k.threads)
+        return array.group_total(k, groups, state.get())
+
+    def batch(self, span: Span, live: Value) -> State:
+        k, config, lanes = self.k, self.config, self.config.lanes
+        start, length = span.start, select(live, span.end - span.start, 0)
+        longest = k.block_max(length)
+        if lanes == config.rows:
+            return self.reduced(start, start + length, lanes, longest)
+        # Taking one segment together costs two rounds, which pays only if few are as long.
+        round_length = lanes * config.run * config.loads
+        limit = k.variable(longest, k.index(0))
+        with k.when(longest > ROUNDS_ALONE * round_length):
+            long = k.block_sum((length > ROUNDS_ALONE * round_length).astype(INT32))
+            rounds = primitive(
+                "maximum", k.index(long) * 2 // (lanes * config.columns), ROUNDS_ALONE
+            )
+            alone = length <= rounds * round_length
+            together = k.block_sum((~alone).astype(INT32)) // (lanes * config.columns)
+            limit.set([k.block_max(select(alone, length, 0)), k.index(together)])
+        most, together = limit.get()
+        waits = length > most
+        found = self.reduced(start, select(waits, start, start + length), lanes, most)
+        state, waiting = k.variable(*found), k.variable(select(waits, self.row // lanes, -1))
+        with k.loop(0, together):
+            (numbers,) = waiting.get()
+            is_own = numbers == k.block_max(numbers)
+            first, count = (k.block_max(select(is_own, x, 0)) for x in (start, length))
+            total = self.reduced(first, first + count, config.rows, count)
+            state.set([select(is_own, *pair) for pair in zip(total, state.get(), strict=True)])
+            waiting.set([select(is_own, -1, numbers)])
+        return state.get()
+
+    def store(self, span: Span, state: State, live: Value) -> None:
+        k, params, width = self.k, self.params, self.config.vector_width
+        states, stores = self.array.split(state), live & (self.row % self.config.lanes == 0)
+        for n, (place, exists) in enumerate(self.places):
+            own, index = states[n * width : (n + 1) * width], [*place, span.segment]
+            extras = Cursor.start(params.operands).at(index).read(k, -2, vector_width=width)
+            results = [params.finish(one, *extra) for one, extra in zip(own, extras, strict=True)]
+            outputs, wanted = Cursor.start(params.outputs).at(index), stores & exists
+            outputs.write(k, -2, results, wanted & span.good & ~span.is_part)
+            if not params.merges and params.order is None:
+                fill = [k.filler(output.dtype) for output in params.outputs]
+                outputs.write(k, -2, [fill] * width, wanted & ~span.good)
+
+    def store_parts(self, span: Span, state: State, live: Value) -> None:
+        k, params, width = self.k, self.params, self.config.vector_width
+        states, stores = self.array.split(state), live & (self.row % self.config.lanes == 0)
+        part = params.tiles.part(k, self.number, span.segment)
+        for n, (place, exists) in enumerate(self.places):
+            own = states[n * width : (n + 1) * width]
+            Cursor.start(params.parts).at([*place, part]).write(k, -2, own, stores & exists)
+
+
+def reduce_segments(k: GpuEmitter, params: SegmentParams) -> None:
+    block, tiles, config = _Block(k, params), params.tiles, params.config
+    own = block.row // config.lanes
+    if params.merges:
+        number = block.number * config.batch + own
+        span = tiles.parts(k, primitive("minimum", number, tiles.number - 1))
+        live = span.good & (number < tiles.number)
+        with k.when(k.any(live)):
+            block.store(span, block.batch(span, live), live)
+        return
+    tile = tiles.tile(k, block.number)
+    sound = k.variable(k.splat(covered(k, tiles, params.covers)))
+    count = k.block_max(k.splat(tile.stop - tile.first))
+    with k.loop(0, count, config.batch) as done:
+        live = tile.first + done + own < tile.stop
+        span = tiles.span(k, tile, select(live, tile.first + done + own, tile.first))
+        sound.set([sound.get()[0] & span.good])
+        state = block.batch(span, live)
+        block.store(span, state, live)
+        if params.parts:
+            with k.when((done == 0) | (done + config.batch >= count)):
+                block.store_parts(span, state, live & span.is_part)
+    raise_alarm(k, params.alarm, ~sound.get()[0])
+
+
+def covered(k: GpuEmitter, tiles: KernelTiles, covers: tuple[bool, bool]) -> Value:
+    first, last = (entry(k, tiles.offsets, n).astype(INT64) for n in (0, tiles.segments))
+    return ((first == 0) | (not covers[0])) & ((last == tiles.positions) | (not covers[1]))

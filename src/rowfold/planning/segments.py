@@ -1,0 +1,198 @@
+"""Plans a reduction by segment, or by group: segments of the positions once they are sorted by label.
+
+Work is balanced by elements. The positions and the segments' results form one path, which is cut into
+tiles of equal length. A first launch finds the cuts. Each moves on to the next boundary between
+segments, unless it falls in a segment that is longer than a tile. The second launch reduces each tile's
+segments, and stores a state for each part of a long one. The third merges those parts, in order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from rowfold.numerics.accumulators import Accumulator, Merged
+from rowfold.planning.job import Job
+from rowfold.planning.sources import OwnReduction
+from rowfold.planning.views import View, ceil_div, outermost_first, regroup
+from rowfold.scalars.tracing import Bound
+from rowfold.support.dtypes import INT32, INT64, DType
+
+
+class Tiles(NamedTuple):
+    """Position p of segment s lies at p + weight * s along the path. See `codegen/segments.py`."""
+
+    offsets: Any  # a view in a plan, an operand in a kernel
+    segments: Any
+    positions: Any
+    weight: Any  # what a result costs, in positions
+    size: Any  # of a tile
+    number: Any  # of tiles
+    # For each tile and for the end: its first segment, its first position, and the first segment that
+    # starts in it or later. None if there is one tile.
+    cuts: Any = None
+
+
+class SegmentWork(NamedTuple):
+    """outputs[..., s] = finish(state of inputs[..., offsets[s] : offsets[s + 1]], *operands)."""
+
+    accumulator: Accumulator
+    finish: Bound
+    inputs: Sequence[View]  # with at least one kept axis
+    operands: Sequence[View]
+    outputs: Sequence[View]
+    lead: View  # the input whose layout decided the order of the axes
+    order: View | None = None  # where each position is in the inputs
+    # Whether it is a fault if the first offset is not 0, and if the last is not the length.
+    covers: tuple[bool, bool] = (True, True)
+    tiles: Any = None
+    parts: Sequence[View] = ()  # the states of long segments' parts
+    merges: bool = False  # the inputs are such states
+
+    @property
+    def width(self) -> int:
+        return self.lead.shape[-2]
+
+    @property
+    def rows(self) -> int:
+        """How many there are along the axis."""
+        return self.outputs[0].size // self.outputs[0].shape[-1]
+
+    @property
+    def lies_across(self) -> bool:
+        """Whether the last kept axis is the one that runs along memory."""
+        across, along = map(abs, self.lead.strides[-2:])
+        return across != 0 and (across < along or along == 0)
+
+    @property
+    def decodes(self) -> bool:
+        return any(view.access and view.access.decoding for view in self.inputs)
+
+
+def position_type(length: int) -> DType:
+    return INT32 if length < 2**31 else INT64
+
+
+def arranged(work: OwnReduction, axis: int) -> SegmentWork:
+    """With `axis` last, and the others merged."""
+    views, count = [*work.inputs, *work.operands, *work.outputs], len(work.inputs)
+    lead = max(range(count), key=lambda n: views[n].distinct)
+    others = [view.removed(axis) for view in views]
+    others, (rank,) = regroup(others, outermost_first(others[lead], range(len(others[0].shape))))
+    views = [
+        other.with_axes(rank, rank, (view.shape[axis],), (view.strides[axis],))
+        for other, view in zip(others, views, strict=True)
+    ]
+    first_output = count + len(work.operands)
+    return SegmentWork(
+        accumulator=work.accumulator,
+        finish=work.finish,
+        inputs=views[:count],
+        operands=views[count:first_output],
+        outputs=views[first_output:],
+        lead=views[lead],
+    )
+
+
+def tiles_of(job: Job, offsets: View, positions: int, weight: int, size: int) -> Tiles:
+    """Finds the cuts, unless an earlier reduction has."""
+    segments = offsets.size - 1
+    path = positions + weight * segments
+    tiles = Tiles(offsets, segments, positions, weight, size, max(ceil_div(path, size), 1))
+    if tiles.number == 1:
+        return tiles
+    if tiles not in job.shared:
+        cuts = job.scratch((tiles.number + 1, 3), position_type(path + size))
+        job.shared[tiles] = tiles._replace(cuts=cuts)
+        job.backend.segments.cut(job, job.shared[tiles])
+    return job.shared[tiles]
+
+
+def check_offsets(job: Job, offsets: View, positions: int) -> None:
+    if (key := ("check", offsets, positions)) not in job.shared:
+        job.shared[key] = job.backend.segments.check(job, offsets, positions)
+
+
+def reduce_segments(job: Job, work: SegmentWork, offsets: View) -> None:
+    kernels, positions = job.backend.segments, work.lead.shape[-1]
+    accumulator = kernels.accumulator(work.accumulator)
+    tiles = tiles_of(job, offsets, positions, *kernels.tiling(work))
+    work = work._replace(accumulator=accumulator, tiles=tiles)
+    if positions <= tiles.size:
+        return kernels.reduce(job, work)
+    shape = (*work.lead.shape[:-1], 2 * tiles.number)
+    parts = [job.scratch(shape, part.dtype, _like(work, shape)) for part in accumulator.identity]
+    kernels.reduce(job, work._replace(parts=parts))
+    merging = work._replace(inputs=parts, lead=parts[0], order=None, merges=True)
+    return kernels.reduce(job, merging._replace(accumulator=Merged(accumulator)))
+
+
+def _like(work: SegmentWork, shape: tuple[int, ...]) -> View:
+    """A layout in which the last axis is outermost."""
+    rank = len(shape)
+    return View(0, work.lead.dtype, shape, (*range(rank - 1, 0, -1), rank))
+
+
+def new_ordering(job: Job, labels: View, count: int) -> View:
+    """See `Segmenting.sort`."""
+    if (key := ("ordering", labels, count)) not in job.shared:
+        job.shared[key] = job.scratch((labels.size + count + 1,), position_type(labels.size))
+        job.backend.segments.sort(job, labels, count, job.shared[key])
+    return job.shared[key]
+
+
+def reduce_groups(
+    job: Job, work: SegmentWork, labels: View, ordering: View | None, skips: bool = True
+) -> None:
+    """Unless it `skips`, negative labels are bad ones too, which only a GPU finds here."""
+    count = work.outputs[0].shape[-1]
+    if ordering is None and job.backend.segments.scatter(job, work, labels):
+        return
+    ordering = ordering or new_ordering(job, labels, count)
+    order, offsets = (
+        ordering.sliced(0, 0, labels.size),
+        ordering.sliced(0, labels.size, ordering.size),
+    )
+    reduce_segments(job, work._replace(order=order, covers=(not skips, True)), offsets)
+
+
+class Segmenting:
+    """A device's kernels for segments and groups."""
+
+    keeps_ordering: bool  # sorting takes so long that `Groups` is to do it once
+
+    def tiling(self, work: SegmentWork) -> tuple[int, int]:
+        """The `weight` and `size` of its `Tiles`."""
+        raise NotImplementedError
+
+    def accumulator(self, accumulator: Accumulator) -> Accumulator:
+        """The form that is accurate enough for a whole tile."""
+        return accumulator
+
+    def check(self, job: Job, offsets: View, positions: int) -> None:
+        raise NotImplementedError
+
+    def cut(self, job: Job, tiles: Tiles) -> None:
+        raise NotImplementedError
+
+    def reduce(self, job: Job, work: SegmentWork) -> None:
+        raise NotImplementedError
+
+    def label(self, job: Job, offsets: View, labels: View) -> None:
+        """Store the number of each position's segment."""
+        raise NotImplementedError
+
+    def sort(self, job: Job, labels: View, count: int, ordering: View) -> None:
+        """Store the positions in a stable order by label, then the offsets of the labels in that.
+
+        Negative labels come before the first offset, and those that are too large after the last.
+        """
+        raise NotImplementedError
+
+    def invert(self, job: Job, order: View, places: View) -> None:
+        """places[order[n]] = n."""
+        raise NotImplementedError
+
+    def scatter(self, job: Job, work: SegmentWork, labels: View) -> bool:
+        """Reduce the groups with no sort, if that is faster."""
+        return False
