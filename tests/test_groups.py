@@ -1,0 +1,264 @@
+"""Segments and groups, against a loop over the subsets in NumPy, and against pandas."""
+
+import warnings
+from itertools import pairwise
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.special
+import torch
+from devices import BF16, assert_close, assert_same_bits, draw, host, wide
+from large_layouts import AFFINE
+
+import rowfold as rf
+from rowfold.cpu.kernels import groups as cpu_groups
+from rowfold.cpu.kernels import orderings as cpu_orderings
+from rowfold.cpu.kernels import segments as cpu_segments
+from rowfold.gpu.kernels import orderings as gpu_orderings
+from rowfold.gpu.tuning import segments as gpu_tuning
+from rowfold.runtime import calls
+
+# Empty, short and middling ones, and some that span several of the tiles below.
+SIZES = [0, 3, 700, 0, 0, 1, *[2, 9, 0, 5] * 9, 130, 1100, 530, 60, 7, 0]
+OFFSETS = np.cumsum([0, *SIZES])
+LENGTH, COUNT = OFFSETS[-1], len(SIZES)
+
+
+@pytest.fixture(autouse=True)
+def small_tiles(monkeypatch):
+    monkeypatch.setattr(cpu_segments, "_TILE_ELEMENTS", (400, 400))
+    monkeypatch.setattr(cpu_groups, "_LEAST_CHUNK", 900)
+    monkeypatch.setattr(cpu_orderings, "_LEAST_CHUNK", 900)
+    monkeypatch.setattr(cpu_orderings, "_PIECE", 1000)
+    monkeypatch.setattr(gpu_tuning, "_TILE_BYTES", 2000)
+    monkeypatch.setattr(gpu_tuning, "_BATCHES", 0)
+    calls.forget_plans()
+    yield
+    calls.forget_plans()
+
+
+def divided(kind, device, random, axis=0):
+    """The object, and the positions of each of its subsets."""
+    if kind == "segments":
+        return rf.Segments(device(OFFSETS), axis), [np.arange(*ends) for ends in pairwise(OFFSETS)]
+    labels = random.permutation(np.repeat(np.arange(COUNT), SIZES))
+    labels[np.flatnonzero(labels == 2)[::3]] = -7
+    members = [np.flatnonzero(labels == label) for label in range(COUNT)]
+    return rf.Groups(device(labels), COUNT, axis), members
+
+
+def by_loop(function, x, members, axis=0):
+    with warnings.catch_warnings(action="ignore"):
+        return np.stack([function(x.take(own, axis), axis=axis) for own in members], axis)
+
+
+def in_place(function, x, members, skipped=np.nan):
+    result = np.full(x.shape, skipped, x.dtype)
+    for own in filter(len, members):
+        result[own] = function(x[own], axis=0)
+    return result
+
+
+kinds = pytest.mark.parametrize("kind", ["segments", "groups"])
+
+
+@kinds
+@pytest.mark.parametrize(
+    ("before", "after"), [((), ()), ((2,), ()), ((), (3,)), ((2,), (20,))], ids=str
+)
+def test_means_along_any_axis(device, random, kind, before, after):
+    x = draw(random, (*before, LENGTH, *after)) + 3
+    subsets, members = divided(kind, device, random, -1 - len(after))
+    assert_close(
+        rf.mean(device(x), subsets), by_loop(np.mean, wide(x), members, len(before)), x.dtype
+    )
+
+
+@kinds
+def test_deviations_follow_pandas_far_from_zero(device, random, kind):
+    x = (draw(random, LENGTH) + 1e5).astype(np.float32)
+    x[random.random(LENGTH) < 0.2] = np.nan
+    subsets, members = divided(kind, device, random)
+    labels = np.full(LENGTH, -1)
+    for label, own in enumerate(members):
+        labels[own] = label
+    expected = (
+        pd.Series(wide(x))
+        .groupby(pd.Categorical.from_codes(labels, range(COUNT)), observed=False)
+        .std()
+    )
+    assert_close(rf.nanstd(device(x), subsets, ddof=1), expected, np.float32, ulps=8)
+
+
+@kinds
+def test_arg_forms_count_along_the_whole_axis(device, random, kind):
+    x, mask = random.integers(9, size=LENGTH, dtype=np.int16), random.random(LENGTH) < 0.7
+    subsets, members = divided(kind, device, random)
+    kept = [own[mask[own]] for own in members]
+    expected = [own[x[own].argmax()] if len(own) else -1 for own in kept]
+    assert_close(rf.argmax(device(x), subsets, where=device(mask)), expected, np.int64)
+
+
+@kinds
+def test_a_monoid_keeps_its_order(device, random, kind):
+    a, b = random.integers(2**40, size=(2, LENGTH), dtype=np.uint64) | 1
+    subsets, members = divided(kind, device, random)
+    expected = [0] * COUNT
+    for label, own in enumerate(members):
+        for n in own:
+            expected[label] = (expected[label] * int(a[n]) + int(b[n])) % 2**64
+    got = rf.reduce((device(a), device(b)), AFFINE, subsets)[1]
+    assert host(got).tolist() == expected
+
+
+@kinds
+def test_maps_and_lookups_join_the_kernel(device, random, kind):
+    nodes, weights = draw(random, (9, 20), BF16), draw(random, (LENGTH, 1))
+    sources = random.integers(9, size=LENGTH)
+    subsets, members = divided(kind, device, random)
+
+    @rf.fuse
+    def gathered(nodes, sources, weights):
+        return rf.max(rf.get_rows(nodes, sources) * weights, subsets) * 2
+
+    given = [*map(device, (nodes, sources, weights))]
+    messages = wide(nodes)[sources] * weights
+    expected = by_loop(lambda x, axis: x.max(axis, initial=-np.inf), messages, members) * 2
+    assert_close(gathered(*given), expected, np.float32)
+    assert gathered.explain(*given).count("kernel") == 1
+
+
+@kinds
+def test_softmax(device, random, kind):
+    x = draw(random, (LENGTH, 8)) + 1000
+    subsets, members = divided(kind, device, random)
+    expected = in_place(scipy.special.softmax, wide(x), members)
+    assert_close(rf.softmax(device(x), subsets), expected, np.float32)
+
+
+@kinds
+@pytest.mark.parametrize(
+    ("name", "theirs"),
+    [
+        ("mean", torch.mean),
+        ("var", torch.var),
+        ("max", torch.amax),
+        ("log_softmax", torch.log_softmax),
+    ],
+)
+def test_gradients(device, random, kind, name, theirs):
+    if kind == "segments" and name in ("var", "max"):
+        pytest.skip("they differ from groups only where the other cases do")
+    members, subsets = [[0, 1, 2], [3, 4], [5, 6, 7, 8]], rf.Segments([0, 3, 5, 9])
+    if kind == "groups":
+        members, subsets = (
+            [[1, 4], [0, 3, 8], [2, 6, 7]],
+            rf.Groups([1, 0, 2, 1, 0, -1, 2, 2, 1], 3),
+        )
+    values, options = draw(random, (9, 6), np.float64), {"correction": 1} if name == "var" else {}
+    x, same = (
+        torch.tensor(values, device=d, requires_grad=True) for d in (device.torch_device, "cpu")
+    )
+    got = rf.fuse(lambda x: getattr(rf, name)(x, subsets, **options))(x)
+    expected = torch.cat([theirs(same[own], 0).view(-1, 6) for own in members])
+    got = got[np.concatenate(members)] if name == "log_softmax" else got
+    pull = torch.tensor(draw(random, expected.shape, np.float64))
+    got.backward(pull.to(got.device)), expected.backward(pull)
+    assert_close(x.grad, same.grad, ulps=16)
+
+
+def test_bits_do_not_depend_on_the_threads(random):
+    x, labels = draw(random, 400_000), random.zipf(1.5, 400_000) % COUNT
+    offsets, results, threads = np.cumsum([0, *np.bincount(labels)]), [], rf.get_num_threads()
+    try:
+        for count in (1, 3):
+            rf.set_num_threads(count)
+            results.append([rf.mean(x, by) for by in (rf.Groups(labels), rf.Segments(offsets))])
+    finally:
+        rf.set_num_threads(threads)
+    assert_same_bits(*results)
+
+
+@pytest.mark.parametrize("few_keys", [0, 10_000])
+def test_the_merge_sort_is_stable(device, random, monkeypatch, few_keys):
+    monkeypatch.setattr(gpu_orderings, "_MOST_PAIRS", 0)
+    monkeypatch.setattr(gpu_orderings, "_FEW_KEYS", few_keys)
+    if not device.is_gpu:
+        pytest.skip("the CPU counts")
+    labels = random.integers(-1, 300, size=600)
+    offsets = np.searchsorted(np.sort(labels), np.arange(301))
+    ordering = rf.Groups(device(labels), 300).ordering
+    assert host(ordering).tolist() == [*labels.argsort(kind="stable"), *offsets]
+
+
+def test_groups_keep_the_labels_that_they_were_given(device):
+    labels = device([0, 1, 1])
+    groups = rf.Groups(labels)
+    labels[:] = 0
+    assert host(rf.mean(device.floats([1, 2, 4]), groups)).tolist() == [1, 3]
+
+
+def test_nothing_to_reduce(device):
+    nothing = device(np.zeros(0, np.float32))
+    for subsets in (rf.Segments([0, 0, 0]), rf.Groups([], 2)):
+        assert np.isnan(host(rf.mean(nothing, subsets))).tolist() == [True, True]
+    assert rf.mean(nothing, rf.Segments([0])).shape == (0,)
+    assert rf.mean(device.floats([1]), rf.Groups([-1])).shape == (0,)
+
+
+@pytest.mark.parametrize("width", [(), (20,)], ids=str)
+@pytest.mark.parametrize(
+    ("make", "values", "message"),
+    [
+        (rf.Segments, [0, 900, 800, LENGTH], "got 800 after 900"),
+        (rf.Segments, [0, -(2**62), 2**62, LENGTH], "not to decrease"),
+        (rf.Segments, [1, 2, 3, LENGTH], "got 1 to"),
+        (rf.Segments, [0, 2, 3, LENGTH - 1], "the axis's length"),
+        (lambda labels: rf.Groups(labels, 3), [0] * (LENGTH - 1) + [3], "got 3 at index"),
+        (lambda labels: rf.Groups(labels, 3), [2**32] * LENGTH, "got 127 or more"),
+    ],
+)
+def test_bad_offsets_and_labels(device, make, values, message, width):
+    x, out = (
+        device(np.ones((LENGTH, *width), np.float32)),
+        device(np.full((3, *width), 7, np.float32)),
+    )
+    with pytest.raises(IndexError, match="earlier" if device.is_gpu else message):
+        rf.mean(x, make(device(values)), out=out)
+        rf.synchronize()
+    assert device.is_gpu or (out == 7).all()
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda x: rf.sum(x, rf.Groups([0, 1])), ValueError, "labels: got 2 of them"),
+        (lambda x: rf.sum(x, rf.Groups([0.0, 1, 1])), TypeError, "labels: got dtype"),
+        (lambda x: rf.sum(x, rf.Groups([[0, 1, 1]], 2)), ValueError, "labels: got shape"),
+        (lambda x: rf.sum(x, rf.Groups([0, 1, 1], -1)), ValueError, "count"),
+        (lambda x: rf.sum(x, rf.Segments([0.0, 3.0])), TypeError, "offsets: got dtype"),
+        (lambda x: rf.sum(x, rf.Segments([])), ValueError, "offsets: got 0 of them"),
+        (lambda x: rf.sum(x, rf.Segments([0, 3], 1)), np.exceptions.AxisError, "axis"),
+        (lambda x: rf.rms_norm(x, axis=rf.Segments([0, 3])), TypeError, "does not take"),
+        (
+            lambda x: rf.fuse(lambda x, n: rf.sum(x, rf.Groups(n)))(x, np.arange(3)),
+            TypeError,
+            "count",
+        ),
+    ],
+)
+def test_bad_arguments(call, error, message):
+    with pytest.raises(error, match=message):
+        call(np.ones(3))
+
+
+def test_traced_labels_and_offsets_take_effect():
+    def body(x, labels, by):
+        return rf.mean(x, rf.Groups(labels, 2)) - rf.mean(x, by)
+
+    x = torch.tensor([1.0, 2.0, 6.0])
+    for function in (rf.fuse(body), torch.compile(body, fullgraph=True, backend="aot_eager")):
+        for labels, cut, expected in [([0, 1, 1], 2, [-0.5, -2]), ([1, -1, 0], 1, [5, -3])]:
+            by = rf.Segments(torch.tensor([0, cut, 3]))
+            assert function(x, torch.tensor(labels), by).tolist() == expected
