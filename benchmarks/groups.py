@@ -42,7 +42,7 @@ class Job(NamedTuple):
     function: str
 
     def __str__(self):
-        return f"{self.kind} {self.data} {self.count} {'skewed' if self.skewed else 'even'} {self.function}"
+        return " ".join(map(str, self._replace(skewed="skewed" if self.skewed else "even")))
 
 
 def jobs(device):

@@ -30,7 +30,7 @@ def entry(k: Emitter, entries: Operand, *place: Scalar) -> Value:
 def set_entry(
     k: Emitter, entries: Operand, place: list[Any], value: Value, mask: Any = None
 ) -> None:
-    k.write(entries, *Cursor.start([entries]).at(place).offsets, 0, [value], mask)
+    k.write(entries, Cursor.start([entries]).at(place).offsets[0], 0, [value], mask)
 
 
 def clamped(value: Value, low: Scalar, high: Scalar) -> Value:

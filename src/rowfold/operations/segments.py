@@ -175,7 +175,7 @@ class BySegment(Division):
         dtype = segments.position_type(self.number)
         return own_indices("segment labels", _plan_labels, [self.offsets], length, dtype)
 
-    def reduce(self, job: Job, *arguments: Any) -> list[Expression]:  # type: ignore[override]
+    def reduce(self, job: Job, *arguments: Any) -> list[Expression]:
         return self._reduce(_plan_segments, [self.offsets], *arguments)
 
 
@@ -235,7 +235,7 @@ class ByGroup(Division):
         labels = self.along_axis(self.labels, len(x.shape))
         return each_element(partial(_if_labelled, otherwise), [x, labels], x.dtype)
 
-    def reduce(self, job: Job, *arguments: Any) -> list[Expression]:  # type: ignore[override]
+    def reduce(self, job: Job, *arguments: Any) -> list[Expression]:
         return self._reduce(_plan_groups, [*filter(None, (self.labels, self.ordering))], *arguments)
 
 

@@ -96,12 +96,12 @@ def own_reduction(
     (maps, loads), (extras, extra_loads) = maps_of(elements), maps_of(operands)
     accumulator = Prepared(step.accumulator, bound(_mapped_element, maps))
     kept: list[View] = []
-    joined = {x: x for x in loads if looks_up and isinstance(x, Source) and x.virtual and x.size}
+    joined = {x for x in loads if looks_up and isinstance(x, Source) and x.virtual and x.size}
     arrays = [arg for x in loads for arg in (x.inputs if x in joined else [x])]
 
     def loaded(job: Job, x: Expression, views: Iterator[View]) -> View:
-        if (rows := joined.get(x)) and rows.virtual:
-            return rows.virtual(job, [next(views) for _ in rows.inputs])
+        if x in joined and isinstance(x, Source) and x.virtual:
+            return x.virtual(job, [next(views) for _ in x.inputs])
         return next(views)
 
     def run(job: Job, views: list[View], post: Any, further: list[View], *outputs: View) -> None:

@@ -120,7 +120,7 @@ def plan_sort(job: Job, labels: View, count: int, ordering: View) -> None:
     counters = job.scratch((chunks, ceil_div(count + 2, LANES) * LANES), ordering.dtype)
     chunk = ceil_div(length, chunks)
     sizes = map(Number, (length, count, chunk, chunks))
-    params = SortParams(*map(listed, (labels, ordering, counters)), *sizes)  # type: ignore[call-arg, arg-type]
+    params = SortParams(*map(listed, (labels, ordering, counters)), *sizes)
     submit(job, count_labels, (chunks,), 1, chunk * _SCATTERED_BYTES, params)
     submit(job, place_labels, (1,), 1, 1, params)
     submit(job, place_positions, (chunks,), 1, chunk * _SCATTERED_BYTES, params)

@@ -189,7 +189,7 @@ def _stretches(k: Cpu, source: Operand, offset: Any, starts: Value) -> Sequence[
     # A mask and a step that is not fixed make it a gather, which takes an offset for each lane.
     first = Cursor((source,), (offset,)).moved(-1, k.index(starts))
     still, every = Fields([k.index(0)] * 2) if source.table else k.index(0), k.constant(True, BOOL)
-    return [k.read(source, *first.moved(-1, n).offsets, still, every)[0] for n in range(TILE)]
+    return [k.read(source, first.moved(-1, n).offsets[0], still, every)[0] for n in range(TILE)]
 
 
 def _one_to_a_lane(

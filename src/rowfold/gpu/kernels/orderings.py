@@ -121,7 +121,7 @@ def _merge(k: GpuEmitter, item: Value, exists: Value, keys: Keys, merge: Merge) 
             found.set([select(is_below(low + step - 1), low + step, low) for low in found.get()])
         pairs = zip(found.get(), starts, strict=True)
         place.set(
-            [sum((low - start + k.index(is_below(low)) for low, start in pairs), *place.get())]
+            [sum((low - start + k.index(is_below(low)) for low, start in pairs), place.get()[0])]
         )
     set_entry(k, merge.target, [*place.get()], own, exists)
 
@@ -134,8 +134,8 @@ def _unpack(k: GpuEmitter, item: Value, exists: Value, keys: Keys, ordering: Ope
     with k.when(k.any(~is_key)):
         least = (item - keys.length + 1).astype(INT64) << shift
         offset = count_below(k, lambda place: keys.at(k, place) < least, keys.length, item, 2)
-        found.set([select(is_key, *found.get(), offset)])
-    set_entry(k, ordering, [item], *found.get(), exists)
+        found.set([select(is_key, found.get()[0], offset)])
+    set_entry(k, ordering, [item], found.get()[0], exists)
 
 
 def _invert(k: GpuEmitter, place: Value, exists: Value, order: Operand, places: Operand) -> None:
@@ -179,7 +179,7 @@ class GpuSegmenting(Segmenting):
             return sort_ids.plan(job, labels, count, ordering)
         buffers = [job.scratch((length,), INT64) for _ in range(2)]
         views, reach = [labels, ordering, *buffers], 16 * length
-        keys = Keys(listed(labels), True, *map(Number, (length, count, length.bit_length())))  # type: ignore[call-arg]
+        keys = Keys(listed(labels), True, *map(Number, (length, count, length.bit_length())))
         run, (merged, ways) = 1, _FOR_FEW if length <= _FEW_KEYS else _FOR_MANY
         while keys.are_labels or run < length:
             merge = Merge(Number(run.bit_length() - 1), Number(merged), ways, listed(buffers[0]))
