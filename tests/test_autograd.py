@@ -12,7 +12,8 @@ from rowfold import math as m
 MASK = [[True, False, True, True], [False, True, True, False], [True, True, True, True]]
 IDS, OFFSETS = [2, 0, 2, 1, 1, 0], [0, 3, 3]
 X, ROW = (3, 4), (4,)
-ADDITION = rf.Monoid(lambda a, b: a + b, 0)
+EITHER = rf.Monoid(lambda p, q: p + q - p * q, 0, commutative=True)
+AFFINE = rf.Monoid(lambda f, g: (f[0] * g[0], f[1] * g[0] + g[1]), (1, 0))
 
 
 def with_nan(x):
@@ -95,6 +96,22 @@ CASES = {
         [X, X, ()],
         lambda a, b, h: rf.linear_recurrence(a, b, 0, initial=h, reset=MASK, reverse=True),
     ),
+    "masked product scan": ([X], lambda x: rf.cumulative_prod(x, 1, where=MASK)),
+    "masked recurrence": (
+        [X, X, ROW],
+        lambda a, b, h: rf.linear_recurrence(a, b, 0, initial=h, where=MASK, reset=[0, 1, 0, 0]),
+    ),
+    "complex recurrence": (
+        [(3, 4, 2), (3, 4, 2), (3,)],
+        lambda a, b, h: rf.linear_recurrence(*map(torch.view_as_complex, (a, b)), 1, initial=h),
+    ),
+    "complex arithmetic": ([X, X], lambda a, b: m.abs(rf.vecdot(torch.complex(a, b), b * 2j))),
+    "monoid": ([(2, 3, 2)], lambda x: rf.reduce(x, EITHER, (0, 2))),
+    "monoid scan": ([X], lambda x: rf.scan(x, EITHER, 1, exclusive=True, where=MASK)),
+    "affine maps": ([X, X], lambda *xs: rf.scan(xs, AFFINE, 1, reverse=True, where=MASK)),
+    "reduced affine maps": ([X, X], lambda *xs: rf.reduce(xs, AFFINE, 0)),
+    "linear": ([X, (2, 4), (2,)], rf.linear),
+    "cross_entropy": ([X], lambda x: rf.cross_entropy(x, [1, -100, 3], label_smoothing=0.1)),
     "discount": ([ROW], lambda b: rf.linear_recurrence(0.9, b, reverse=True)),
     "get_rows": (
         [X, ROW],
@@ -252,24 +269,12 @@ def test_results_that_are_no_real_numbers_need_no_gradient():
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda x: rf.reduce(x, ADDITION), NotImplementedError, "Monoid"),
-        (lambda x: rf.scan(x, ADDITION), NotImplementedError, "Monoid"),
-        (lambda x: rf.sum(x * 1j), NotImplementedError, "complex"),
-        (lambda x: rf.vecdot(x, [1j] * 3), NotImplementedError, "complex"),
-        (lambda x: rf.astype(x, torch.complex64), NotImplementedError, "complex"),
-        (lambda x: m.abs(x * 1j), NotImplementedError, "complex"),
-        (rf.fuse(lambda x: abs(x * 1j)), NotImplementedError, "complex"),
-        (rf.fuse(lambda x: rf.reduce(x, ADDITION)), NotImplementedError, "Monoid"),
-        (rf.fuse(lambda x: rf.scan(x, ADDITION)), NotImplementedError, "Monoid"),
+        (lambda x: rf.prod(x * 1j), NotImplementedError, "complex"),
+        (lambda x: rf.scan(x * 1j, EITHER), NotImplementedError, "complex"),
         (lambda x: rf.cross_entropy(x, 0, weight=x), NotImplementedError, "weight"),
         (lambda x: rf.rms_norm_backward(x, x), NotImplementedError, "no derivative"),
         (lambda x: rf.rms_norm(x, out=torch.empty(3)), ValueError, "out"),
         (lambda x: rf.rms_norm(x.detach(), out=x), ValueError, "out"),
-        (
-            lambda x: torch.autograd.grad(rf.rms_norm(x)[0], x, create_graph=True),
-            NotImplementedError,
-            "second",
-        ),
         (
             lambda x: torch.func.jvp(rf.sum, (x.detach(),), (x.detach(),)),
             NotImplementedError,

@@ -170,5 +170,5 @@ def test_the_slopes_of_the_twins_functions(random, name):
     for which, step in enumerate(np.eye(count)[..., None] * 1e-6) if dtype == FLOAT64 else ():
         after, before = (formula(*at(points + each))[0].ref for each in (step, -step))
         expected = (after - before) / 2e-6 * (name != "detach")
-        got = derivatives.gradient(formula, which, HOST.constant(1, FLOAT64), *at(points)).ref
+        got = derivatives.gradients(formula, [HOST.constant(1, FLOAT64)], at(points))[which].ref
         assert np.isclose(got, expected, 1e-5, 1e-7).all(where=np.isfinite(after))

@@ -264,3 +264,16 @@ def test_bad_arguments_leave_out_untouched(call, error, message):
     with pytest.raises(error, match=message):
         call(np.ones((2, 3)), out)
     assert (out == 7).all()
+
+
+@pytest.mark.parametrize("regime", ["odd rows", "columns"])
+def test_what_a_mask_leaves_out_counts_as_the_identity(device, random, regime):
+    shape, axis = REGIMES[regime]
+    x, mask = draw(random, shape, np.float32), random.random(shape) < 0.7
+    x[~mask] = np.nan
+    given, where = device.put(x), device.put(mask)
+    got = rf.cumulative_max(given, axis, where=where, reverse=True)
+    assert_close(got, accumulated(np.maximum, np.where(mask, x, -np.inf), axis, 0, reverse=True))
+    got = rf.linear_recurrence(0.5, given, axis, where=where, initial=3.0)
+    expected = looped(np.where(mask, 0.5, 1), np.where(mask, wide(x), 0), axis, initial=3.0)
+    np.testing.assert_allclose(host(got), expected, 1e-5, 1e-5)

@@ -12,6 +12,7 @@ from rowfold.runtime.calls import call
 
 _ARGUMENTS = {
     "axis": "One axis. It may be left out only for 1-D input.",
+    "where": "A mask that broadcasts to `x`. An element that it leaves out counts as the identity.",
     "reverse": "Each result covers its element and all after it.",
     "exclusive": "Each result leaves its own element out, so the first is the identity.",
     "include_initial": "Give n + 1 results, with the identity first, or last in reverse.",
@@ -25,6 +26,7 @@ def scan(
     op: Monoid,
     axis: int | None = None,
     *,
+    where: Any = None,
     reverse: bool = False,
     exclusive: bool = False,
     include_initial: bool = False,
@@ -43,7 +45,7 @@ def scan(
     """
     operation = SCAN if isinstance(op, Operator) else MONOID_SCAN
     return call(
-        operation, x=x, op=op, axis=axis, reverse=reverse, exclusive=exclusive,
+        operation, x=x, where=where, op=op, axis=axis, reverse=reverse, exclusive=exclusive,
         include_initial=include_initial, dtype=dtype, out=out, return_indices=False,
     )  # fmt: skip
 
@@ -53,6 +55,7 @@ def cumulative_sum(
     x: ArrayT | Numbers,
     axis: int | None = None,
     *,
+    where: Any = None,
     reverse: bool = False,
     exclusive: bool = False,
     include_initial: bool = False,
@@ -66,8 +69,8 @@ def cumulative_sum(
         array([0, 1, 3])
     """
     return call(
-        SCAN, x=x, axis=axis, reverse=reverse, exclusive=exclusive, include_initial=include_initial,
-        dtype=dtype, out=out, op=monoids.ADD, return_indices=False,
+        SCAN, x=x, where=where, axis=axis, reverse=reverse, exclusive=exclusive,
+        include_initial=include_initial, dtype=dtype, out=out, op=monoids.ADD, return_indices=False,
     )  # fmt: skip
 
 
@@ -76,6 +79,7 @@ def cumulative_prod(
     x: ArrayT | Numbers,
     axis: int | None = None,
     *,
+    where: Any = None,
     reverse: bool = False,
     exclusive: bool = False,
     include_initial: bool = False,
@@ -89,8 +93,9 @@ def cumulative_prod(
         array([6, 6, 3])
     """
     return call(
-        SCAN, x=x, axis=axis, reverse=reverse, exclusive=exclusive, include_initial=include_initial,
-        dtype=dtype, out=out, op=monoids.MULTIPLY, return_indices=False,
+        SCAN, x=x, where=where, axis=axis, reverse=reverse, exclusive=exclusive,
+        include_initial=include_initial, dtype=dtype, out=out, op=monoids.MULTIPLY,
+        return_indices=False,
     )  # fmt: skip
 
 
@@ -99,6 +104,7 @@ def cumulative_logsumexp(
     x: ArrayT | Numbers,
     axis: int | None = None,
     *,
+    where: Any = None,
     reverse: bool = False,
     exclusive: bool = False,
     include_initial: bool = False,
@@ -112,8 +118,9 @@ def cumulative_logsumexp(
         array([0.   , 0.693])
     """
     return call(
-        SCAN, x=x, axis=axis, reverse=reverse, exclusive=exclusive, include_initial=include_initial,
-        dtype=dtype, out=out, op=monoids.LOGADDEXP, return_indices=False,
+        SCAN, x=x, where=where, axis=axis, reverse=reverse, exclusive=exclusive,
+        include_initial=include_initial, dtype=dtype, out=out, op=monoids.LOGADDEXP,
+        return_indices=False,
     )  # fmt: skip
 
 
@@ -123,6 +130,7 @@ def cumulative_max(
     axis: int | None = None,
     *,
     return_indices: bool = False,
+    where: Any = None,
     reverse: bool = False,
     exclusive: bool = False,
     include_initial: bool = False,
@@ -136,8 +144,9 @@ def cumulative_max(
         (array([1, 3, 3]), array([0, 1, 1]))
     """
     return call(
-        SCAN, x=x, axis=axis, return_indices=return_indices, reverse=reverse, exclusive=exclusive,
-        include_initial=include_initial, dtype=dtype, out=out, op=monoids.MAXIMUM,
+        SCAN, x=x, where=where, axis=axis, return_indices=return_indices, reverse=reverse,
+        exclusive=exclusive, include_initial=include_initial, dtype=dtype, out=out,
+        op=monoids.MAXIMUM,
     )  # fmt: skip
 
 
@@ -147,6 +156,7 @@ def cumulative_min(
     axis: int | None = None,
     *,
     return_indices: bool = False,
+    where: Any = None,
     reverse: bool = False,
     exclusive: bool = False,
     include_initial: bool = False,
@@ -160,8 +170,9 @@ def cumulative_min(
         array([2, 2, 1])
     """
     return call(
-        SCAN, x=x, axis=axis, return_indices=return_indices, reverse=reverse, exclusive=exclusive,
-        include_initial=include_initial, dtype=dtype, out=out, op=monoids.MINIMUM,
+        SCAN, x=x, where=where, axis=axis, return_indices=return_indices, reverse=reverse,
+        exclusive=exclusive, include_initial=include_initial, dtype=dtype, out=out,
+        op=monoids.MINIMUM,
     )  # fmt: skip
 
 
@@ -173,6 +184,7 @@ def linear_recurrence(
     *,
     initial: Any = None,
     reset: Any = None,
+    where: Any = None,
     reverse: bool = False,
     out: Any = None,
 ) -> ArrayT:
@@ -183,6 +195,7 @@ def linear_recurrence(
         b: The terms. The result has their shape, library and device.
         initial: The state outside the sequence, 0 by default. It broadcasts to `b` less `axis`.
         reset: A mask that broadcasts to `b`. Where it holds, h[t] = b[t].
+        where: A mask that broadcasts to `b`. Where it does not hold, h[t] = h[t-1].
         reverse: Compute h[t] = a[t] h[t+1] + b[t].
 
     Example:
@@ -190,5 +203,6 @@ def linear_recurrence(
         array([4., 6., 7.])
     """
     return call(
-        RECURRENCE, a=a, b=b, axis=axis, initial=initial, reset=reset, reverse=reverse, out=out,
+        RECURRENCE, a=a, b=b, where=where, axis=axis, initial=initial, reset=reset, reverse=reverse,
+        out=out,
     )  # fmt: skip

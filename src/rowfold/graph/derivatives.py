@@ -6,8 +6,9 @@ from typing import Any
 
 from rowfold.numerics import elementary
 from rowfold.numerics import math as m
-from rowfold.scalars.tracing import Formula, FormulaNode
-from rowfold.scalars.values import Scalar, Value, nearest_integer, select
+from rowfold.scalars.complexes import choose, flatten, to_type, unflatten
+from rowfold.scalars.tracing import Formula
+from rowfold.scalars.values import Scalar, Value, nearest_integer, scope_of, select
 
 
 def _extreme(g: Value, y: Value, a: Value, b: Value) -> tuple[Value, Value]:
@@ -52,27 +53,54 @@ _RULES: dict[Any, Callable[..., Sequence[Scalar]]] = {
     elementary.pow: _power,
 }
 _RULES[elementary.tame_quotient] = _RULES["div"]
-_RULES[elementary.falling_exp] = _RULES[elementary.exp]
+_RULES[elementary.falling_exp] = _RULES[elementary.decay] = _RULES[elementary.exp]
+_BOUNDED = {
+    "add",
+    "sub",
+    "neg",
+    "cast",
+    "where",
+    "minimum",
+    "maximum",
+}  # their slopes are at most 1
 
 
-def value(formula: Formula, *args: Scalar) -> Scalar:
-    return formula(*args)[0]
+def gradients(
+    formula: Formula, grads: Sequence[Scalar], args: Sequence[Scalar], is_final: bool = True
+) -> tuple[Scalar, ...]:
+    """Of each argument, given those of the results. Unless `is_final`, they are differentiable too.
 
+    As in PyTorch, the gradient of a complex number is those of its two parts.
+    """
+    values, nodes, scope = formula.evaluate(*args), formula.nodes, scope_of(*args)
+    totals: dict[int, Value] = {}
 
-def gradient(formula: Formula, which: int, grad: Value, *args: Scalar) -> Scalar:
-    """The gradient of input number `which`, given that of the formula's one real result."""
-    values, nodes = formula.evaluate(*args), formula.nodes
-    grads = {formula.outputs[0]: grad.astype(formula.dtypes[0])}
-    for number in reversed(range(len(nodes))):
-        node: FormulaNode = nodes[number]
-        if node.op == "input" and node.detail == which and number in grads:
-            return grads[number]
-        if number in grads and node.args:
-            rule = _RULES[node.detail.function if node.op == "call" else node.op]
-            shares = rule(grads[number], values[number], *(values[arg] for arg in node.args))
+    def receive(number: int, share: Value) -> None:
+        if nodes[number].dtype.kind == "f":
+            share = share.astype(nodes[number].dtype)
+            totals[number] = totals[number] + share if number in totals else share
+
+    typed = (to_type(scope, g, dtype) for g, dtype in zip(grads, formula.dtypes, strict=True))
+    for number, grad in zip(formula.outputs, flatten(typed), strict=True):
+        receive(number, grad)
+    for number, node in reversed([*enumerate(nodes)]):
+        if number in totals and node.args:
+            op, grad = node.detail.function if node.op == "call" else node.op, totals[number]
+            shares = _RULES[op](grad, values[number], *(values[arg] for arg in node.args))
             for arg, share in zip(node.args, shares, strict=True):
-                if share is not None and nodes[arg].dtype.kind == "f":
-                    # A branch that was not taken, or a saturated one, may have an infinite slope.
-                    share = select(grads[number] == 0, 0, share).astype(nodes[arg].dtype)
-                    grads[arg] = grads[arg] + share if arg in grads else share
-    return grad.scope.constant(0, grad.dtype)
+                if share is not None:
+                    receive(arg, share if op in _BOUNDED else unless_zero(grad, share, is_final))
+    found = {node.detail: totals.get(n) for n, node in enumerate(nodes) if node.op == "input"}
+    parts = (
+        scope.constant(0, part.dtype) if found.get(n) is None else found[n]
+        for n, part in enumerate(flatten(args))
+    )
+    return unflatten(parts, [arg.dtype for arg in args])  # type: ignore[arg-type]
+
+
+def unless_zero(factor: Scalar, product: Scalar, is_final: bool) -> Scalar:
+    """A branch that was not taken, or a saturated one, may have an infinite slope.
+
+    The cheaper form hides that the product still grows with a factor of 0.
+    """
+    return choose(factor == 0 if is_final else (factor == 0) & (product != product), 0, product)

@@ -104,14 +104,15 @@ class Operation:
 
     def pulls_back(self, arguments: Arguments) -> bool:
         """Whether this call's gradient can share kernels. If not, it runs between fused parts."""
-        return type(self).pull_back is not Operation.pull_back
+        return self.lowers
 
-    def pull_back(self, job: Any, pull: Any, /, *args: Any, **arguments: Any) -> dict[str, Any]:
+    def pull_back(self, job: Any, pull: Any, /, *args: Any, **arguments: Any) -> Any:
         """The gradient of each argument that has one, given a `Pull` and the arguments of `lower`.
 
-        One that was broadcast may have the larger shape.
+        One that was broadcast may have the larger shape. By default, and wherever this returns
+        NotImplemented, the expressions that `lower` makes are differentiated one by one.
         """
-        raise NotImplementedError
+        return NotImplemented
 
     def stops_gradient(self, arguments: Arguments, place: int) -> bool:
         """Whether the results count as independent of the array at this place."""

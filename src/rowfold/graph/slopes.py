@@ -44,8 +44,8 @@ Terms = tuple[Bound, Sequence[Any]]  # formula(x, *operands), and the operands
 
 class Slope(NamedTuple):
     terms: Callable[[Reduced], Terms]
-    reads_result: bool = True  # if not, the caller may change the result in place
-    divisor: Callable[[Any], Any] | None = None  # of the length, where the slope is 1 over it
+    of_last_extra: Callable[[Reduced], Terms] | None = None  # the other extras count as constants
+    is_linear: bool = False  # and so holds for complex numbers too
 
 
 def is_counted(skips_nan: bool, x: Scalar) -> Scalar:
@@ -87,8 +87,14 @@ def _product(call: Reduced) -> Terms:
     return bound(_of_the_others), (zeros, rest)
 
 
-def _softmax(x: Scalar, largest: Scalar, share: Scalar) -> Scalar:
+def of_logarithm(x: Scalar, largest: Scalar, share: Scalar) -> Scalar:
+    """The slope of a logsumexp. `share` is 1 over the sum of exp(x - largest)."""
     return m.where(x == -math.inf, 0, m.expand(elementary.decay, x - largest) * share)
+
+
+def of_reciprocal(x: Scalar, largest: Scalar, share: Scalar) -> Scalar:
+    """The slope of that `share`."""
+    return -share * of_logarithm(x, largest, share)
 
 
 def _deviation(
@@ -107,6 +113,8 @@ def _variance(root: bool, call: Reduced) -> Terms:
 
 
 def _power(p: float, root: bool, x: Scalar, y: Scalar) -> Scalar:
+    if p == 2:  # which has a second derivative at 0
+        return m.where(y == 0, 0, x / y) if root else 2 * x
     size = abs(x) / y if root else abs(x)
     return m.where(x == 0, 0, sign(x) * (1 if p == 1 else m.pow(size, p - 1)) * (1 if root else p))
 
@@ -128,12 +136,15 @@ def _vector_norm(call: Reduced) -> Terms:
     return bound(_above_floor, terms[0]), (raw, call.y, *terms[1])
 
 
-OF_SUM = Slope(lambda call: (bound(_constant), [1.0]), False, lambda length: 1)
-OF_MEAN = Slope(lambda call: (bound(_constant), [call.share()]), False, lambda length: length)
+OF_SUM = Slope(lambda call: (bound(_constant), [1.0]), is_linear=True)
+OF_MEAN = Slope(lambda call: (bound(_constant), [call.share()]), is_linear=True)
 OF_PRODUCT = Slope(_product)
 OF_EXTREME = Slope(lambda call: (bound(_shared, False), (call.y, *call.extras)))
-OF_LOGSUMEXP = Slope(lambda call: (bound(_softmax), call.extras))
-OF_VARIANCE = Slope(partial(_variance, False), reads_result=False)
-OF_DEVIATION = Slope(partial(_variance, True))
+OF_LOGSUMEXP = Slope(
+    lambda call: (bound(of_logarithm), call.extras),
+    lambda call: (bound(of_reciprocal), call.extras),
+)
+OF_VARIANCE = Slope(partial(_variance, False), OF_MEAN.terms)
+OF_DEVIATION = Slope(partial(_variance, True), OF_MEAN.terms)
 OF_VECTOR_NORM = Slope(_vector_norm)
 OF_HYPOT = Slope(lambda call: (bound(_power, 2.0, True), [call.y]))

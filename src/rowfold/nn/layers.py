@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 import rowfold as rf
-from rowfold.frameworks.pytorch.autograd.lookups import Lookup
+from rowfold.frameworks.pytorch.autograd.tables import Lookup
 from rowfold.nn.serving import (
     IDS,
     autocast_widens,
@@ -90,7 +90,7 @@ def unsupported_options(layer: nn.Embedding) -> list[str]:
 
 @torch.compiler.allow_in_graph
 def _padded_lookup(weight: Tensor, ids: Tensor, padding_idx: int) -> Tensor:
-    return Lookup.apply(weight, ids, padding_idx)
+    return Lookup.run(weight, ids, padding_idx)
 
 
 def look_up(weight: Tensor, ids: Tensor, padding_idx: int | None) -> Tensor:

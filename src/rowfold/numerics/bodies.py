@@ -8,8 +8,9 @@ one number for the whole row. Reductions turn the first kind into the second.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from rowfold.numerics.accumulators import Accumulator, Product, State, Sums
 from rowfold.numerics.norms import Factors, Finalized, Norm, Rescale
@@ -22,6 +23,8 @@ from rowfold.support.dtypes import DType
 class Step:
     args: tuple[int, ...]
     results: tuple[int, ...]
+    # Of a reduction, norm or scan; see `operations/reverse_mode.py`. It is no part of a kernel.
+    derivative: Any = field(default=None, compare=False, repr=False, kw_only=True)
 
     @property
     def reads(self) -> tuple[int, ...]:
@@ -47,6 +50,7 @@ class Reduce(Step):
     finish: Function
     operands: tuple[int, ...] = ()  # row values
     batch_invariant: bool = False  # a row along memory must have the same bits in any batch
+    sums_gradient: bool = False  # a plain sum, which any kernel that has its terms may add up
 
     @property
     def reads(self) -> tuple[int, ...]:

@@ -60,6 +60,14 @@ class Backward:
         dx = fma(-along, y, h - mean[0] if mean else h) * factors.inverse
         return (dx + rest[-1].astype(self.dtype) if self.adds else dx,)
 
+    def through_factors(self, x: Value, count: Value, eps: Value, *rest: Scalar) -> Value:
+        """dx, where `rest` is the gradients of the mean, the gain and the inverse, then the factors."""
+        (of_mean, of_gain, of_inverse), factors = rest[:3], Factors(*rest[3:])
+        along = factors.gain * of_gain + factors.inverse * of_inverse
+        along, *mean = self.corrections(factors, along, factors.scale * of_mean, count, eps)
+        dx = -along * self.norm.normalized(x.astype(self.dtype), factors) * factors.inverse
+        return dx + mean[0] if mean else dx
+
     def body(
         self,
         dtypes: Sequence[DType],

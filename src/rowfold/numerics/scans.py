@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rowfold.numerics import elementary
 from rowfold.numerics.accumulators import Accumulator, Element, State, tree
-from rowfold.numerics.math import expand
 from rowfold.numerics.monoids import MULTIPLY
 from rowfold.numerics.products import ScaledProduct, times_power_of_two
 from rowfold.scalars.casts import cast
 from rowfold.scalars.complexes import choose, flatten, unflatten
-from rowfold.scalars.tracing import Bound
 from rowfold.scalars.values import Scalar, fma, select
 from rowfold.support.dtypes import FLOAT32, UINT8, DType, real_part
 
@@ -121,29 +117,11 @@ class Affine(Accumulator):
         return self._combined(left, right, self.slopes.combine_few)
 
 
-def share_of_log(part: Scalar, whole: Scalar) -> Scalar:
-    """The slope of a logsumexp, `whole`, in one of its terms."""
-    return select(part == -math.inf, 0, expand(elementary.decay, part - whole))
-
-
-def share_of_length(part: Scalar, whole: Scalar) -> Scalar:
-    """The slope of a Euclidean length, `whole`, in one of its terms."""
-    return select(part == 0, 0, part / whole)
-
-
-_NO_SHARE = 2  # marks the identity, since a real share is at most 1
-
-
 @dataclass(frozen=True)
-class ScanAdjoint(Accumulator):
-    """The gradient of a scan y, as a scan the other way: dy[j]/dx[i] = share(x[i], y[j]) / total[j].
+class Restarted(Accumulator):
+    """Forgets all that came before an element whose last value is true. A state ends with that flag."""
 
-    An element is x, the result's gradient, y, and the total unless it is 1. A state is the gradient
-    that has reached the latest y, that y, and the share of its own x in it.
-    """
-
-    dtype: DType
-    share: Bound
+    inner: Accumulator
 
     @property
     def commutative(self) -> bool:
@@ -151,20 +129,26 @@ class ScanAdjoint(Accumulator):
 
     @property
     def identity(self) -> tuple[Any, ...]:
-        return tuple(map(self.dtype.type, (0, 0, _NO_SHARE)))
+        return *self.inner.identity, UINT8.type(0)
 
-    def lift(self, *values: Scalar) -> State:
-        x, grad, y, *total = (cast(value, self.dtype) for value in values)
-        return grad / total[0] if total else grad, y, self.share(x, y)
-
-    def combine(self, left: State, right: State) -> State:
-        pull = fma(left[0], self.share(right[1], left[1]), right[0])
-        both = select(left[2] == _NO_SHARE, right[0], pull), *right[1:]
-        return tuple(select(right[2] == _NO_SHARE, a, b) for a, b in zip(left, both, strict=True))
+    @property
+    def tuning_size(self) -> int:
+        return self.inner.tuning_size + 1
 
     @property
     def absorbs_small_terms(self) -> bool:
-        return self.dtype == FLOAT32
+        return self.inner.absorbs_small_terms
 
-    def gradient(self, state: State, *_: Scalar) -> tuple[Scalar]:
-        return (state[0] * state[2],)
+    def _lifted(self, element: Element) -> State:
+        own = self.inner.reduce_tile([Element(element.values[:-1], element.valid)])
+        return *own, element.keep(element.values[-1].astype(UINT8), 0)
+
+    def reduce_tile(self, tile: Sequence[Element]) -> State:
+        return tree(self.combine, [*map(self._lifted, tile)])
+
+    def combine(self, left: State, right: State) -> State:
+        pairs = zip(right[:-1], self.inner.combine(left[:-1], right[:-1]), strict=True)
+        return *(select(right[-1] != 0, own, both) for own, both in pairs), left[-1] | right[-1]
+
+    def for_long_runs(self) -> Accumulator:
+        return Restarted(self.inner.for_long_runs())

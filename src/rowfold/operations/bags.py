@@ -55,6 +55,9 @@ class EmbeddingBag(Operation):
         _check_host_offsets(arguments["offsets"], len(arguments["ids"]))
         return bad_id(arguments["ids"], arguments["table"].shape[-2])
 
+    def pulls_back(self, arguments: Arguments) -> bool:
+        return False
+
     def lower(
         self,
         job: Job,

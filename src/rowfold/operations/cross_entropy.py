@@ -11,13 +11,11 @@ import numpy as np
 from rowfold.graph.operation import Arguments, Operation, Role
 from rowfold.numerics.elementary import falling_exp
 from rowfold.numerics.math import exp, expand
-from rowfold.numerics.monoids import Fold, floating_type
-from rowfold.numerics.scaled import OnlineLogSumExp
-from rowfold.operations.dot import summed
+from rowfold.numerics.monoids import floating_type
 from rowfold.operations.lookup import DEQUANTIZE
 from rowfold.operations.pulls import Pull, each_element, product
-from rowfold.operations.reduction import reduced
-from rowfold.operations.softmax import largest_and_factor
+from rowfold.operations.reduction import summed
+from rowfold.operations.softmax import exponentials
 from rowfold.planning.expressions import Expression, converted, load, mapped, reshaped, transposed
 from rowfold.planning.job import Job
 from rowfold.planning.tables import Encoded
@@ -111,10 +109,8 @@ class _Loss:
 
     def measured(self) -> list[Expression]:
         """Each row's largest logit, log(sum(exp(x - largest))) and weight, and the mean's divisor."""
-        dtype, job = self.dtype, self.job
-        elements, finish = (floating_type(self.logits.dtype),), bound(largest_and_factor, True)
-        fold = Fold(OnlineLogSumExp(dtype, dtype), finish, elements, (dtype, dtype))
-        row = reduced(job, fold, [self.logits], None, False, [], self.axes, keepdims=True)
+        job = self.job
+        row = exponentials(job, self.logits, None, self.axes, logarithm=True)
         # Looking its weight up is also what checks a target.
         ids = each_element(_masked, [self.counts, self.target], self.target.dtype)
         found = DEQUANTIZE.lower(job, Encoded(self.table), reshaped(ids, self.shape))

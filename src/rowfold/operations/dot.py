@@ -8,12 +8,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from rowfold.graph.operation import Arguments, Operation, Role
-from rowfold.numerics.monoids import ADD
-from rowfold.operations.pulls import Pull, product
-from rowfold.operations.reduction import reduced
+from rowfold.operations.reduction import summed
 from rowfold.planning.expressions import Expression, converted, mapped, reshaped, transposed
 from rowfold.planning.job import Job
-from rowfold.planning.views import Shape, broadcast_shapes, checked_axes
+from rowfold.planning.views import Shape, checked_axes
 from rowfold.scalars.casts import cast, check_cast
 from rowfold.scalars.complexes import Complex
 from rowfold.scalars.tracing import bound
@@ -50,24 +48,10 @@ class Vecdot(Operation):
         (common,) = checked_axes(axis, rank)
         a, b = (_aligned(x, own, common, rank) for x, own in zip((a, b), axes, strict=True))
         result = product_type(a.dtype, b.dtype, dtype)
-        casts = (computed(result) if dtype is None or x.dtype == result else result for x in (a, b))
+        if dtype is not None and computed(result) != result:
+            a, b = (x if x.dtype == result else converted(x, result) for x in (a, b))
+        casts = (computed(result),) * 2
         return summed(job, mapped(bound(_product, *casts), [a, b], result), (common,), keepdims)
-
-    def pull_back(
-        self, job: Job, pull: Pull, a: Expression, b: Expression, axis: Any, dtype: Any, **_: Any
-    ) -> Any:
-        rank, grads = max(len(a.shape), len(b.shape)), {}
-        (common,), axes = checked_axes(axis, rank), vector_axes(a.shape, b.shape, axis)
-        pair = [_aligned(x, own, common, rank) for x, own in zip((a, b), axes, strict=True)]
-        full = broadcast_shapes([x.shape for x in pair])
-        grad = reshaped(pull.grad, (*full[:common], 1, *full[common + 1 :]))
-        for n, (name, x) in enumerate({"a": a, "b": b}.items()):
-            other = pair[1 - n] if dtype is None else converted(pair[1 - n], pull.results[0].dtype)
-            total = summed_to(job, product(grad, other), pair[n].shape)
-            order = [each for each in range(rank) if each != common]
-            order.insert(axes[n] + rank - len(x.shape), common)
-            grads[name] = reshaped(transposed(total, tuple(order)), x.shape)
-        return grads
 
 
 def product_type(a: DType, b: DType, chosen: Any) -> DType:
@@ -112,16 +96,10 @@ def repeated_axes(shape: Sequence[int], full: Sequence[int]) -> Shape:
     return tuple(a for a in range(len(full)) if a < extra or shape[a - extra] != full[a])
 
 
-def summed(job: Job, x: Expression, axes: Shape, keepdims: bool) -> Expression:
-    """In the type of `x`."""
-    if not axes:
-        return x
-    return reduced(job, ADD.fold((x.dtype,), x.dtype), [x], None, False, [], axes, keepdims)[0]
-
-
 def summed_to(job: Job, grad: Expression, shape: Shape) -> Expression:
     """The gradient of what was broadcast from `shape`."""
-    return reshaped(summed(job, grad, repeated_axes(shape, grad.shape), keepdims=True), shape)
+    axes = repeated_axes(shape, grad.shape)
+    return reshaped(summed(job, grad, axes, keepdims=True, sums_gradient=True), shape)
 
 
 VECDOT = Vecdot("vecdot")

@@ -11,7 +11,6 @@ import numpy as np
 
 from rowfold.graph.operation import Arguments, Operation, Role
 from rowfold.numerics import library_math, math
-from rowfold.operations.pulls import Pull, through_formula
 from rowfold.planning.expressions import Expression, converted, mapped
 from rowfold.planning.job import Job
 from rowfold.runtime.calls import call
@@ -107,10 +106,6 @@ class Apply(Operation):
         formula, dtype = formula_of(tuple((x.dtype, x.weak) for x in args), **options)
         return mapped(formula, args, dtype)
 
-    def pull_back(self, job: Job, pull: Pull, args: Sequence[Expression], **options: Any) -> Any:
-        formula, _ = formula_of(tuple((x.dtype, x.weak) for x in args), **options)
-        return {"args": through_formula(formula, pull.grad, args)}
-
     def stops_gradient(self, arguments: Arguments, place: int) -> bool:
         return place == 0 and arguments["function"] in ("detach", "filled")
 
@@ -163,9 +158,6 @@ class Astype(Operation):
         if dtype.kind in "iu":
             return mapped(bound(_to_integer, dtype), [x], dtype)
         return converted(x, dtype)
-
-    def pull_back(self, job: Job, pull: Pull, **_: Any) -> Any:
-        return {"x": pull.grad}
 
 
 APPLY, ASTYPE = Apply("apply"), Astype("astype")

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any, ClassVar
 
 from rowfold.graph.operation import Arguments, Node, Operation, Role
-from rowfold.operations.dot import summed
 from rowfold.operations.lookup import DEQUANTIZE
 from rowfold.operations.panel_products import PanelProduct
 from rowfold.planning.dots import plan_dots
@@ -49,6 +48,9 @@ class Linear(Operation):
             shape = (*x.shape[:-1], table.shape[0])
             y = Source(shape, x.dtype, (table.data, x), None, self.name, partial(_plan, table))
         return y if bias is None else mapped(bound(_biased), [y, bias], x.dtype)
+
+    def pulls_back(self, arguments: Arguments) -> bool:
+        return False
 
     def _as_reduction(self, job: Job, x: Expression, table: Encoded) -> Expression:
         *batch, length = x.shape

@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 import numpy as np
 
 from rowfold.graph.operation import Arguments, Operation, Role
-from rowfold.operations.pulls import Pull
 from rowfold.planning.elementwise import elementwise, unchanged
 from rowfold.planning.expressions import (
     Expression,
@@ -60,10 +59,8 @@ class Dequantize(Operation):
             plan=partial(_plan, table),
             virtual=partial(_virtual, table),
             is_decoded=table.format is not None,
+            takes_batches=True,
         )
-
-    def pull_back(self, job: Job, pull: Pull, **_: Any) -> Any:
-        return {"table": pull.grad}
 
 
 def _virtual(table: Encoded, job: Job, inputs: list[View]) -> View:

@@ -12,9 +12,11 @@ from rowfold.numerics.accumulators import total_of
 from rowfold.numerics.bodies import Measure
 from rowfold.numerics.norm_gradients import Backward
 from rowfold.numerics.norms import Factors, Norm, normalized_by
-from rowfold.operations.dot import summed, summed_to
+from rowfold.operations.dot import summed_to
 from rowfold.operations.pulls import Pull, added, each_element, product
+from rowfold.operations.reduction import summed
 from rowfold.planning.expressions import (
+    Collective,
     Expression,
     Load,
     broadcast,
@@ -140,8 +142,16 @@ class Normalization(Operation):
     def _measured(self, rows: Rows, eps: Expression) -> list[Expression]:
         """The `Factors` of each part, one after another."""
         dtype = computed(rows[0][0].dtype)
-        step, dtypes = Measure((), (), self.norm, dtype, 0), [dtype] * len(Factors._fields)
+        step = Measure((), (), self.norm, dtype, 0, derivative=self._of_factors)
+        dtypes = [dtype] * len(Factors._fields)
         return [f for x, axes in rows for f in collective(step, [x], [eps], axes, dtypes, x.order)]
+
+    def _of_factors(self, job: Job, whole: Collective, grads: Any) -> list[Expression]:
+        """The scale and the shift are constants, which no result depends on."""
+        (x, eps), formulas = whole.inputs, Backward(self.norm, whole.dtype, 0, adds=False)
+        factors, count = self._measured([(x, whole.axes)], eps), load(number(whole.length))
+        args = [x, count, eps, *(grad or 0 for grad in grads[2:]), *factors]
+        return [broadcast(each_element(formulas.through_factors, args, whole.dtype), x.shape)]
 
     def _normalized(self, rows: Rows, statistics: Sequence[Expression]) -> list[Expression]:
         pairs = zip(rows, _factors_in(statistics), strict=True)

@@ -6,19 +6,25 @@ Only what a gradient reads is computed again, and of that the forward run has ke
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from rowfold.graph.operation import Node, Role
 from rowfold.graph.program import INPUTS, Program, Ref
-from rowfold.operations.dot import summed_to
 from rowfold.operations.lookup import GET_ROWS
-from rowfold.operations.program import RunProgram, as_results, on_expressions, value_at
-from rowfold.operations.pulls import Pull, added, each_element, through_formula, zeros
-from rowfold.planning.expressions import Expression, converted
+from rowfold.operations.program import PROGRAM, RunProgram, as_results, on_expressions, value_at
+from rowfold.operations.pulls import Pull, added, is_inexact, typed, zeros
+from rowfold.operations.reverse_mode import fitted, pulled_back, through_function
+from rowfold.planning.elementwise import unchanged
+from rowfold.planning.expressions import Expression, Mapped, Unknown, converted
 from rowfold.planning.job import Job
+from rowfold.planning.rebuilding import rebuilt, unknown
+from rowfold.planning.tables import Encoded
+from rowfold.planning.views import same_shape
 from rowfold.runtime.lowering import lowered, own_arguments, own_results
-from rowfold.support.dtypes import DType, computed
+from rowfold.scalars.tracing import bound
+from rowfold.support.dtypes import computed
 
 # A call's statistics are kept if its data has this many elements for each. Shorter rows are measured
 # again, from registers, for less than it costs to store and load them.
@@ -43,17 +49,8 @@ class _Step(NamedTuple):
     @property
     def own_sources(self) -> list[_Source]:
         """Those that reach its results other than through `post`."""
-        is_smooth = any(map(_is_inexact, (*self.main, *self.others)))
+        is_smooth = any(map(is_inexact, (*self.main, *self.others)))
         return [source for source in self.sources if is_smooth and source.name != "operands"]
-
-
-def _is_inexact(x: Expression) -> bool:
-    return computed(x.dtype).kind in "fc"
-
-
-def _typed(x: Expression, dtype: DType) -> Expression:
-    """Unlike `converted`, it does not round to fewer than 32 bits."""
-    return each_element(lambda value: value, [x], dtype)
 
 
 class Forward:
@@ -70,24 +67,19 @@ class Forward:
         self.job, self.program, self.steps = job, program, list[_Step]()
         self.values: dict[int, Sequence[Any]] = {INPUTS: inputs}
         self.varying = {Ref(INPUTS, number) for number in trained}
-        job.is_program, rest = True, iter(kept)
+        job.is_program, rest = job.is_program or len(program.calls) > 1, iter(kept)
         for number, call in enumerate(program.calls):
             node, sources = on_expressions(call, self.values), [*self._sources(call.node)]
-            is_real = all(value_at(self.values, ref).dtype.kind != "c" for ref in call.refs)
-            measured = (
-                node.operation.statistics(job, **own_arguments(node)) if sources and is_real else []
-            )
-            statistics = [_typed(k, x.dtype) if (k := next(rest, None)) else x for x in measured]
+            measured = node.operation.statistics(job, **own_arguments(node)) if sources else []
+            statistics = [typed(k, x.dtype) if (k := next(rest, None)) else x for x in measured]
             own = own_results(job, node, **({"statistics": statistics} if statistics else {}))
             self.values[number] = results = as_results(lowered(job, node, own))
             self.steps.append(_Step(node, sources, statistics, *own[:2]))
             if sources:
-                self.varying |= {Ref(number, n) for n, y in enumerate(results) if _is_inexact(y)}
+                self.varying |= {Ref(number, n) for n, y in enumerate(results) if is_inexact(y)}
 
     def _sources(self, node: Node) -> Iterator[_Source]:
-        counts: dict[str, int] = {}
-        for name, _, ref in node.arrays():
-            place = counts[name] = counts.get(name, -1) + 1
+        for name, place, ref in _placed(node):
             if ref in self.varying and not node.operation.stops_gradient(node.arguments, place):
                 yield _Source(name, place, ref)
 
@@ -123,8 +115,8 @@ class Forward:
 
         def receive(ref: Ref, grad: Expression | None) -> None:
             if grad is not None and ref in self.varying:
-                grad = self._fitted(grad, value_at(self.values, ref))
-                totals[ref] = added(totals[ref], grad) if ref in totals else grad
+                grad = fitted(self.job, grad, value_at(self.values, ref))
+                totals[ref] = added(totals.get(ref), grad)
 
         for ref, grad in zip(self.program.outputs, grads, strict=True):
             receive(ref, grad)
@@ -132,63 +124,95 @@ class Forward:
             pulls = [totals.get(Ref(number, n)) for n in range(len(self.values[number]))]
             if not any(pulls):
                 continue
-            self._refuse_complex(number)
             pulls, found = self._before_post(step, pulls)
             if number in rows:
                 rows[number] = pulls[0] and converted(pulls[0], step.main[0].dtype)
             if number in rows or not (step.own_sources and any(pulls)):
                 found |= {source.name: None for source in step.sources if source.name not in found}
             else:
-                pull = Pull(pulls, [*step.main, *step.others], step.statistics)
-                found |= step.node.operation.pull_back(self.job, pull, **own_arguments(step.node))
+                found |= self._of_call(step, pulls)
             for name, place, ref in step.sources:
                 if name not in found:
                     raise NotImplementedError(
                         f"{name}: got a tensor that requires grad, but {step.node.operation.name} "
                         "has no derivative in it"
                     )
-                receive(ref, found[name][place] if type(found[name]) is list else found[name])
-        inputs = enumerate(self.values[INPUTS])
-        return [*(_stored_like(totals.get(Ref(INPUTS, n)), x) for n, x in inputs), *rows.values()]
+                grad = found[name]
+                receive(ref, grad[place] if isinstance(grad, list | dict) else grad)
+        return [
+            *(totals.get(Ref(INPUTS, n)) for n in range(len(self.values[INPUTS]))),
+            *rows.values(),
+        ]
 
-    def _fitted(self, grad: Expression, x: Expression) -> Expression:
-        grad = summed_to(self.job, grad, x.shape)
-        return (
-            grad if computed(grad.dtype) == computed(x.dtype) else _typed(grad, computed(x.dtype))
-        )
+    def any_gradients(self) -> list[Expression | None]:
+        """For a look at what they read."""
+        return self.gradients([y and zeros(y.shape, y.dtype) for y in self.outputs])
+
+    def _of_call(self, step: _Step, pulls: Sequence[Any]) -> dict[str, Any]:
+        (operation, _), arguments = step.node, own_arguments(step.node)
+        wanted = [(name, place) for name, place, _ in step.own_sources]
+        pull = Pull(pulls, [*step.main, *step.others], step.statistics, wanted)
+        found = operation.pull_back(self.job, pull, **arguments)
+        return self._through_lowering(step.node, pull) if found is NotImplemented else found
+
+    def _through_lowering(self, node: Node, pull: Pull) -> dict[str, Any]:
+        """Lowers the call again, on unknowns: a slice of a load would not know where it came from."""
+        job, originals, arrays = self.job, {}, []
+        for name, place, x in _placed(node):
+            if (name, place) in pull.wanted:
+                data = x.data if isinstance(x, Encoded) else x
+                originals[stand_in := unknown(data)] = data
+                x = Encoded(stand_in) if isinstance(x, Encoded) else stand_in
+            arrays.append(x)
+        was_final, job.is_final = job.is_final, False
+        main, others, _ = own_results(job, node.with_arrays(arrays))
+        job.is_final = was_final
+        grads = pulled_back(job, [*main, *others], pull.grads, [*originals])
+        found = defaultdict[str, dict[int, Any]](dict)
+        for (name, place), grad in zip(pull.wanted, rebuilt(grads, originals), strict=True):
+            found[name][place] = grad
+        return found
 
     def _before_post(self, step: _Step, pulls: list[Any]) -> tuple[list[Any], dict[str, Any]]:
         """The gradients of its own results, and by name those of its operands."""
         post, count, found = step.node.arguments.get("post"), len(step.main), {}
         if post is not None:
             args = [*step.main, *step.node.arguments["operands"]]
-            shares = through_formula(post, pulls[0], args) if pulls[0] else [None] * len(args)
+            wanted = [pulls[0] is not None] * len(args)
+            shares = through_function(self.job, post, pulls[0], args, wanted)
             pulls, found = [*shares[:count], *pulls[1:]], {"operands": shares[count:]}
         pairs = zip(pulls, (*step.main, *step.others), strict=True)
-        return [self._fitted(g, y) if g and _is_inexact(y) else None for g, y in pairs], found
+        return [fitted(self.job, g, y) if g and is_inexact(y) else None for g, y in pairs], found
 
-    def _refuse_complex(self, number: int) -> None:
-        arguments = (value_at(self.values, ref) for ref in self.program.calls[number].refs)
-        values = (*arguments, *self.steps[number].main, *self.values[number])
-        if any(x.dtype.kind == "c" for x in values):
-            raise NotImplementedError("derivatives of complex functions are not provided")
+
+def _placed(node: Node) -> Iterator[tuple[str, int, Any]]:
+    """Each array with its name, and its place among those of that name."""
+    counts: dict[str, int] = {}
+    for name, _, array in node.arrays():
+        place = counts[name] = counts.get(name, -1) + 1
+        yield name, place, array
 
 
 def _stored_like(grad: Expression | None, x: Expression) -> Expression | None:
-    if grad is not None:
-        grad = converted(grad, x.dtype)
+    """One that only repeats, as that of a sum does, stays small."""
+    if grad is None:
+        return None
+    if isinstance(grad, Mapped) and grad.function == bound(unchanged):
+        (grad,) = grad.inputs
+    grad = converted(grad, x.dtype)
+    if same_shape(grad.shape, x.shape) and any(x.order or ()):
         grad.order = x.order
     return grad
 
 
-def _read_among(wanted: set[Expression], results: Iterable[Expression | None]) -> set[Expression]:
-    """Those that `results` read, if all of `wanted` were in memory."""
+def reached(results: Iterable[Expression | None], stops: Container[Expression] = ()) -> set[Any]:
+    """All that `results` read, if `stops` were in memory."""
     seen = set(pending := [x for x in results if x])
     while pending:
-        if (x := pending.pop()) not in wanted:
+        if (x := pending.pop()) not in stops:
             pending += (new := {*x.inputs} - seen)
             seen |= new
-    return seen & wanted
+    return seen
 
 
 class KeepingProgram(RunProgram):
@@ -207,8 +231,7 @@ class KeepingProgram(RunProgram):
             for x in step.statistics
             if step.node.data.size >= _LEAST_ELEMENTS * sum(s.size for s in step.statistics)
         }
-        grads = [zeros(y.shape, y.dtype) for y in forward.outputs]
-        read = _read_among(small, forward.gradients(grads))
+        read = small & reached(forward.any_gradients(), small)
         every = (x for step in forward.steps for x in step.statistics)
         return *forward.outputs, *(
             converted(x, computed(x.dtype)) if x in read else None for x in every
@@ -225,8 +248,39 @@ class ProgramGradient(RunProgram):
     def lower(  # type: ignore[override]
         self, job: Job, inputs: Any, grads: Any, kept: Any, program: Program, trained: Any
     ) -> Any:
-        return tuple(Forward(job, program, inputs, trained, kept).gradients(grads))
+        found = Forward(job, program, inputs, trained, kept).gradients(grads)
+        return *map(_stored_like, found, inputs), *found[len(inputs) :]
+
+
+class BatchedProgram(RunProgram):
+    """Runs a program for each index of the first axis of the inputs that `batched` numbers."""
+
+    options = ("program", "batched")
+
+    def lower(self, job: Job, inputs: Any, program: Program, batched: Any) -> Any:  # type: ignore[override]
+        return _for_each(inputs, batched, lambda xs: PROGRAM.lower(job, xs, program))
+
+    def pull_back(self, job: Job, pull: Pull, inputs: Any, program: Program, batched: Any) -> Any:
+        count, trained = len(inputs), [place for _, place in pull.wanted]
+
+        def gradients(xs: Sequence[Any]) -> Any:
+            return Forward(job, program, xs[:count], trained).gradients(xs[count:])
+
+        pulled = (count + n for n, grad in enumerate(pull.grads) if grad)
+        return {"inputs": [*_for_each([*inputs, *pull.grads], [*batched, *pulled], gradients)]}
+
+
+def _for_each(inputs: Sequence[Any], batched: Sequence[int], lower: Any) -> tuple[Any, ...]:
+    samples = {
+        n: Unknown(x.shape[1:], x.dtype, (), x.order and x.order[1:])
+        for n, x in enumerate(inputs)
+        if n in batched
+    }
+    results = lower([samples.get(n, x) for n, x in enumerate(inputs)])
+    arrays = {sample: inputs[n] for n, sample in samples.items()}
+    return tuple(rebuilt(results, arrays, inputs[batched[0]].shape[:1]))
 
 
 KEEPING_PROGRAM = KeepingProgram("program.keeping")
 PROGRAM_GRADIENT = ProgramGradient("program.gradient")
+BATCHED_PROGRAM = BatchedProgram("program.batched")

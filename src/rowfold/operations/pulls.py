@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
-from rowfold.graph import derivatives
-from rowfold.planning.expressions import Expression, broadcast, concatenated, load, mapped
+from rowfold.planning.expressions import Expression, concatenated, load, mapped
 from rowfold.planning.views import Shape, number
-from rowfold.scalars.tracing import Formula, Tracer, bound
-from rowfold.scalars.values import Scalar, Value, convert
-from rowfold.support.dtypes import DType, computed, is_real_float
+from rowfold.scalars.complexes import choose, to_type
+from rowfold.scalars.tracing import Tracer, bound
+from rowfold.scalars.values import Scalar, Value
+from rowfold.support.dtypes import DType, computed
 
 
 class Pull(NamedTuple):
@@ -20,6 +20,7 @@ class Pull(NamedTuple):
     grads: Sequence[Any]  # for each result, an expression of its shape or None
     results: Sequence[Expression]
     statistics: Sequence[Expression]
+    wanted: Sequence[tuple[str, int]] = ()  # the arrays that need a gradient, by name and place
 
     @property
     def grad(self) -> Expression:
@@ -27,7 +28,7 @@ class Pull(NamedTuple):
 
 
 def _zero(dtype: DType, anything: Value) -> tuple[Value]:
-    return (anything.scope.constant(0, dtype),)
+    return (to_type(anything.scope, 0, dtype),)
 
 
 def zeros(shape: Shape, dtype: DType) -> Expression:
@@ -43,35 +44,46 @@ def padded(x: Expression, axis: int, before: int, after: int) -> Expression:
 
 
 def each_element(function: Callable[..., Scalar], args: Sequence[Any], dtype: DType) -> Expression:
-    """A real `function` of expressions and numbers.
+    """A `function` of expressions and numbers.
 
-    Only those that it uses are read, and they decide its shape. So the gradient of a sum reads no term.
+    Of real ones, only those that it uses are read, and they decide its shape. So the gradient of a sum
+    reads no term.
     """
     tracer, arrays = Tracer(), [x for x in args if isinstance(x, Expression)]
     values = [
         tracer.input(computed(x.dtype), x.weak) if isinstance(x, Expression) else x for x in args
     ]
-    formula, used = tracer.finish([convert(tracer, function(*values), computed(dtype))]).pruned()
-    return mapped(formula, [arrays[n] for n in used] or [load(number(0))], dtype)
+    formula = tracer.finish([to_type(tracer, function(*values), computed(dtype))])
+    if all(x.dtype.kind != "c" for x in arrays):
+        formula, used = formula.pruned()
+        arrays = [arrays[n] for n in used]
+    return mapped(formula, arrays or [load(number(0))], dtype)
+
+
+def is_inexact(x: Expression | None) -> bool:
+    return x is not None and computed(x.dtype).kind in "fc"
+
+
+def typed(x: Expression, dtype: DType) -> Expression:
+    """Unlike `converted`, it does not round to fewer than 32 bits. It drops an imaginary part."""
+    if x.dtype == dtype:
+        return x
+    is_real = x.dtype.kind == "c" and dtype.kind != "c"
+    return each_element(lambda value: value.real if is_real else value, [x], dtype)
 
 
 def product(grad: Expression, factor: Expression) -> Expression:
     return each_element(lambda g, f: g * f.astype(g.dtype), [grad, factor], computed(grad.dtype))
 
 
-def added(a: Expression, b: Expression) -> Expression:
-    return each_element(lambda a, b: a + b, [a, b], computed(a.dtype))
+def added(a: Expression | None, b: Expression) -> Expression:
+    return b if a is None else each_element(operator.add, [a, b], computed(a.dtype))
 
 
-def through_formula(formula: Formula, grad: Expression, args: Sequence[Expression]) -> list[Any]:
-    """The gradient of each argument, in the shape of the result. None where it is no float."""
-
-    def of(which: int) -> Expression:
-        share = partial(derivatives.gradient, formula, which)
-        return broadcast(each_element(share, [grad, *args], formula.dtypes[0]), grad.shape)
-
-    return [of(n) if is_real_float(x.dtype) else None for n, x in enumerate(args)]
+def masked(mask: Expression | None, x: Expression, otherwise: Any = 0) -> Expression:
+    return x if mask is None else each_element(choose, [mask, x, otherwise], computed(x.dtype))
 
 
-def no_monoids() -> NotImplementedError:
-    return NotImplementedError("op: a user's Monoid has no derivative; use torch.no_grad()")
+def refuse_complex(*arrays: Expression) -> None:
+    if any(x.dtype.kind == "c" for x in arrays):
+        raise NotImplementedError("this function has no derivative for complex numbers")

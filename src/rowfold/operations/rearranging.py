@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
 from typing import Any, ClassVar
 
 from rowfold.graph.operation import Arguments, Operation, Role
-from rowfold.operations.pulls import Pull, padded
 from rowfold.planning import expressions
 from rowfold.planning.elementwise import unchanged
 from rowfold.planning.expressions import Expression
@@ -42,9 +40,6 @@ class Reshape(Rearrangement):
             raise ValueError(f"shape: got {shape}, which does not fit an array of shape {x.shape}")
         return expressions.reshaped(x, sizes)
 
-    def pull_back(self, job: Job, pull: Pull, x: Expression, shape: Shape) -> Any:
-        return {"x": expressions.reshaped(pull.grad, x.shape)}
-
 
 class Transpose(Rearrangement):
     options = ("order",)
@@ -62,10 +57,6 @@ class Transpose(Rearrangement):
             raise ValueError(f"axes: got {order}, expected each of the array's {rank} axes once")
         return expressions.transposed(x, axes)
 
-    def pull_back(self, job: Job, pull: Pull, x: Expression, order: Shape) -> Any:
-        axes = [axis % len(order) for axis in order]
-        return {"x": expressions.transposed(pull.grad, tuple(map(axes.index, range(len(axes)))))}
-
 
 class Slice(Rearrangement):
     """`start`, `stop` and `step` are those of a Python slice."""
@@ -78,24 +69,6 @@ class Slice(Rearrangement):
     def lower(self, job: Job, x: Expression, axis: int, start: Any, stop: Any, step: Any) -> Any:
         return expressions.sliced(x, axis, *slice(start, stop, step).indices(x.shape[axis]))
 
-    def pull_back(
-        self, job: Job, pull: Pull, x: Expression, axis: int, start: Any, stop: Any, step: Any
-    ) -> Any:
-        grad, taken = pull.grad, range(x.shape[axis])[start:stop:step]
-        if not taken:
-            return {"x": padded(grad, axis, 0, x.shape[axis])}
-        if taken.step < 0:
-            grad, taken = expressions.flipped(grad, axis), taken[::-1]
-        if taken.step > 1 and len(taken) > 1:  # zeros go between the elements
-            before, after = x.shape[:axis], x.shape[axis + 1 :]
-            lead = min(taken.start, taken.step - 1)
-            grad = expressions.reshaped(grad, (*before, len(taken), 1, *after))
-            grad = padded(grad, axis + 1, lead, taken.step - 1 - lead)
-            grad = expressions.reshaped(grad, (*before, len(taken) * taken.step, *after))
-            taken = range(taken.start - lead, x.shape[axis])[: grad.shape[axis]]
-            grad = expressions.sliced(grad, axis, 0, len(taken))
-        return {"x": padded(grad, axis, taken.start, x.shape[axis] - taken.start - len(taken))}
-
 
 class Broadcast(Rearrangement):
     options, shape_option = ("shape",), "shape"
@@ -105,9 +78,6 @@ class Broadcast(Rearrangement):
 
     def lower(self, job: Job, x: Expression, shape: Shape) -> Expression:
         return expressions.broadcast(x, shape, "x")
-
-    def pull_back(self, job: Job, pull: Pull, **_: Any) -> Any:
-        return {"x": pull.grad}
 
 
 class Arrange(Operation):
@@ -127,9 +97,6 @@ class Arrange(Operation):
         is_so = dense_strides(x.shape, x.like) == dense_strides(x.shape, copy.like)
         return x if is_so and not isinstance(x, expressions.Load) else copy
 
-    def pull_back(self, job: Job, pull: Pull, **_: Any) -> Any:
-        return {"x": pull.grad}
-
 
 class Concatenate(Operation):
     """Of parts with one dtype."""
@@ -148,11 +115,6 @@ class Concatenate(Operation):
             shapes = ", ".join(str(x.shape) for x in parts)
             raise ValueError(f"got shapes {shapes}, expected them to differ along axis {axis} only")
         return expressions.concatenated(parts, axis)
-
-    def pull_back(self, job: Job, pull: Pull, parts: Sequence[Expression], axis: int) -> Any:
-        (axis,) = checked_axes(axis, len(parts[0].shape))
-        edges = pairwise(accumulate((x.shape[axis] for x in parts), initial=0))
-        return {"parts": [expressions.sliced(pull.grad, axis, *ends) for ends in edges]}
 
 
 RESHAPE, TRANSPOSE, SLICE = Reshape("reshape"), Transpose("transpose"), Slice("slice")

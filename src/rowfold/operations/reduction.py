@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, ClassVar
 
 from rowfold.graph import slopes
@@ -14,17 +15,25 @@ from rowfold.numerics import reductions as recipes
 from rowfold.numerics.accumulators import Element, Prepared
 from rowfold.numerics.bodies import Reduce
 from rowfold.numerics.math import isnan
-from rowfold.numerics.monoids import ADD, ArgExtreme, Fold
+from rowfold.numerics.monoids import ADD, MULTIPLY, ArgExtreme, Fold
+from rowfold.operations import scanning
 from rowfold.operations.members import as_mask, collective_of, element_casts, finished, with_members
-from rowfold.operations.pulls import Pull, each_element, no_monoids
-from rowfold.planning.expressions import Expression, broadcast, converted, load, reshaped
+from rowfold.operations.pulls import Pull, added, each_element, masked, refuse_complex
+from rowfold.planning.expressions import (
+    Collective,
+    Expression,
+    broadcast,
+    converted,
+    load,
+    reshaped,
+)
 from rowfold.planning.job import Job
 from rowfold.planning.subsets import Subsets
 from rowfold.planning.views import Shape, number, positions, reduced_axes
 from rowfold.runtime.options import checked_eps, real_number
 from rowfold.scalars.casts import cast
 from rowfold.scalars.tracing import Bound, bound
-from rowfold.support.dtypes import BOOL, DType, as_dtype, computed
+from rowfold.support.dtypes import BOOL, DType, as_dtype, computed, real_part
 
 Recipe = Callable[[recipes.Request], Fold]
 
@@ -97,7 +106,9 @@ class Reduction(Operation):
                 raise TypeError(f"axis: got {axis}, expected one int or None")
             inputs.append(load(positions(x.shape, axes)))
         extras = [sizes or load(number(count)), *numbers.values()]
-        results = reduced(job, fold, inputs, where, skips_nan, extras, subsets or axes, keepdims)
+        rule = partial(self._derivative, {"dtype": dtype, "lp": lp}, tuple(numbers))
+        over = subsets or axes
+        results = reduced(job, fold, inputs, where, skips_nan, extras, over, keepdims, rule)
         return results if len(results) > 1 else results[0]
 
     def statistics(self, job: Job, **arguments: Any) -> list[Expression]:
@@ -110,16 +121,52 @@ class Reduction(Operation):
 
     def pull_back(self, job: Job, pull: Pull, **arguments: Any) -> Any:
         assert self.slope is not None  # or its result would be no float
-        x, where, (y, *extras) = arguments["x"], arguments["where"], pull.statistics
+        x, y = arguments["x"], pull.statistics[0]
+        grad = reshaped(pull.grad, y.shape)
+        if not self.slope.is_linear:
+            refuse_complex(x, y)
+        is_plain = not isinstance(arguments["axis"], Subsets)
+        if self.slope is not slopes.OF_PRODUCT or job.is_final or not is_plain:
+            return {"x": self._sloped(job, self.slope.terms, grad, pull.statistics, arguments)}
+        # That slope tells zeros apart, and so does not follow them.
+        where = arguments["where"] and as_mask(arguments["where"], x.shape, "where")
+        if self.skips_nan:
+            where = masked(where, each_element(bound(slopes.is_counted, True), [x], BOOL), False)
+        rule, axes = scanning.RULES[MULTIPLY], self.axes(arguments, len(x.shape))
+        return {"x": scanning.through_last(job, rule, [x], where, axes, [grad])[0]}
+
+    def _sloped(
+        self, job: Job, terms: Any, grad: Expression, statistics: Any, arguments: Arguments
+    ) -> Expression:
+        x, where, (y, *extras) = arguments["x"], arguments["where"], statistics
         if arguments["dtype"] is not None and y.dtype != x.dtype:
             x = converted(x, y.dtype)
-        slope, operands = self.slope.terms(_Reduced(job, self, arguments, x, y, extras))
+        slope, operands = terms(_Reduced(job, self, arguments, x, y, extras))
         counts = True if where is None else as_mask(where, x.shape, "where")
-        grad = reshaped(pull.grad, y.shape)
         grad, *operands = spread(job, arguments["axis"], [grad, *operands], x.shape)
-        inputs = [x, grad, counts, *operands]
-        dx = each_element(bound(slopes.gradient, slope, self.skips_nan), inputs, computed(y.dtype))
-        return {"x": broadcast(dx, x.shape)}
+        formula = bound(slopes.gradient, slope, self.skips_nan)
+        dx = each_element(formula, [x, grad, counts, *operands], computed(y.dtype))
+        return broadcast(dx, x.shape)
+
+    def _derivative(
+        self, options: Arguments, numbers: tuple[str, ...], job: Job, whole: Collective, grads: Any
+    ) -> list[Any]:
+        if self.slope is None:
+            return []
+        given = {
+            "x": whole.inputs[0],
+            "where": mask_of(whole),
+            "axis": whole.axes,
+            "keepdims": True,
+        }
+        arguments = (
+            given | options | dict(zip(numbers, whole.inputs[whole.arity + 1 :], strict=True))
+        )
+        statistics = self.statistics(job, **arguments)
+        dx = grads[0] and self.pull_back(job, Pull(grads, (), statistics), **arguments)["x"]
+        if grads[1:] and grads[-1] and (terms := self.slope.of_last_extra):
+            dx = added(dx, self._sloped(job, terms, grads[-1], statistics, arguments))
+        return [dx]
 
 
 @dataclass
@@ -156,10 +203,10 @@ class _Reduced:
         elif (where := self.arguments["where"]) is not None:
             mask, fold = as_mask(where, self.x.shape, "where"), ADD.fold((BOOL,), None)
             (count,) = reduced(self.job, fold, [mask], None, False, [], self._axes, True)
-        return converted(count, computed(self.y.dtype))
+        return converted(count, real_part(computed(self.y.dtype)))
 
     def share(self) -> Expression:
-        return each_element(lambda length: 1 / length, [self.length()], computed(self.y.dtype))
+        return each_element(lambda length: 1 / length, [count := self.length()], count.dtype)
 
 
 class Variance(Reduction):
@@ -214,11 +261,19 @@ class MonoidReduction(Reduction):
         several: bool,
     ) -> Any:
         axes = axes_or_subsets(axis, len(x[0].shape))
-        results = reduced(job, fold, [*x], where, False, [], axes, keepdims)
+        rule = partial(_of_monoid, fold)
+        results = reduced(job, fold, [*x], where, False, [], axes, keepdims, rule)
         return tuple(results) if len(results) > 1 or several else results[0]
 
     def pull_back(self, job: Job, pull: Pull, **arguments: Any) -> Any:
-        raise no_monoids()
+        return NotImplemented
+
+
+def _of_monoid(fold: Fold, job: Job, whole: Collective, grads: Any) -> list[Any]:
+    count = len(fold.elements)
+    inputs, where = whole.inputs[:count], next(iter(whole.inputs[count:]), None)
+    rule = partial(scanning.of_monoid, fold)
+    return scanning.through_last(job, rule, inputs, where, whole.axes, grads)
 
 
 def _sizes(axes: Shape | Subsets, shape: Shape) -> Expression | None:
@@ -253,13 +308,16 @@ def reduced(
     extras: list[Expression],
     axes: Shape | Subsets,
     keepdims: bool,
+    derivative: Any = None,
+    sums_gradient: bool = False,
 ) -> list[Expression]:
     full = inputs[0].shape
     prepare = bound(_prepare, element_casts(fold, inputs), where is not None, skips_nan)
     inputs = inputs if where is None else [*inputs, as_mask(where, full, "where")]
     step = Reduce(
-        (), (), Prepared(fold.accumulator, prepare), bound(finished, fold), (), fold.batch_invariant
-    )
+        (), (), Prepared(fold.accumulator, prepare), bound(finished, fold), (), fold.batch_invariant,
+        sums_gradient, derivative=derivative,
+    )  # fmt: skip
     if isinstance(axes, Subsets):
         return axes.reduce(job, step, inputs, extras, fold.results)
     if fold.needs_elements and 0 in (full[axis] for axis in axes):
@@ -267,6 +325,30 @@ def reduced(
     results = collective_of(job)(step, inputs, extras, axes, fold.results)
     shape = tuple(size for axis, size in enumerate(full) if axis not in axes)
     return results if keepdims else [reshaped(y, shape) for y in results]
+
+
+def mask_of(whole: Collective) -> Expression | None:
+    """Of a reduction of one array."""
+    return whole.inputs[1] if whole.arity > 1 else None
+
+
+def _of_sum(job: Job, whole: Collective, grads: Any) -> list[Expression]:
+    return [broadcast(masked(mask_of(whole), grads[0]), whole.domain)]
+
+
+def summed(
+    job: Job,
+    x: Expression,
+    axes: Shape | Subsets,
+    keepdims: bool,
+    where: Expression | None = None,
+    sums_gradient: bool = False,
+) -> Expression:
+    """In the type of `x`."""
+    if not axes and where is None:
+        return x
+    fold = ADD.fold((x.dtype,), x.dtype)
+    return reduced(job, fold, [x], where, False, [], axes, keepdims, _of_sum, sums_gradient)[0]
 
 
 def _prepare(dtypes: tuple[DType, ...], masked: bool, skips_nan: bool, element: Element) -> Element:

@@ -103,6 +103,8 @@ class Division(Subsets):
 
     def pull_back(self, job: Job, operation: Operation, pull: Any, /, **arguments: Any) -> Any:
         found = super().pull_back(job, operation, pull, **arguments)
+        if found is NotImplemented:
+            return found
         return {name: self.unless_skipped(grad, 0) for name, grad in found.items()}
 
     def spread(self, job: Job, y: Expression, shape: Shape) -> Expression:

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar
 
+from rowfold.graph import slopes
 from rowfold.graph.operation import Arguments, Operation, Role
 from rowfold.numerics.accumulators import State
 from rowfold.numerics.elementary import falling_exp
 from rowfold.numerics.math import expand, log
-from rowfold.numerics.monoids import ADD, MAXIMUM, Fold, floating_type
+from rowfold.numerics.monoids import MAXIMUM, Fold, floating_type
 from rowfold.numerics.scaled import OnlineLogSumExp
 from rowfold.operations.members import as_mask, held
-from rowfold.operations.pulls import Pull
-from rowfold.operations.reduction import axes_or_subsets, reduced, spread
-from rowfold.planning.expressions import Expression, mapped
+from rowfold.operations.pulls import Pull, each_element, masked, product
+from rowfold.operations.reduction import axes_or_subsets, mask_of, reduced, spread, summed
+from rowfold.planning.expressions import Collective, Expression, mapped
 from rowfold.planning.job import Job
 from rowfold.planning.reduce import is_along_rows
 from rowfold.planning.subsets import Subsets
@@ -47,7 +49,7 @@ class Softmax(Operation):
         axes, dtype = axes_or_subsets(axis, len(x.shape)), computed(x.dtype)
         shares = _shares(job, x, where, axes, logarithm=False)
         terms = mapped(bound(_term, self.logarithm), [shares, pull.grad], dtype)
-        (total,) = reduced(job, ADD.fold((dtype,), None), [terms], where, False, [], axes, True)
+        total = summed(job, terms, axes, True, where)
         inputs = [shares, pull.grad, *spread(job, axes, [total], x.shape), *_masks(where, x)]
         return {"x": mapped(bound(_gradient, self.logarithm), inputs, x.dtype)}
 
@@ -58,17 +60,42 @@ def _shares(
     if x.dtype.kind == "c":
         raise TypeError(f"x: got dtype {x.dtype}, expected real numbers")
     dtype = floating_type(x.dtype)
-    state, finish = computed(dtype), bound(largest_and_factor, logarithm)
+    state = computed(dtype)
     if not logarithm and _is_held(job, x, axes):  # then a third pass costs less than a second exp
-        (largest,) = reduced(job, MAXIMUM.fold((state,), None), [x], where, False, [], axes, True)
+        fold = MAXIMUM.fold((state,), None)
+        (largest,) = reduced(job, fold, [x], where, False, [], axes, True, _of_unit)
         terms = mapped(bound(_relative), [x, largest], state)
-        (total,) = reduced(job, ADD.fold((state,), None), [terms], where, False, [], axes, True)
-        factor = mapped(bound(_reciprocal), [total], state)
+        factor = mapped(bound(_reciprocal), [summed(job, terms, axes, True, where)], state)
         return mapped(bound(_scaled), [terms, factor, *_masks(where, x)], dtype)
-    fold = Fold(OnlineLogSumExp(state, state), finish, (dtype,), (state, state))
-    row = spread(job, axes, reduced(job, fold, [x], where, False, [], axes, True), x.shape)
+    row = spread(job, axes, exponentials(job, x, where, axes, logarithm), x.shape)
     x, *masks = (held(job, each) for each in (x, *_masks(where, x)))
     return mapped(bound(_share, logarithm), [x, *row, *masks], dtype)
+
+
+def exponentials(
+    job: Job, x: Expression, where: Expression | None, axes: Shape | Subsets, logarithm: bool
+) -> list[Expression]:
+    """Each row's largest element, and 1 over the sum of exp(x - largest), or else its logarithm."""
+    dtype = floating_type(x.dtype)
+    state, finish = computed(dtype), bound(largest_and_factor, logarithm)
+    fold = Fold(OnlineLogSumExp(state, state), finish, (dtype,), (state, state))
+    return reduced(job, fold, [x], where, False, [], axes, True, partial(_of_factor, logarithm))
+
+
+def _of_unit(job: Job, whole: Collective, grads: Any) -> list[Expression]:
+    """No result depends on which number is subtracted from a row."""
+    return []
+
+
+def _of_factor(logarithm: bool, job: Job, whole: Collective, grads: Any) -> list[Expression]:
+    if grads[1] is None:
+        return []
+    x, where = whole.inputs[0], mask_of(whole)
+    row = exponentials(job, x, where, whole.axes, logarithm=False)
+    slope = each_element(
+        slopes.of_logarithm if logarithm else slopes.of_reciprocal, [x, *row], row[0].dtype
+    )
+    return [masked(where, product(grads[1], slope))]
 
 
 def _is_held(job: Job, x: Expression, axes: Shape | Subsets) -> bool:

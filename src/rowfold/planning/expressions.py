@@ -53,6 +53,10 @@ class Load(Expression):
         return self.view.weak
 
 
+class Unknown(Expression):
+    """Stands for an array while what is made of it is transformed. Nothing is folded into it."""
+
+
 @dataclass(eq=False, repr=False)
 class Mapped(Expression):
     """The one result of `function` on its inputs, which broadcast."""
@@ -132,6 +136,7 @@ class Source(Expression):
     plan: Callable[..., None]
     virtual: Callable[..., View] | None = None
     is_decoded: bool = False
+    takes_batches: bool = False  # one more first axis in its inputs gives one more in its result
     reads_all: bool = False  # of its inputs, which are no table and ids
 
 

@@ -61,6 +61,7 @@ class Job:
         self.guarded = guarded  # a first try left the range of its floats
         self.watched: tuple[str, ...] = ()  # the floating-point exceptions that fail a first try
         self.is_program = False  # any arithmetic may share its kernels, and raise those too
+        self.is_final = True  # unless the gradient that is being lowered will be differentiated too
         self.indexed = False  # its kernels report bad ids or values after the fact
         self.post_arguments: tuple[Any, ...] = ()
         self.traced: Traced | None = None

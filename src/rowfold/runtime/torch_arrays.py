@@ -35,7 +35,8 @@ GPUS = ("cuda", "xpu")  # PyTorch calls AMD's GPUs "cuda" too
 _HUGE_FROM = 1 << 22
 _BEYOND_OFFSETS = 1 << 46  # 64 TiB: no slice starts that far in, and most real addresses are higher
 _grad_enabled, _dispatch_modes = torch.is_grad_enabled, torch._C._len_torch_dispatch_stack
-_transforming = torch._C._are_functorch_transforms_active
+is_transforming = torch._C._are_functorch_transforms_active
+_AUTOGRAD = "rowfold.frameworks.pytorch.autograd"
 # A subclass that overrides one of these may stand for other values than its memory holds.
 _TRUSTED = (
     "__torch_dispatch__", "__torch_function__", "__getattribute__", "data_ptr", "storage_offset",
@@ -43,11 +44,10 @@ _TRUSTED = (
 )  # fmt: skip
 
 
-def refuse_transforms() -> None:
-    if _transforming():
-        raise NotImplementedError(
-            "torch.func transforms (grad, vmap, functionalize and others) are not supported"
-        )
+def _refuse_functionalize() -> None:
+    levels = torch._C._functorch.get_interpreter_stack() or ()
+    if any(level.key().name == "Functionalize" for level in levels):
+        raise NotImplementedError("torch.func.functionalize is not supported")
 
 
 def _lacks_storage(array: torch.Tensor) -> bool:
@@ -55,8 +55,10 @@ def _lacks_storage(array: torch.Tensor) -> bool:
     return array.data_ptr() == array.storage_offset() * array.dtype.itemsize
 
 
-def _not_dense(array: torch.Tensor) -> TypeError:
-    refuse_transforms()
+def _not_dense(array: torch.Tensor) -> Exception:
+    _refuse_functionalize()
+    if is_transforming() and torch._C._functorch.is_functorch_wrapped_tensor(array):
+        return Redirect(_AUTOGRAD)
     kind = "wrapped" if array.layout == torch.strided else array.layout
     return TypeError(
         f"got a {'nested' if array.is_nested else kind} tensor, expected a plain dense one"
@@ -80,8 +82,8 @@ def _allocation(device: Device) -> Callable[..., torch.Tensor]:
     place = torch_device(device)
 
     def empty(shape: Any, strides: Any, dtype: torch.dtype) -> torch.Tensor:
-        refuse_transforms()  # `functionalize` would give a tensor without memory
-        return torch.empty_strided(shape, strides, dtype=dtype, device=place)
+        with torch._C._DisableFuncTorch():  # or it would be wrapped, and have no address
+            return torch.empty_strided(shape, strides, dtype=dtype, device=place)
 
     return empty
 
@@ -110,7 +112,7 @@ class PyTorch(Library):
 
     def read(self, array: Array) -> tuple[Hashable, int]:
         if array.requires_grad and _grad_enabled():
-            raise Redirect("rowfold.frameworks.pytorch.autograd")
+            raise Redirect(_AUTOGRAD)
         if forward_ad._current_level >= 0 and forward_ad.unpack_dual(array).tangent is not None:
             raise NotImplementedError("forward-mode derivatives are not provided")
         if _dispatch_modes():
@@ -137,7 +139,7 @@ class PyTorch(Library):
         if torch.jit.is_tracing():
             raise TypeError(f"{argument}: got a tensor under torch.jit.trace; use torch.export")
         if _lacks_storage(array) and array.numel():
-            refuse_transforms()
+            _refuse_functionalize()
             raise ValueError(f"{argument}: got a tensor without storage, on {array.device}")
         if array.is_neg() or array.is_conj():
             raise NeedsCopy(slot)

@@ -1,63 +1,45 @@
-"""Derivatives for PyTorch. A call comes here only if one of its tensors requires grad."""
+"""Derivatives for PyTorch. A call comes here if a tensor requires grad, or under `torch.func`.
+
+Nearly every call is differentiated as a program. The rest have gradients with kernels of their own.
+"""
 
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from rowfold.frameworks.pytorch.autograd import (
-    casts,
-    linear,
-    lookups,
-    norms,
-    programs,
-    reductions,
-    scans,
-)
+from rowfold.frameworks.pytorch.autograd import linear, lookups, norms, programs, single_calls
 from rowfold.graph.operation import Node, Operation
 from rowfold.operations.bags import EmbeddingBag
-from rowfold.operations.cross_entropy import CrossEntropy
-from rowfold.operations.dot import Vecdot
-from rowfold.operations.elementwise import Apply, Astype
 from rowfold.operations.linear import Linear
-from rowfold.operations.lookup import Dequantize, Lookup
+from rowfold.operations.lookup import Lookup
 from rowfold.operations.norm import ManyNormalizations, Normalization
 from rowfold.operations.program import RunProgram
-from rowfold.operations.reduction import Reduction
-from rowfold.operations.scan import Recurrence, Scan
-from rowfold.operations.softmax import Softmax
-from rowfold.runtime.torch_arrays import refuse_transforms
 
-_BY_KIND: dict[type, Callable[..., Any]] = {
-    Reduction: reductions.differentiable,
-    Scan: scans.differentiable,
-    Recurrence: scans.differentiable_recurrence,
+_OWN_RULES: dict[type, Callable[..., Any]] = {
     Normalization: norms.differentiable,
     ManyNormalizations: norms.each_differentiable,
-    Dequantize: lookups.differentiable_values,
     Lookup: lookups.differentiable_lookup,
     EmbeddingBag: lookups.differentiable_bags,
     Linear: linear.differentiable,
-    Softmax: programs.differentiable_softmax,
-    Vecdot: programs.differentiable_dot,
-    Apply: programs.differentiable_call,
-    Astype: casts.differentiable,
-    CrossEntropy: programs.differentiable_call,
     RunProgram: programs.differentiable,
 }
 
 
 @cache
 def _rule(operation: Operation) -> Callable[..., Any] | None:
-    return next((_BY_KIND[base] for base in type(operation).__mro__ if base in _BY_KIND), None)
+    own = (_OWN_RULES[base] for base in type(operation).__mro__ if base in _OWN_RULES)
+    return next(own, single_calls.differentiable if operation.lowers else None)
 
 
 def handle(node: Node) -> Any:
-    refuse_transforms()
     operation, arguments = node
     rule = _rule(operation)
     if rule is None:
-        raise NotImplementedError(f"{operation.name} has no derivative; use torch.no_grad()")
-    if arguments.get("out") is not None:
+        raise NotImplementedError(
+            f"{operation.name} has no derivative; call it under torch.no_grad(), outside torch.func"
+        )
+    out = arguments.get("out")
+    if out is not None and (type(out) is not tuple or any(each is not None for each in out)):
         raise ValueError(
             "out: given where a gradient is needed; leave it out or use torch.no_grad()"
         )

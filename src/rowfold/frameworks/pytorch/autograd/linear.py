@@ -2,63 +2,81 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 import rowfold as rf
-from rowfold.frameworks.pytorch.autograd.common import converted, incoming, tensors, working_type
+from rowfold.frameworks.pytorch.autograd.common import (
+    Rule,
+    converted,
+    incoming,
+    recalled,
+    remember,
+    tensors,
+    working_type,
+)
 from rowfold.graph.operation import Arguments, Operation
-from rowfold.operations.linear import TRANSPOSED_LINEAR
+from rowfold.operations.linear import LINEAR, TRANSPOSED_LINEAR
 from rowfold.quantized import QuantizedTensor
 from rowfold.runtime.calls import call
 
 
-def _table(data: Tensor, encoding: tuple[str, str] | None) -> Any:
-    return data if encoding is None else QuantizedTensor(data, encoding[0], layout=encoding[1])
+def _product(
+    operation: Operation, x: Tensor, data: Any, bias: Any, encoding: Any, out_dtype: Any
+) -> Tensor:
+    table = data if encoding is None else QuantizedTensor(data, encoding[0], layout=encoding[1])
+    return call(operation, x=x, table=table, bias=bias, out=None, out_dtype=out_dtype)
 
 
-def _times(x: Tensor, table: Any, dtype: torch.dtype) -> Tensor:
-    return call(TRANSPOSED_LINEAR, x=x, table=table, bias=None, out=None, out_dtype=dtype)
-
-
-class _Linear(torch.autograd.Function):
+class _Linear(Rule):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, data: Any, bias: Tensor | None, encoding: Any, out_dtype: Any
-    ) -> Tensor:
-        needs_x, needs_table, *_ = ctx.needs_input_grad
-        is_tensor = isinstance(data, Tensor)  # the bytes of a file stay mapped, and are not copied
-        ctx.save_for_backward(x if needs_table else None, data if needs_x and is_tensor else None)
-        ctx.mapped, ctx.encoding = None if is_tensor else data, encoding
-        ctx.dtypes = [None if each is None else each.dtype for each in (x, data, bias)]
-        y = rf.linear(x, _table(data, encoding), bias, out_dtype=out_dtype)
-        if y.is_complex():
-            raise NotImplementedError("derivatives of complex functions are not provided")
+    def forward(*args: Any) -> Tensor:
+        if (y := _product(*args)).is_complex():
+            raise NotImplementedError("linear has no derivative for complex numbers")
         return y
 
     @staticmethod
+    def setup_context(ctx: Any, args: Sequence[Any], _: Any) -> None:
+        (operation, x, data, bias, encoding, _), (_, needs_x, needs_table, *_) = (
+            args,
+            ctx.needs_input_grad,
+        )
+        # The bytes of a file stay mapped, and are not copied.
+        remember(ctx, (operation, x if needs_table else None, data if needs_x else None, encoding))
+        ctx.dtypes = [None if each is None else each.dtype for each in (x, data, bias)]
+
+    @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        grad, (x, data) = incoming(grad), ctx.saved_tensors
-        needs_x, needs_table, needs_bias, *_ = ctx.needs_input_grad
+        grad, (operation, x, data, encoding) = incoming(grad), recalled(ctx)
+        _, needs_x, needs_table, needs_bias, *_ = ctx.needs_input_grad
         of_x, of_table, of_bias = ctx.dtypes
         if grad.dtype != of_x:
             grad = converted(grad, working_type(of_x))
         dx = dtable = dbias = None
         flat = grad.reshape(grad.shape[:-1].numel(), grad.shape[-1])
         if needs_x:
-            dx = _times(grad, _table(ctx.mapped if data is None else data, ctx.encoding), of_x)
+            other = TRANSPOSED_LINEAR if operation is LINEAR else LINEAR
+            dx = _product(other, grad, data, None, encoding, of_x)
         if needs_table:
-            dtable = _times(flat.T, x.reshape(flat.shape[0], x.shape[-1]), of_table)
+            x = x.reshape(flat.shape[0], x.shape[-1])
+            left, right = (flat, x) if operation is LINEAR else (x, flat)
+            dtable = _product(TRANSPOSED_LINEAR, left.T, right, None, None, of_table)
         if needs_bias:
             dbias = rf.sum(flat, 0, out_dtype=of_bias)
-        return dx, dtable, dbias, None, None
+        return None, dx, dtable, dbias, None, None
+
+    @classmethod
+    def vmap(cls, info: Any, axes: Sequence[Any], *args: Any) -> tuple[Tensor, int]:  # type: ignore[override]
+        if axes[2] is not None or axes[3] is not None:
+            return super().vmap(info, axes, *args)
+        return cls.run(args[0], args[1].movedim(axes[1], 0), *args[2:]), 0
 
 
 def differentiable(operation: Operation, arguments: Arguments) -> Tensor:
     x, table, bias, out_dtype = (arguments[n] for n in ("x", "table", "bias", "out_dtype"))
     if isinstance(table, QuantizedTensor):
-        x, bias = tensors(x, bias)
-        return _Linear.apply(x, table.data, bias, (table.format, table.layout), out_dtype)
-    return _Linear.apply(*tensors(x, table, bias), None, out_dtype)
+        x, bias = tensors(x, bias, beside=[table.data])
+        return _Linear.run(operation, x, table.data, bias, (table.format, table.layout), out_dtype)
+    return _Linear.run(operation, *tensors(x, table, bias), None, out_dtype)

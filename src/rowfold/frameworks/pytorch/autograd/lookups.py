@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,20 +11,23 @@ import torch
 from torch import Tensor
 
 import rowfold as rf
+from rowfold.frameworks.pytorch.autograd import single_calls
 from rowfold.frameworks.pytorch.autograd.common import (
-    finished,
+    Rule,
+    converted,
     incoming,
-    mapped,
-    real_only,
+    recalled,
+    remember,
     tensors,
     working_type,
 )
+from rowfold.frameworks.pytorch.autograd.tables import Lookup
 from rowfold.graph.operation import Arguments
 from rowfold.numerics import math as m
 from rowfold.operations.lookup import ids_beside
 from rowfold.quantized import QuantizedTensor
 from rowfold.runtime.torch_arrays import PYTORCH
-from rowfold.scalars.tracing import bound
+from rowfold.scalars.tracing import Formula, bound
 from rowfold.scalars.values import Scalar
 
 
@@ -50,40 +53,24 @@ def _unrounded(dtype: torch.dtype, out_dtype: Any, post: Any) -> torch.dtype:
     )
 
 
-class Lookup(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, table: Tensor, ids: Tensor, padding_idx: int | None) -> Tensor:
-        ctx.save_for_backward(ids)
-        ctx.shape, ctx.padding_idx = table.shape, padding_idx
-        return rf.get_rows(table, ids)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        (ids,) = ctx.saved_tensors
-        return table_gradient(incoming(grad), ids, ctx.shape, ctx.padding_idx), None, None
-
-
-def table_gradient(
-    grad: Tensor, ids: Tensor, shape: torch.Size, padding_idx: int | None = None
-) -> Tensor:
-    *batch, count, _ = shape
-    if batch:  # as one tall table, in which a bad id must stay bad
-        starts = torch.arange(math.prod(batch), device=ids.device) * count
-        ids = ids.long()
-        ids = torch.where(
-            (ids >= 0) & (ids < count),
-            ids + starts.view(*batch, *[1] * (ids.ndim - len(batch))),
-            -1,
-        )
-    rows = math.prod(batch) * count
-    return rf.get_rows_backward(grad, ids, rows, padding_idx=padding_idx).view(shape)
+def _finished(y: Tensor, natural: torch.dtype, arguments: Arguments) -> Tensor:
+    """`post` and the last cast, for a result that has not been rounded to its `natural` type yet."""
+    out_dtype, post, operands = (arguments[name] for name in ("out_dtype", "post", "operands"))
+    if post is None and out_dtype is None and not operands:
+        return y
+    y = rf.dequantize(y, out_dtype=out_dtype, post=post, operands=operands)
+    is_unrounded = out_dtype is None and natural.is_floating_point and y.is_floating_point()
+    return converted(y, natural) if is_unrounded else y
 
 
 def differentiable_lookup(operation: Any, arguments: Arguments) -> Tensor:
-    table, data, dtype = _as_table(arguments["table"], arguments["ids"], *arguments["operands"])
-    ids = _integers(arguments["ids"], data)
-    y = Lookup.apply(table, ids, None) if data.requires_grad else rf.get_rows(table, ids)
-    y = finished(y, dtype, arguments)
+    table = arguments["table"]
+    if not isinstance(table, Tensor):
+        return single_calls.differentiable(operation, arguments)
+    ids = _integers(arguments["ids"], table)
+    if arguments["post"] is not None and type(arguments["post"]) is not Formula:
+        return single_calls.differentiable(operation, arguments)  # which comes back here if it must
+    y = _finished(Lookup.run(table, ids, None), table.dtype, arguments)
     return y if arguments["post"] is None else _spoiled(y, table, partial(rf.get_rows, ids=ids))
 
 
@@ -95,10 +82,8 @@ def _spoiled(y: Tensor, table: Any, look_up: Callable[[Tensor], Tensor]) -> Tens
     return y.masked_fill(look_up(zeros).isnan(), math.nan if y.is_floating_point() else 0)
 
 
-def differentiable_values(operation: Any, arguments: Arguments) -> Tensor:
-    table, data, dtype = _as_table(arguments["table"], *arguments["operands"])
-    y = finished(table if table is data else rf.dequantize(table), dtype, arguments)
-    return y.clone() if y is table else y
+def mapped(formula: Callable[..., Any], dtype: torch.dtype, first: Tensor, *others: Any) -> Tensor:
+    return rf.dequantize(first, post=formula, operands=others, out_dtype=dtype)
 
 
 def _times(a: Scalar, b: Scalar) -> Scalar:
@@ -113,30 +98,21 @@ def _if_first(grad: Scalar, first: Scalar, rank: Scalar) -> Scalar:
     return m.where(first == rank, grad, 0)
 
 
-class _Bags(torch.autograd.Function):
+class _Bags(Rule):
     @staticmethod
-    def forward(
-        ctx: Any, table: Any, weights: Any, ids: Tensor, offsets: Tensor, options: Any
-    ) -> Tensor:
-        y = rf.embedding_bag(
+    def forward(table: Any, weights: Any, ids: Tensor, offsets: Tensor, options: Any) -> Tensor:
+        return rf.embedding_bag(
             table, ids, offsets, weights=weights, include_last_offset=True, **options
         )
-        dense = isinstance(table, Tensor)
-        ctx.save_for_backward(
-            table if dense else None, weights, ids, offsets, y if options["mode"] == "max" else None
-        )
-        ctx.quantized, ctx.options = None if dense else table, options
-        return y
+
+    @staticmethod
+    def setup_context(ctx: Any, args: Sequence[Any], y: Tensor) -> None:
+        remember(ctx, (*args, y if args[-1]["mode"] == "max" else None))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        grad = incoming(grad)
-        table, weights, ids, offsets, y = ctx.saved_tensors
-        table, mode, padding = (
-            ctx.quantized if table is None else table,
-            ctx.options["mode"],
-            ctx.options["padding_idx"],
-        )
+        grad, (table, weights, ids, offsets, options, y) = incoming(grad), recalled(ctx)
+        mode, padding = options["mode"], options["padding_idx"]
         count, places, working = (
             table.shape[0],
             torch.arange(ids.shape[0], device=ids.device),
@@ -204,7 +180,8 @@ def differentiable_bags(operation: Any, arguments: Arguments) -> Tensor:
     table, data, dtype = _as_table(arguments["table"], arguments["weights"], *arguments["operands"])
     ids = _integers(arguments["ids"], data)
     _, weights, offsets = tensors(data, arguments["weights"], arguments["offsets"])
-    real_only(data, weights)
+    if data.is_complex():
+        raise NotImplementedError("embedding_bag has no derivative for complex numbers")
     if offsets is None and ids.ndim == 2 and (weights is None or weights.shape == ids.shape):
         offsets = torch.arange(ids.shape[0] + 1, device=ids.device) * ids.shape[1]
         ids, weights = ids.reshape(-1), None if weights is None else weights.reshape(-1)
@@ -219,6 +196,6 @@ def differentiable_bags(operation: Any, arguments: Arguments) -> Tensor:
         "padding_idx": arguments["padding_idx"],
         "out_dtype": _unrounded(dtype, arguments["out_dtype"], arguments["post"]),
     }
-    y = finished(_Bags.apply(table, weights, ids, offsets, options), dtype, arguments)
+    y = _finished(_Bags.run(table, weights, ids, offsets, options), dtype, arguments)
     same_bags = partial(rf.embedding_bag, ids=ids, offsets=offsets, include_last_offset=True)
     return y if arguments["post"] is None else _spoiled(y, table, same_bags)

@@ -1,0 +1,119 @@
+"""How a program meets autograd: whole, or cut around a call. It is worked out once for each layout."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rowfold.graph.program import INPUTS, Call, Program, Ref
+from rowfold.operations.program_gradient import Forward, reached
+from rowfold.operations.pulls import is_inexact
+from rowfold.planning.expressions import Expression, Load, load
+from rowfold.planning.job import Job
+from rowfold.planning.views import View, dense_strides
+from rowfold.runtime.calls import MOST_PLANS
+from rowfold.runtime.libraries import LIBRARIES
+from rowfold.support.dtypes import as_dtype
+
+_T = TypeVar("_T")
+
+
+@dataclass
+class Unread:
+    """In place of an input of which the gradient needs only the shape."""
+
+    shape: Sequence[int]
+    dtype: torch.dtype
+
+    def on(self, device: torch.device) -> Tensor:
+        return torch.empty((), dtype=self.dtype, device=device).expand(self.shape)
+
+
+class Whole(NamedTuple):
+    """A program that is one node of autograd's graph."""
+
+    program: Program  # with each computed output once, and no call that they do not need
+    picks: list[int] | None  # the outputs asked for, among the inputs and these, unless the same
+    read: set[int]  # the inputs that it takes
+    trained: tuple[int, ...]
+    unread: list[tuple[int, Unread]]  # the inputs that need not be saved
+    constant: list[int]  # the outputs that depend on no trained input
+    lookups: list[tuple[int, Program]]  # each one's table, and what gives its ids
+
+
+class Cut(NamedTuple):
+    before: Program  # gives the arrays of `call`
+    call: Call
+    after: Program  # takes its results as further inputs
+
+
+def expression_of(value: Any, slot: int) -> Expression | None:
+    if not isinstance(value, Tensor | np.ndarray):
+        return None if value is None else load(LIBRARIES[type(value)].view(value, slot, "a number"))
+    shape = tuple(value.shape)
+    return load(View(slot, as_dtype(value.dtype, "an array"), shape, dense_strides(shape)))
+
+
+def _new_schedule(asked: Program, inputs: Sequence[Any], is_composable: bool) -> Whole | Cut:
+    made = [*dict.fromkeys(ref.plain for ref in asked.outputs if ref.call != INPUTS)]
+    program, count = asked.only(made), len(inputs)
+    picks = [r.number if r.call == INPUTS else count + made.index(r.plain) for r in asked.outputs]
+    read = {ref.number for call in program.calls for ref in call.refs if ref.call == INPUTS}
+    arrays = [expression_of(x, n) if n in read else None for n, x in enumerate(inputs)]
+    floats = [n for n, x in enumerate(arrays) if is_inexact(x) and isinstance(inputs[n], Tensor)]
+    # A tensor that a transform wraps does not say whether an outer one trains it.
+    trained = tuple(n for n in floats if is_composable or inputs[n].requires_grad)
+    forward = Forward(Job(None), program, arrays, trained)  # type: ignore[arg-type]
+    if apart := sorted([*forward.apart, *(forward.lookups if is_composable else ())]):
+        every = [*(Ref(INPUTS, n) for n in range(count)), *program.outputs]
+        after = Program(program.calls, tuple(every[n] for n in picks)).moved(
+            lambda ref: Ref(INPUTS, count + ref.number) if ref.call == apart[0] else ref
+        )
+        return Cut(program.only(program.calls[apart[0]].refs), program.calls[apart[0]], after)
+    lookups = [program.calls[number].refs for number in forward.lookups]
+    needed = set(floats)
+    if not (is_composable or lookups):
+        loads = (x.view for x in reached(forward.any_gradients()) if isinstance(x, Load))
+        needed = {view.slot for view in loads if view.kind == "memory"}
+    return Whole(
+        program=program,
+        picks=None if picks == [*range(count, count + len(made))] else picks,
+        read=read,
+        trained=trained,
+        unread=[(n, Unread(inputs[n].shape, inputs[n].dtype)) for n in floats if n not in needed],
+        constant=[n for n, ref in enumerate(program.outputs) if ref not in forward.varying],
+        lookups=[(table.number, program.only([ids])) for table, ids, *_ in lookups],
+    )
+
+
+_known: dict[Hashable, Any] = {}
+
+
+def remembered(key: tuple[Any, ...], inputs: Sequence[Any], make: Callable[[], _T]) -> _T:
+    """For this key and inputs of these types and shapes."""
+    kinds = [
+        (x.dtype, x.requires_grad, x.shape)
+        if isinstance(x, Tensor)
+        else (type(x), getattr(x, "shape", None))
+        for x in inputs
+    ]
+    try:
+        found = _known.get(key := (*key, *kinds))
+    except TypeError:  # it holds a compiled graph's sizes, which do not hash
+        return make()
+    if found is None:
+        if len(_known) >= MOST_PLANS:
+            _known.clear()
+        found = _known[key] = make()
+    return found
+
+
+def schedule(program: Program, inputs: Sequence[Any], is_composable: bool) -> Whole | Cut:
+    return remembered(
+        (program, is_composable), inputs, lambda: _new_schedule(program, inputs, is_composable)
+    )
