@@ -271,7 +271,7 @@ def test_what_a_mask_leaves_out_counts_as_the_identity(device, random, regime):
     shape, axis = REGIMES[regime]
     x, mask = draw(random, shape, np.float32), random.random(shape) < 0.7
     x[~mask] = np.nan
-    given, where = device.put(x), device.put(mask)
+    given, where = device(x), device(mask)
     got = rf.cumulative_max(given, axis, where=where, reverse=True)
     assert_close(got, accumulated(np.maximum, np.where(mask, x, -np.inf), axis, 0, reverse=True))
     got = rf.linear_recurrence(0.5, given, axis, where=where, initial=3.0)

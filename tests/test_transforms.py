@@ -64,16 +64,15 @@ def test_hessians_and_later_calls_of_a_vjp(random):
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [
-        (rf.prod, torch.prod),
-        (rf.vector_norm, torch.linalg.vector_norm),
+        (rf.prod, lambda x: x[0] * x[1] * x[2]),
+        (rf.vector_norm, lambda x: x.square().sum().sqrt()),
         (lambda x: rf.math.expm1(x).square().sum(), lambda x: x.expm1().square().sum()),
     ],
 )
 def test_second_derivatives_at_zeros(ours, theirs):
     x = torch.tensor([0, 2, 3.0], dtype=torch.float64, device=DEVICE)
     hessian = torch.autograd.functional.hessian
-    expected = hessian(theirs, x + 1e-12)
-    torch.testing.assert_close(hessian(ours, x), expected)
+    torch.testing.assert_close(hessian(ours, x), hessian(theirs, x))
 
 
 def test_a_penalty_where_one_input_is_made_from_another(random):

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from rowfold.graph.operation import Arguments, Node, Operation, Role
 from rowfold.operations.lookup import DEQUANTIZE
 from rowfold.operations.panel_products import PanelProduct
+from rowfold.operations.reduction import summed
 from rowfold.planning.dots import plan_dots
 from rowfold.planning.elementwise import unchanged
 from rowfold.planning.expressions import Expression, Load, Source, mapped, reshaped
