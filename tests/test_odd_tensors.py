@@ -69,13 +69,10 @@ def test_refused_with_the_cause(uses, make, cause):
             use(make())
 
 
-@pytest.mark.parametrize("transform", [torch.func.functionalize, torch.func.grad, torch.vmap])
-def test_transforms_are_refused(uses, transform):
+def test_functionalize_is_refused(uses):
     for use in uses:
         with pytest.raises(NotImplementedError, match=r"torch\.func"):
-            transform(lambda v, use=use: use(v[..., 1:, :]).sum())(
-                ones(2, 5, 8) if transform is torch.vmap else ones(5, 8)
-            )
+            torch.func.functionalize(lambda v, use=use: use(v[1:]))(ones(5, 8))
 
 
 def test_a_subclass_that_changes_nothing_is_read():

@@ -23,6 +23,8 @@ def _typed(member: Any) -> Array:
 
 def with_members(arguments: Arguments, single_result: bool = False) -> Arguments:
     """With tuples for `x` and `out`, the `fold` for them, and whether the caller gave `several`."""
+    if "fold" in arguments:
+        return arguments
     x, op, dtype, out = (arguments[name] for name in ("x", "op", "dtype", "out"))
     if not isinstance(op, Monoid):
         raise TypeError(f"op: got {type(op).__name__}, expected a Monoid or one of rowfold.ops")

@@ -98,6 +98,15 @@ def run(node: Node, **changes: Any) -> Any:
     return call(node.operation, **node.arguments | changes)
 
 
+def run_checked(node: Node) -> Any:
+    """For a call of a program, whose arguments have only the form that `lower` takes."""
+    try:
+        return execute(*node)
+    except Redirect as redirect:
+        module = redirect.module
+    return _handler(module)(node)
+
+
 def execute(operation: Operation, arguments: Arguments, guarded: bool = False) -> Any:
     """For checked arguments. See `Job.tries_unguarded` for `guarded`."""
     options, post = operation.options_of(arguments), arguments.get("post")

@@ -44,7 +44,7 @@ _TRUSTED = (
 )  # fmt: skip
 
 
-def _refuse_functionalize() -> None:
+def refuse_functionalize() -> None:
     levels = torch._C._functorch.get_interpreter_stack() or ()
     if any(level.key().name == "Functionalize" for level in levels):
         raise NotImplementedError("torch.func.functionalize is not supported")
@@ -56,7 +56,7 @@ def _lacks_storage(array: torch.Tensor) -> bool:
 
 
 def _not_dense(array: torch.Tensor) -> Exception:
-    _refuse_functionalize()
+    refuse_functionalize()
     if is_transforming() and torch._C._functorch.is_functorch_wrapped_tensor(array):
         return Redirect(_AUTOGRAD)
     kind = "wrapped" if array.layout == torch.strided else array.layout
@@ -139,7 +139,7 @@ class PyTorch(Library):
         if torch.jit.is_tracing():
             raise TypeError(f"{argument}: got a tensor under torch.jit.trace; use torch.export")
         if _lacks_storage(array) and array.numel():
-            _refuse_functionalize()
+            refuse_functionalize()
             raise ValueError(f"{argument}: got a tensor without storage, on {array.device}")
         if array.is_neg() or array.is_conj():
             raise NeedsCopy(slot)

@@ -23,7 +23,7 @@ from rowfold.operations.lookup import GET_ROWS, bad_id, stored
 from rowfold.operations.program import PROGRAM, as_results
 from rowfold.planning.views import View, dense_strides
 from rowfold.quantized import QuantizedTensor
-from rowfold.runtime.calls import execute, run
+from rowfold.runtime.calls import run, run_checked
 from rowfold.runtime.libraries import LIBRARIES, as_numpy
 from rowfold.runtime.pieces import Extent, Piece
 from rowfold.runtime.torch_arrays import as_tensor
@@ -200,10 +200,10 @@ def _call_by_call(program: Program, inputs: list[Any], mesh: DeviceMesh) -> tupl
 
     for number, call in enumerate(program.calls):
         node = call.filled(array)
-        if arrays_in(node.arguments, DTensor):
-            values[number] = as_results(_call(node, mesh, lambda local: execute(*local)))
-        else:
-            values[number] = as_results(execute(*node))
+        is_spread = arrays_in(node.arguments, DTensor)
+        values[number] = as_results(
+            _call(node, mesh, run_checked) if is_spread else run_checked(node)
+        )
     return tuple(values[ref.call][ref.number] for ref in program.outputs)
 
 
@@ -222,13 +222,9 @@ def _localized(node: Node, mesh: DeviceMesh) -> tuple[list[Any], _Split, LocalPr
 
 
 def _program(node: Node, mesh: DeviceMesh) -> Any:
-    if _trains(node):
-        raise NotImplementedError(
-            "a function decorated with rf.fuse has no derivative on DTensors; use torch.no_grad(), "
-            "or train with the undecorated function, which is its `.function`"
-        )
     inputs, split, local = _localized(node, mesh)
-    if local is None:
+    # A result that every rank computes whole would have its gradient counted once for each.
+    if local is None or (_trains(node) and split.mesh_axis is not None and not all(local.cuts)):
         return _call_by_call(node.arguments["program"], inputs, mesh)
     shards = tuple(split.local(x, split.sharded_axis(x)) for x in inputs)
     results = run(node, inputs=shards, program=local.program)

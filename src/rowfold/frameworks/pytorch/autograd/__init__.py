@@ -14,6 +14,7 @@ from rowfold.operations.linear import Linear
 from rowfold.operations.lookup import Lookup
 from rowfold.operations.norm import ManyNormalizations, Normalization
 from rowfold.operations.program import RunProgram
+from rowfold.runtime.torch_arrays import is_transforming, refuse_functionalize
 
 _OWN_RULES: dict[type, Callable[..., Any]] = {
     Normalization: norms.differentiable,
@@ -32,6 +33,8 @@ def _rule(operation: Operation) -> Callable[..., Any] | None:
 
 
 def handle(node: Node) -> Any:
+    if is_transforming():
+        refuse_functionalize()
     operation, arguments = node
     rule = _rule(operation)
     if rule is None:
