@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from rowfold.graph.operation import Operation
+from rowfold.graph.operation import Arguments, Operation
 from rowfold.numerics import reductions as recipes
 from rowfold.numerics.accumulators import Both, State
 from rowfold.numerics.bodies import Reduce
 from rowfold.numerics.monoids import floating_type
+from rowfold.operations import window_gradients as gradients
+from rowfold.operations.pulls import each_element, masked
 from rowfold.operations.reduction import Reduction
 from rowfold.planning.expressions import Expression, load, mapped
 from rowfold.planning.job import Job
@@ -24,7 +27,7 @@ from rowfold.scalars.casts import cast
 from rowfold.scalars.complexes import choose
 from rowfold.scalars.tracing import Function, bound
 from rowfold.scalars.values import Scalar, Value, primitive
-from rowfold.support.dtypes import DType, computed
+from rowfold.support.dtypes import BOOL, DType, computed
 
 
 class Windows(Subsets):
@@ -43,6 +46,30 @@ class Windows(Subsets):
     def lower(self, job: Job, operation: Any, /, **arguments: Any) -> Any:
         self._is_selective = operation.skips_nan or arguments["where"] is not None
         return super().lower(job, operation, **arguments)
+
+    def statistics(self, job: Job, operation: Operation, /, **arguments: Any) -> list[Any]:
+        """None are kept, as they are as large as the data."""
+        return []
+
+    @classmethod
+    def pulls_back(cls, operation: Operation, arguments: Arguments) -> bool:
+        return True
+
+    def pull_back(self, job: Job, operation: Any, pull: Any, /, **arguments: Any) -> Any:
+        x, where, grads = arguments["x"], arguments["where"], pull.grads
+        data, every = x[0] if operation.groups else x, self.of(self.arguments() | {"min_count": 1})
+        counts = gradients.counting(operation, data, where)
+        if self.min_count > 1:
+            ends = [gradients.counted(job, every, counts, data.shape), self._least(data.shape)]
+            is_enough = each_element(operator.ge, ends, BOOL)
+            grads = [grad and masked(is_enough, grad) for grad in grads]
+        if not operation.groups:
+            return {"x": gradients.of_reduction(job, operation, every, counts, *grads, arguments)}
+        way = self.along(len(data.shape)), self.window_size
+        return {"x": gradients.of_monoid(job, arguments["fold"], *way, x, counts, grads)}
+
+    def _least(self, shape: Shape) -> Expression:
+        return load(number(min(self.min_count, shape[self.axis] + 1)))
 
     def sizes(self, shape: Shape) -> Expression:
         axis = self.along(len(shape))
@@ -65,7 +92,7 @@ class Windows(Subsets):
                 both = Both(prepared.inner, recipes.counting(sizes.dtype))
                 step = replace(step, accumulator=replace(prepared, inner=both))
             finish = bound(_if_enough, step.finish, self._is_selective, (*dtypes,))
-            least = load(number(min(self.min_count, elements[0].shape[self.axis] + 1)))
+            least = self._least(elements[0].shape)
             step, operands = replace(step, finish=finish), [sizes, least, *operands]
         return self.moving(step, elements, operands, dtypes)
 
