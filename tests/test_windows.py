@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import scipy.special
 import torch
-from devices import BF16, assert_close, assert_same_bits, draw, host, scrambled, wide
+from devices import BF16, assert_close, assert_same_bits, draw, epsilon, host, scrambled, wide
 
 import rowfold as rf
 
@@ -123,7 +123,7 @@ def test_accuracy_is_that_of_the_reduction(device, random):
     for size in (100, 1000, 5000):
         expected = np.minimum(np.arange(1, len(tenths) + 1), size) * float(tenths[0])
         got = host(rf.sum(device(tenths), rf.Window(size)))
-        np.testing.assert_allclose(got, expected, rtol=3e-7)
+        np.testing.assert_allclose(got, expected, rtol=4 * epsilon(np.float32))
     x = 1e6 + draw(random, (41, 9))
     assert_close(rf.std(device(x), rf.Window(6)), by_loop(np.std, x.astype(float), 6), ulps=8)
     huge = np.full(40, 3e38, np.float32)

@@ -113,7 +113,7 @@ class ScaledWelford(Accumulator):
     def combine(self, left: State, right: State) -> State:
         exponent, a, b = _common_exponent(left[1], right[1], self.dtype)
         count = left[0] + right[0]
-        share = right[0] / primitive("maximum", count, 1)
+        share = count.scope.call(elementary.tame_quotient, right[0], primitive("maximum", count, 1))
         head, tail = left[2] * a, left[3] * a
         head_gap, tail_gap = fma(right[2], b, -head), fma(right[3], b, -tail)
         moved = fma(head_gap, share, head)
