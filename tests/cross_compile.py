@@ -120,6 +120,8 @@ WIDE = {
     "logsumexp": lambda: rf.logsumexp(empty(8, 32000, dtype=BF16), 1),
     "bytes": lambda: rf.sum(empty(512, 512, dtype=np.uint8), 0),
     "ordered": lambda: rf.reduce((empty(8, 4096),) * 2, AFFINE, 1),
+    "short window": lambda: rf.max(empty(1 << 20), rf.Window(5)),
+    "window of columns": lambda: rf.sum(empty(4096, 256), rf.Window(3)),
     "one long scan": lambda: rf.cumulative_sum(empty(1 << 24)),
     "column scan": lambda: rf.cumulative_sum(empty(1 << 16, 64), 0, reverse=True),
     "walking scan": lambda: rf.cumulative_max(empty(4096, 4096, dtype=BF16), 1, reverse=True),
@@ -153,6 +155,7 @@ OTHERS = {
         (empty(398, 1084, 8).transpose(2, 0, 1), empty(8, 398, 1084)), AFFINE, (0, 1)
     ),
     "widening scan": lambda: rf.cumulative_sum(empty(1 << 24), out=empty(1 << 24, dtype=complex)),
+    "window across warps": lambda: rf.nanmax(empty(9999), rf.Window(365, min_count=2)),
     "long bags": lambda: rf.embedding_bag(empty(9, 64), empty(2, 5000, dtype=int), mode="max"),
 }
 

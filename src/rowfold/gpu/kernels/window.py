@@ -69,9 +69,9 @@ def plan(job: Job, work: WindowWork) -> None:
         )
         blocks_per_run = math.prod(outer) * work.parts * width / (columns * groups.count)
         processors = job.backend.driver.processors  # type: ignore[attr-defined]
-        run = tuning.run_periods(work, blocks_per_run, processors)
-        runs = ceil_div(work.periods, run)
         grain = math.gcd(length, work.size, work.part, steps, widest) if width == 1 else 0
+        run = tuning.run_periods(work, grain, blocks_per_run, processors)
+        runs = ceil_div(work.periods, run)
     strands = index_space((*outer, runs, work.parts, width), columns)
     vectors = (-1, grain) if grain else (-2, columns)
     params = WindowParams(
@@ -96,7 +96,8 @@ def plan(job: Job, work: WindowWork) -> None:
     skeleton = short_window if short else window
     views = [*work.views, *work.middles]
     reach = 0 if short else overshoot + work.part
-    submit(job, skeleton, blocks, groups.threads, views, params, extra_reach=reach)
+    limit = tuning.registers(work, groups.threads, steps * columns)
+    submit(job, skeleton, blocks, groups.threads, views, params, extra_reach=reach, registers=limit)
 
 
 class _Thread:

@@ -13,10 +13,10 @@ from rowfold.planning.work import WindowWork
 
 # Of states in a lane. More spread the exchange between lanes over more elements, but leave room for
 # fewer threads.
-_HELD_WORDS = 24
+_HELD_WORDS = 48
 _LEAST_SIDE = 16  # neighbouring columns, so that a row's piece is at least two sectors
 _BLOCKS_PER_PROCESSOR = 24  # so many keep the last wave short
-_RUN_PERIODS = (4, 16)
+_RUN_PERIODS = (4, 16)  # the fewest and the most, unless little work is repeated
 
 
 class WindowConfig(NamedTuple):
@@ -44,13 +44,13 @@ def _largest_group(work: WindowWork) -> tuple[int, int]:
     steps, side = _usual_steps(work), min(power_of_two_above(work.shape[-2]), _LEAST_SIDE)
     if side > 1 and _state_words(work) == 1:
         return 4 * THREADS // side, 2 * steps
-    return 2 * THREADS // side, min(2 * steps, 16)
+    return 2 * THREADS // side, steps
 
 
 def longest_part(work: WindowWork) -> int:
     """Once a second read is needed, parts are small enough to be fast."""
     lanes, steps = _largest_group(work)
-    return work.size if work.size <= lanes * steps else min(lanes // 2, THREADS) * min(steps, 16)
+    return work.size if work.size <= lanes * steps else lanes // 2 * _usual_steps(work)
 
 
 def config(work: WindowWork, vector_width: int) -> WindowConfig:
@@ -64,18 +64,26 @@ def config(work: WindowWork, vector_width: int) -> WindowConfig:
         return WindowConfig(ThreadGroups.of_rows(lanes, THREADS), ceil_div(own, grain) * grain, 1)
     narrow = max(4 // work.outputs[0].dtype.itemsize, 1)
     columns = min(vector_width, max(power_of_two_below(steps // own), narrow))
-    side = min(power_of_two_above(work.shape[-2]), _LEAST_SIDE)
+    side = min(power_of_two_above(width), _LEAST_SIDE)
     return WindowConfig(ThreadGroups.of_columns(lanes, max(side, THREADS // lanes)), own, columns)
+
+
+def registers(work: WindowWork, threads: int, held: int) -> int | None:
+    """A limit that lets two of the largest blocks share a multiprocessor, where it spills nothing."""
+    return 64 if threads == 4 * THREADS and held * _state_words(work) <= 16 else None
 
 
 def prefetches(work: WindowWork, grain: int) -> bool:
     """Where much work separates one period's loads from the next one's."""
-    return work.part > 8 and (_state_words(work) > 1 or grain == 1 or bool(work.middles and grain))
+    return work.part > 8 and (_state_words(work) > 1 or grain == 1)
 
 
-def run_periods(work: WindowWork, blocks_per_run: float, processors: int) -> int:
+def run_periods(work: WindowWork, grain: int, blocks_per_run: float, processors: int) -> int:
     """Equal runs. Where little work is repeated, short ones win: they keep blocks close in memory."""
-    light = work.part <= (4 * WARP if _state_words(work) == 1 else 8) and not work.middles
-    runs = _BLOCKS_PER_PROCESSOR * processors / blocks_per_run
-    run = 2 if light else min(max(int(work.periods / runs), _RUN_PERIODS[0]), _RUN_PERIODS[1])
+    (run, most), words = _RUN_PERIODS, _state_words(work)
+    if work.part <= (4 * WARP if words == 1 else 8 if words <= 3 else 0):
+        run = 2
+    elif words > 1 or grain == 1:
+        filling = work.periods * blocks_per_run / (_BLOCKS_PER_PROCESSOR * processors)
+        run = min(max(int(filling), run), most)
     return ceil_div(work.periods, ceil_div(work.periods, run))
