@@ -290,7 +290,9 @@ def of_monoid(
 ) -> list[Any]:
     """Differentiates the windows as two scans within each period; see `planning/windows.py`."""
     shape, stand_ins = x[0].shape, [*map(unknown, x)]
-    size = max(min(size, shape[axis]), 1)
+    if not x[0].size:
+        return [zeros(shape, member.dtype) for member in x]
+    size = min(size, shape[axis])
     periods = ceil_div(shape[axis], size)
     flat = (*shape[:axis], periods * size, *shape[axis + 1 :])
     rule, monoid = partial(scanning.of_monoid, fold), fold.accumulator

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from itertools import combinations_with_replacement, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,7 +54,7 @@ _RUN_ELEMENTS = 2048  # of a row; lanes that lie far apart prefetch better, but 
 _RUN_ROWS = 512  # the same, of a panel
 _ROWS_AHEAD = 4  # that a panel prefetches
 _CACHE_LINE = 64
-_ORDER = np.arange(LANES)
+_BLOCK_BYTES = 32  # of a row in a block that is transposed in registers
 
 
 class WindowParams(NamedTuple):
@@ -247,10 +248,10 @@ def _prefetch_vector(k: Cpu, cursor: Cursor, axis: int) -> None:
 
 def _transposed(k: Cpu, vectors: Sequence[Value]) -> list[Value]:
     """Each round swaps one bit of a lane's number with that bit of its vector's number."""
-    vectors = list(vectors)
-    for bit in (1, 2, 4, 8):
-        low = np.where(_ORDER & bit, LANES + _ORDER - bit, _ORDER)
-        for n in np.flatnonzero(_ORDER & bit == 0):
+    vectors, order = list(vectors), np.arange(size := len(vectors))
+    for bit in 1 << np.arange(size.bit_length() - 1):
+        low = np.where(order & bit, size + order - bit, order)
+        for n in np.flatnonzero(order & bit == 0):
             pair = vectors[n], vectors[n + bit]
             vectors[n], vectors[n + bit] = k.shuffle(*pair, low), k.shuffle(*pair, low + bit)
     return vectors
@@ -278,10 +279,19 @@ class _Sheet:
         self._stack[place] = [self._k.constant(0, self._word)] * len(self._stack.bases)
 
     def transpose(self, steps: Value) -> None:
-        with self._k.loop(0, steps, LANES) as first:
-            parts = zip(*(self._stack[first + n] for n in range(LANES)), strict=True)
-            for n, state in enumerate(zip(*(_transposed(self._k, p) for p in parts), strict=True)):
-                self._stack[first + n] = state
+        """Blocks swap with their mirror images, since a whole square would not fit in registers."""
+        k, side = self._k, min(_BLOCK_BYTES // self._word.itemsize, LANES)
+        pairs = [*combinations_with_replacement(range(0, LANES, side), 2)]
+        with k.loop(0, steps * LANES, LANES * LANES) as square:
+            for base, (i, j) in product(self._stack.bases, pairs):
+                places = [
+                    [square + (row + n) * LANES + column for n in range(side)]
+                    for row, column in dict.fromkeys([(i, j), (j, i)])
+                ]
+                blocks = [[k.fetch(base, self._word, at, side) for at in own] for own in places]
+                for own, block in zip(places, blocks[::-1], strict=True):
+                    for at, vector in zip(own, _transposed(k, block), strict=True):
+                        k.put(base, at, vector)
 
 
 class _Lanes:
