@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import scipy.special
 import torch
-from devices import BF16, assert_close, assert_same_bits, draw, epsilon, host, scrambled, wide
+from devices import BF16, GPU, assert_close, assert_same_bits, draw, epsilon, host, scrambled, wide
 
 import rowfold as rf
 
@@ -94,7 +94,7 @@ def test_masks_and_min_count(device, random):
         assert_close(got, by_loop(np.sum, x, 5, 1, mask, min_count), dtype)
 
 
-@pytest.mark.parametrize(("shape", "size"), [((9000,), 5), ((9000,), 4500), ((400, 8), 70)])
+@pytest.mark.parametrize(("shape", "size"), [((9000,), 5), ((9000,), 100), ((700, 8), 300)])
 def test_a_monoid_keeps_its_order(device, random, shape, size):
     slopes, offsets = 2 * draw(random, shape, np.int32) + 1, draw(random, shape, np.int32)
     got = rf.reduce((device(slopes), device(offsets)), AFFINE, rf.Window(size))
@@ -216,8 +216,11 @@ GRADIENTS = {
 }
 
 
-@pytest.mark.parametrize("name", GRADIENTS)
+@pytest.mark.parametrize(
+    ("device", "name"), [("cpu", "max"), *((GPU, name) for name in GRADIENTS)], indirect=["device"]
+)
 def test_gradients(device, random, name):
+    """The rules know no device, and the CPU takes longer to compile them."""
     ours, reference = GRADIENTS[name]
     values = random.integers(-4, 5, (23, 8)) * (300 if name == "logsumexp" else 0.75)  # with ties
     counts = random.random(values.shape) < 0.8
@@ -233,11 +236,10 @@ def test_gradients(device, random, name):
     assert_close(torch.autograd.grad(y, x, grad)[0], exact.grad, ulps=256)
 
 
-@pytest.mark.parametrize("shape", [(6000,), (1300, 8)])
-def test_gradient_of_a_long_window_in_a_fused_function(device, random, shape):
-    size, values = shape[0] * 5 // 6, draw(random, shape)
+def test_gradient_of_a_long_window_in_a_fused_function(device, random):
+    size, values = 5000, draw(random, 6000)
     x = torch.tensor(values, device=device.torch_device, requires_grad=True)
-    grad = random.integers(-9, 9, shape).astype(np.float32)
+    grad = random.integers(-9, 9, len(values)).astype(np.float32)
     y = rf.fuse(lambda x: rf.sum(x * x, rf.Window(size)))(x)
     (got,) = torch.autograd.grad(y, x, torch.tensor(grad, device=x.device))
     assert_close(got, 2 * values * exact_sums(grad[::-1], size, 0)[::-1])

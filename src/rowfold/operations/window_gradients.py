@@ -53,7 +53,7 @@ class _Call(NamedTuple):
         return computed(self.grad.dtype)
 
     def again(self, operation: Reduction, **changes: Any) -> Any:
-        arguments = self.arguments | {"x": self.x, "axis": self.windows} | changes
+        arguments: Arguments = self.arguments | {"x": self.x, "axis": self.windows} | changes
         return operation.lower(self.job, **arguments)
 
     def how_many(self, flags: Expression | None) -> Expression:
@@ -200,7 +200,7 @@ def _decayed(grad: Value, part: Value, whole: Value) -> Value:
     return grad * m.expand(elementary.decay, part - whole)
 
 
-def _by_power(p: float, grad: Value, part: Value, whole: Value) -> Value:
+def _by_power(p: float, grad: Value, part: Value, whole: Scalar) -> Value:
     return grad if p == 1 else grad * (part / whole if p == 2 else m.pow(part / whole, p - 1))
 
 

@@ -64,7 +64,7 @@ class Windows(Subsets):
             is_enough = each_element(operator.ge, ends, BOOL)
             grads = [grad and masked(is_enough, grad) for grad in grads]
         if not operation.groups:
-            return {"x": gradients.of_reduction(job, operation, every, counts, *grads, arguments)}
+            return {"x": gradients.of_reduction(job, operation, every, counts, grads[0], arguments)}
         way = self.along(len(data.shape)), self.window_size
         return {"x": gradients.of_monoid(job, arguments["fold"], *way, x, counts, grads)}
 

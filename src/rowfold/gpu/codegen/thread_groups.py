@@ -137,7 +137,7 @@ class GpuEmitter(TableEmitter):
 
         All words of one type go through shared memory together, since each passage takes two barriers.
         """
-        words, found = _as_words(state), {}
+        words, found = _as_words(state), dict[int, list[Value]]()
         for dtype in dict.fromkeys(word.dtype for word in words):
             places = [n for n, word in enumerate(words) if word.dtype == dtype]
             width = power_of_two_above(len(places))
