@@ -15,7 +15,7 @@ from rowfold.codegen.emitter import Cursor
 from rowfold.codegen.tables import along_row
 from rowfold.cpu import tuning
 from rowfold.cpu.codegen.codes import GROUP, CodeDecoder, factor_runs, grid_lookups
-from rowfold.cpu.codegen.emitter import LANES
+from rowfold.cpu.codegen.emitter import LANES, lesser
 from rowfold.cpu.codegen.memory import Stack
 from rowfold.cpu.codegen.tables import Cpu
 from rowfold.cpu.kernels.tasks import along, prefetch
@@ -25,7 +25,7 @@ from rowfold.scalars.values import Value, fma, primitive, select
 from rowfold.support.dtypes import FLOAT32, INT8, INT32, DType
 
 Cursors = Sequence[Cursor]
-# Codes can be far larger than their values. A tile that leaves their sums less room than this factor
+# Codes can be far larger than their values. A stretch that leaves their sums less room than this factor
 # is divided by it, which is exact for all that counts beside its largest number.
 _HEADROOM = 2.0**32
 
@@ -103,8 +103,10 @@ class CodeTile(ValueTile):
         self._scale_run, self._offset_run = factor_runs(self._decoding.format)
         self._codes = self._room(INT8, rows * tuning.DOT_STRETCH)
         self._scales = self._room(FLOAT32, rows * tuning.DOT_STRETCH // self._scale_run)
-        has_grid = grid_lookups(self._decoding.format)
-        self._grid_rows = self._room(INT8, tuning.DOT_STRETCH) if has_grid else None
+        stretches = ceil_div(self.length, tuning.DOT_STRETCH * LANES) * LANES
+        self._units = [self._room(FLOAT32, stretches) for _ in range(vectors)]
+        has_grid = bool(grid_lookups(self._decoding.format))
+        self._grid_rows = self._room(INT8, rows * tuning.DOT_STRETCH) if has_grid else None
         if run := self._offset_run:
             self._offsets = self._room(FLOAT32, rows * tuning.DOT_STRETCH // run)
             self._run_sums = [self._room(FLOAT32, self.length // run) for _ in range(vectors)]
@@ -113,21 +115,24 @@ class CodeTile(ValueTile):
         """With the sums of their runs, which offsets multiply."""
         super().fill(vectors, count)
         k, run = self._k, self._offset_run
-        self._units = [self._shrink(room, count) for room in self._rooms]
+        with k.loop(0, count, tuning.DOT_STRETCH) as start:
+            stop = lesser(start + tuning.DOT_STRETCH, count)
+            for room, units in zip(self._rooms, self._units, strict=True):
+                k.put(units, start // tuning.DOT_STRETCH, self._shrink(room, start, stop))
         if run:
             with k.loop(0, count // run) as n:
                 for room, sums in zip(self._rooms, self._run_sums, strict=True):
                     k.put(sums, n, _lane_total(k, k.fetch(room, FLOAT32, n * run, run)))
 
-    def _shrink(self, room: Value, count: Value) -> Value:
-        """Makes headroom in one vector's tile if it has none, and gives the factor that undoes that."""
+    def _shrink(self, room: Value, start: Value, stop: Value) -> Value:
+        """Makes headroom in a vector's stretch if it has none, and gives the factor that undoes that."""
         k = self._k
         largest = k.variable(k.splat(k.constant(0, INT32)))
-        with k.loop(0, count, LANES) as place:
+        with k.loop(start, stop, LANES) as place:
             bits = abs(k.fetch(room, FLOAT32, place, LANES)).view(INT32)
             largest.set([primitive("maximum", *largest.get(), bits)])
         is_huge = k.any(largest.get()[0].view(FLOAT32) > 2.0**128 / _HEADROOM)
-        with k.when(is_huge), k.loop(0, count, LANES) as place:
+        with k.when(is_huge), k.loop(start, stop, LANES) as place:
             k.put(room, place, k.fetch(room, FLOAT32, place, LANES) * (1 / _HEADROOM))
         return select(is_huge, k.constant(_HEADROOM, FLOAT32), 1)
 
@@ -142,8 +147,15 @@ class CodeTile(ValueTile):
             [row.shifted(sizes, start // values) for row in own] for own in (rows, later)
         )
         firsts = [n * tuning.DOT_STRETCH for n in range(len(rows))]
-        for each in zip(firsts, rows, later, strict=True):
-            self._decode(*each, count)
+        if self._grid_rows is not None:
+            # As a loop of its own, or LLVM would work out or extract each number by itself.
+            with k.loop(0, count // values) as block:
+                for first, row in zip(firsts, rows, strict=True):
+                    decoder = CodeDecoder(k, self._decoding, row.shifted(sizes, block))
+                    k.put(self._grid_rows + first + block * values, 0, decoder.grid_rows())
+        with k.loop(0, count // values) as block:
+            for each in zip(firsts, rows, later, strict=True):
+                self._decode(*each, block)
         sums = k.variable(*[k.constant([0] * lanes, FLOAT32)] * (len(rows) * len(self._rooms)))
         with k.loop(0, count // GROUP) as group:
             for row in later:  # the widest plane, at a steady rate
@@ -165,28 +177,22 @@ class CodeTile(ValueTile):
         totals = sums.get()
         if self._offset_run:
             totals = self._with_offsets(totals, firsts, start, count)
-        return [_lane_total(k, total) * unit for total, unit in zip(totals, cycle(self._units))]
+        units = [k.fetch(own, FLOAT32, start // tuning.DOT_STRETCH) for own in self._units]
+        return [_lane_total(k, total) * unit for total, unit in zip(totals, cycle(units))]
 
-    def _decode(self, first: int, row: Cursor, later: Cursor, count: Value) -> None:
+    def _decode(self, first: int, row: Cursor, later: Cursor, block: Value) -> None:
         k, values, sizes = self._k, self._decoding.format.values, self._decoding.plane_bytes
-        if (rooms := self._grid_rows) is not None:
-            # As a loop of its own, or LLVM would work out or extract each number by itself.
-            with k.loop(0, count // values) as block:
-                decoder = CodeDecoder(k, self._decoding, row.shifted(sizes, block))
-                k.put(rooms + block * values, 0, decoder.grid_rows())
-        with k.loop(0, count // values) as block:
-            for plane, offset in zip(*later.shifted(sizes, block).part(1), strict=True):
-                k.prefetch(plane.base, offset)
-            grid_rows = None if rooms is None else rooms + block * values
-            decoder = CodeDecoder(k, self._decoding, row.shifted(sizes, block), grid_rows)
-            scales, *offsets = decoder.factors()
-            k.put(
-                self._scales, first // self._scale_run + block * (values // self._scale_run), scales
-            )
-            if run := self._offset_run:
-                k.put(self._offsets, first // run + block * (values // run), *offsets)
-            for place in range(0, values, GROUP):
-                k.put(self._codes, first + block * values + place, decoder.codes(place))
+        for plane, offset in zip(*later.shifted(sizes, block).part(1), strict=True):
+            k.prefetch(plane.base, offset)
+        start = first + block * values
+        grid_rows = None if self._grid_rows is None else self._grid_rows + start
+        decoder = CodeDecoder(k, self._decoding, row.shifted(sizes, block), grid_rows)
+        scales, *offsets = decoder.factors()
+        k.put(self._scales, first // self._scale_run + block * (values // self._scale_run), scales)
+        if run := self._offset_run:
+            k.put(self._offsets, first // run + block * (values // run), *offsets)
+        for place in range(0, values, GROUP):
+            k.put(self._codes, start + place, decoder.codes(place))
 
     def _with_offsets(
         self, totals: State, firsts: Sequence[int], start: Value, count: Value
