@@ -66,6 +66,15 @@ def cuda():
 
 
 @pytest.fixture
+def kernels_at_any_size(monkeypatch):
+    """Patched layers would hand tensors as small as a test's back to PyTorch."""
+    from rowfold.nn.serving import LEAST_ELEMENTS
+
+    for work in LEAST_ELEMENTS:
+        monkeypatch.setitem(LEAST_ELEMENTS, work, (0, 0, 0, 0))
+
+
+@pytest.fixture
 def random(request):
     """Seeded by the test's name, and the same on every device."""
     name = request.node.name.replace(GPU, "cpu")

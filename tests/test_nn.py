@@ -16,6 +16,7 @@ import rowfold as rf
 import rowfold.nn
 from rowfold.nn import switching
 
+pytestmark = pytest.mark.usefixtures("kernels_at_any_size")
 DEVICE = "cuda" if GPU == "cuda" else "cpu"
 SMALL = {
     "vocab_size": 50,
@@ -58,9 +59,7 @@ def outcome(model):
     return result.logits, torch.autograd.grad(result.loss, list(model.parameters()))
 
 
-@pytest.mark.parametrize(
-    "family", ["Llama", "Mistral", "Qwen2", "Qwen3", "Phi", "Phi3", "Olmo", "Olmo2", "Gemma", "T5"]
-)
+@pytest.mark.parametrize("family", ["Phi", "Olmo", "Gemma", "T5"])  # test_training.py has more
 def test_patched_families_compute_the_same(family):
     model = tiny_model(family)
     expected, keys = outcome(model), list(model.state_dict())

@@ -6,7 +6,7 @@ from rowfold.api.extremes import argmax, argmin, max, min, nanargmax, nanargmin,
 from rowfold.api.groups import Groups, Segments
 from rowfold.api.linear import linear
 from rowfold.api.lookups import dequantize, embedding_bag, get_rows, get_rows_backward
-from rowfold.api.losses import cross_entropy
+from rowfold.api.losses import cross_entropy, linear_cross_entropy
 from rowfold.api.norms import (
     group_norm,
     group_norm_backward,
@@ -87,6 +87,7 @@ __all__ = [
     "layer_norm",
     "layer_norm_backward",
     "linear",
+    "linear_cross_entropy",
     "linear_recurrence",
     "log_softmax",
     "logsumexp",

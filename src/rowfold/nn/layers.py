@@ -50,8 +50,8 @@ class RMSNorm(nn.RMSNorm):
             return super().forward(x)
         eps = 2.0 ** (-52 if x.dtype == torch.float64 else -23) if self.eps is None else self.eps
         axis = _last_axes(x, self.normalized_shape)
-        y = rf.rms_norm(x, weight, eps=eps, axis=axis, out_dtype=result_type("rms_norm", x))
-        return y.contiguous()
+        dtype = result_type("rms_norm", x)
+        return rf.rms_norm(x.contiguous(), weight, eps=eps, axis=axis, out_dtype=dtype)
 
 
 class LayerNorm(nn.LayerNorm):
@@ -60,8 +60,9 @@ class LayerNorm(nn.LayerNorm):
         if not serves(input, weight, bias):
             return super().forward(input)
         axis, dtype = _last_axes(input, self.normalized_shape), result_type("layer_norm", input)
-        y = rf.layer_norm(input, weight, bias, eps=self.eps, axis=axis, out_dtype=dtype)
-        return y.contiguous()
+        # Rows that lie along memory are normalized faster, so the copy comes first, as in PyTorch.
+        x = input.contiguous()
+        return rf.layer_norm(x, weight, bias, eps=self.eps, axis=axis, out_dtype=dtype)
 
 
 class GroupNorm(nn.GroupNorm):

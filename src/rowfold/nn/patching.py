@@ -5,27 +5,27 @@ import re
 
 from torch import nn
 
-from rowfold.nn import layers, switching
+from rowfold.nn import layers, patched, switching
 from rowfold.nn.quantized import QuantizedEmbedding
 from rowfold.nn.terms import UnrecognizedError
 
 _log = logging.getLogger("rowfold")
 _NORM = re.compile("norm(?!al)|normali[sz]", re.IGNORECASE)
 _OWN: dict[type, type] = {
-    nn.RMSNorm: layers.RMSNorm,
-    nn.LayerNorm: layers.LayerNorm,
-    nn.GroupNorm: layers.GroupNorm,
-    nn.Embedding: layers.Embedding,
+    nn.RMSNorm: patched.RMSNorm,
+    nn.LayerNorm: patched.LayerNorm,
+    nn.GroupNorm: patched.GroupNorm,
+    nn.Embedding: patched.Embedding,
 }
-_PYTORCHS = {ours: theirs for theirs, ours in _OWN.items()}
+_PYTORCHS = {kind: theirs for theirs, ours in _OWN.items() for kind in (ours, ours.__bases__[0])}
 
 
-def _replacement(layer: nn.Module) -> type:
+def _replacement(layer: nn.Module, keep_logits: bool) -> type:
     if "forward" in vars(layer):
         raise UnrecognizedError("its forward has been replaced")
     if isinstance(layer, nn.Embedding) and (options := layers.unsupported_options(layer)):
         raise UnrecognizedError(f"it uses {', '.join(options)}")
-    return _OWN.get(type(layer)) or switching.switched_class(layer)
+    return _OWN.get(type(layer)) or switching.switched_class(layer, keep_logits)
 
 
 def _is_norm_like(layer: nn.Module) -> bool:
@@ -40,24 +40,32 @@ def _is_missed(layer: nn.Module) -> bool:
     )
 
 
-def patch(model: nn.Module) -> list[str]:
-    """Switch norm and embedding layers to rowfold in place, and return their names.
+def patch(model: nn.Module, *, keep_logits: bool = True) -> list[str]:
+    """Switch a model's layers to rowfold in place, and return their names.
 
-    A layer is known by what its code does. One that might compute something else is left alone, with a
-    warning on the "rowfold" logger.
+    Those are norms, embeddings, gated MLPs, attention layers for their rotary embedding, and a causal
+    language model for its loss. A layer is known by what its code does. A norm that might compute
+    something else is left alone, with a warning on the "rowfold" logger.
+
+    With `keep_logits=False`, a call with labels uses `linear_cross_entropy` and returns no logits.
     """
-    changed, skipped = [], dict[tuple[str, str], list[str]]()
+    changed, skipped, keep_logits = [], dict[tuple[str, str], list[str]](), bool(keep_logits)
     for name, layer in model.named_modules():
+        original = switching.original_class(type(layer))
+        if original and hasattr(original, "loss_function") and layer._keeps_logits != keep_logits:
+            switching.set_class(layer, original)
         if switching.is_switched(layer) or isinstance(layer, (*_PYTORCHS, QuantizedEmbedding)):
             continue
         try:
-            switching.set_class(layer, _replacement(layer))
+            switching.set_class(layer, _replacement(layer, keep_logits))
             changed.append(name)
         except UnrecognizedError as reason:
             if _is_missed(layer):
                 skipped.setdefault((type(layer).__name__, str(reason)), []).append(name)
     for (class_name, why), names in skipped.items():
         _log.warning("left %s alone, as %s: %s", class_name, why, ", ".join(names))
+    if not keep_logits and all(getattr(layer, "_keeps_logits", True) for layer in model.modules()):
+        _log.warning("keep_logits=False has no effect, as no language model's loss was recognised")
     return changed
 
 

@@ -1,7 +1,6 @@
 """What a recognised layer computes, and how the kernels compute it.
 
 A recipe names the layer's attributes and holds none of their values, so a changed one takes effect.
-`torch.compile` traces `fits` and `run`.
 """
 
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 
 import rowfold as rf
 from rowfold.nn.layers import look_up
-from rowfold.nn.serving import IDS, has_clear_order, serves
+from rowfold.nn.serving import IDS, hands_back, has_clear_order, serves
 
 _SCALES = (Tensor, type(None))  # PyTorch does the multiplying, so any tensor will do
 
@@ -39,6 +38,9 @@ class NormRecipe:
     def fits(self, x: Any, weight: Any, bias: Any) -> bool:
         if not serves(x, weight, bias):
             return False
+        # A layer that insists on a width calls PyTorch's own kernel.
+        if self.width and hands_back("layer_norm" if self.centered else "rms_norm", x):
+            return False
         if self.permute_before is not None:
             if x.ndim != len(self.permute_before):
                 return False
@@ -48,7 +50,7 @@ class NormRecipe:
             return False
         if isinstance(self.width, int) and shape[-1] != self.width:
             return False
-        if bias is not None and bias.shape != weight.shape:
+        if bias is not None and (weight is None or bias.shape != weight.shape):
             return False
         if weight is not None:
             if weight.ndim != 1:  # one for each head, say; its own strides then have a say
@@ -106,7 +108,13 @@ class LookupRecipe:
         return self.table, None if self.scale_kind == "number" else self.scale  # type: ignore[return-value]
 
     def fits(self, ids: Any, table: Any, scale: Any) -> bool:
-        return serves(ids, table, None, IDS) and table.ndim == 2 and isinstance(scale, _SCALES)
+        return (
+            table is not None
+            and serves(ids, table, None, IDS)
+            and table.ndim == 2
+            and not hands_back("embedding", ids, table.shape[1])
+            and isinstance(scale, _SCALES)
+        )
 
     def run(
         self, layer: nn.Module, ids: Tensor, table: Any, scale: Any, dtype: Any, kernels: bool = True

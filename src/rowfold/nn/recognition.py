@@ -1,7 +1,7 @@
-"""Finds the recipe of a layer from its code, and confirms it by running the layer on probes."""
+"""Finds the recipe of a norm or lookup from its code, and confirms it by running the layer on probes."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from rowfold.nn.recipes import LookupRecipe, NormRecipe, Recipe
 from rowfold.nn.sealed import Guards, SealedRuns
-from rowfold.nn.serving import FLOATS, IDS
+from rowfold.nn.serving import FLOATS, IDS, device_type, is_compiling, parameter
 from rowfold.nn.terms import Setting, UnrecognizedError, refuse
 from rowfold.runtime.torch_arrays import GPUS
 
@@ -24,7 +24,7 @@ class Reading(NamedTuple):
 
     recipe: Recipe
     guards: Guards
-    results: dict[tuple[Any, ...], torch.dtype | None]  # plain tuples, for `torch.compile`
+    results: tuple[tuple[Setting, torch.dtype | None], ...]  # each with the result's dtype
 
 
 _readings: dict[tuple[type, Recipe, Guards], Reading] = {}
@@ -35,7 +35,7 @@ def recognize(layer: nn.Module) -> Reading:
     runs, single = SealedRuns(layer), torch.float32
     given = torch.int64 if isinstance(layer, nn.Embedding) else single
     usual = Setting(given, single, single, None)
-    recipe, _ = _run(runs, usual)
+    recipe, _ = runs.run(usual)
     if not isinstance(recipe, Recipe):
         refuse("computes neither a norm nor a lookup")
     if unused := runs.tensors - set(recipe.tensors):
@@ -45,19 +45,8 @@ def recognize(layer: nn.Module) -> Reading:
         results = _confirmed(layer, recipe, dict(_results(runs, recipe)))
         if usual not in results:
             refuse("fails on a probe")
-        _readings[key] = Reading(recipe, runs.guards(), {tuple(s): t for s, t in results.items()})
+        _readings[key] = Reading(recipe, runs.guards(), tuple(results.items()))
     return _readings[key]
-
-
-def _run(runs: SealedRuns, setting: Setting, other: str | None = None) -> tuple[Any, Any]:
-    try:
-        return runs.run(setting, other)
-    except UnrecognizedError:
-        raise
-    except (
-        Exception
-    ) as error:  # a stand-in lacks most of what a tensor has, and the code is anyone's
-        refuse(f"cannot be followed ({type(error).__name__}: {error})")
 
 
 def _results(runs: SealedRuns, recipe: Recipe) -> Iterator[tuple[Setting, Any]]:
@@ -71,7 +60,7 @@ def _results(runs: SealedRuns, recipe: Recipe) -> Iterator[tuple[Setting, Any]]:
             setting = Setting(given, own, second, autocast)
             runs.tensors.clear()
             try:
-                found, dtype = _run(runs, setting, other)
+                found, dtype = runs.run(setting, other)
             except UnrecognizedError:
                 continue
             if found == recipe and runs.tensors <= {weight, other}:
@@ -129,3 +118,31 @@ def _confirmed(layer: nn.Module, recipe: Recipe, results: dict[Setting, Any]) ->
             ):
                 refuse("gives another result on a probe than its steps imply")
     return {setting: dtype for setting, dtype in results.items() if setting not in rejected}
+
+
+def forward_for(original: Any, reading: Reading) -> Callable[..., Any]:
+    recipe, guards, results = reading.recipe, reading.guards, dict[Any, Any](reading.results)
+    (first, second), keyword = recipe.tensors, original.forward.__code__.co_varnames[1]
+
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
+        if is_compiling():  # the compiler fuses the original with its neighbours
+            return original.forward(self, *args, **kwargs)
+        if len(args) + len(kwargs) == 1 and (args or keyword in kwargs) and guards.hold(self):
+            x = args[0] if args else kwargs[keyword]
+            weight = None if first is None else parameter(self, first)
+            other = None if second is None else parameter(self, second)
+            if recipe.fits(x, weight, other):
+                device = device_type(x)
+                setting = (
+                    x.dtype,
+                    absent_first if weight is None else weight.dtype,
+                    absent_second if other is None else other.dtype,
+                    device if torch.is_autocast_enabled(device) else None,
+                )
+                if (dtype := results.get(setting, False)) is not False:
+                    return recipe.run(self, x, weight, other, dtype)
+        return original.forward(self, *args, **kwargs)
+
+    # No setting has None, so a tensor that has been removed since sends the call to the original.
+    absent_first, absent_second = (None if name else torch.float32 for name in recipe.tensors)
+    return forward

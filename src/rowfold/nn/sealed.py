@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from rowfold.nn import terms
 from rowfold.nn.serving import parameter
-from rowfold.nn.terms import Opaque, Setting, StandIn, refuse
+from rowfold.nn.terms import Opaque, Setting, StandIn, UnrecognizedError, refuse
 
 _MISSING = object()
 _TORCH = (torch, nn, nn.functional)
@@ -25,12 +25,13 @@ _WRITES = ("STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF", "STORE_SUBSCR", "STORE_S
 
 
 class Guards(NamedTuple):
-    """What a run took for granted. `torch.compile` traces `hold`."""
+    """What a run took for granted."""
 
     flags: tuple[tuple[str, Any], ...]  # the layer's attributes, with their values
     numbers: tuple[str, ...]  # those that may be any float
     methods: tuple[str, ...]  # those that must come from its class
     shared: tuple[tuple[Any, str, Any], ...]  # attributes of classes and of Python modules
+    functions: tuple[tuple[str, Any], ...]  # the layer's attributes that are PyTorch's functions
 
     def hold(self, layer: nn.Module) -> bool:
         for name, value in self.flags:
@@ -43,10 +44,20 @@ class Guards(NamedTuple):
         for name in self.methods:
             if name in layer.__dict__:
                 return False
+        for name, parts in self.functions:
+            if _parts(getattr(layer, name)) != parts:
+                return False
         for owner, name, value in self.shared:  # noqa: SIM110  (a generator takes twice as long)
             if getattr(owner, name, None) is not value:
                 return False
         return True
+
+
+def _parts(function: Any) -> tuple[Any, tuple[Any, ...], tuple[Any, ...]]:
+    """The function, arguments and keywords of what may be a `partial`."""
+    if type(function) is partial:
+        return function.func, function.args, tuple(function.keywords.items())
+    return function, (), ()
 
 
 def _is_constant(value: Any) -> bool:
@@ -95,20 +106,31 @@ class _Globals(dict[str, Any]):
 class SealedRuns:
     """Runs of one layer in any settings, and what they read."""
 
+    functions = terms.FUNCTIONS  # those of PyTorch that it knows, and what stands for each
+
     def __init__(self, layer: nn.Module) -> None:
         self._layer, self._self = layer, _Namespace(self._of_layer)
         self._flags, self._shared = dict[str, Any](), dict[tuple[Any, str], Any]()
         self._numbers, self._methods = set[str](), set[str]()
-        self.tensors = set[str]()
+        self._functions, self.tensors = dict[str, Any](), set[str]()
 
     def guards(self) -> Guards:
         shared = tuple((*place, value) for place, value in self._shared.items())
-        names = (tuple(sorted(found)) for found in (self._numbers, self._methods))
-        return Guards(tuple(self._flags.items()), *names, shared)  # type: ignore[call-arg, arg-type]
+        numbers, methods = tuple(sorted(self._numbers)), tuple(sorted(self._methods))
+        flags, functions = tuple(self._flags.items()), tuple(self._functions.items())
+        return Guards(flags, numbers, methods, shared, functions)
 
     def run(self, setting: Setting, other: str | None = None) -> tuple[Any, torch.dtype | None]:
         """The result's term and dtype. `other` names the tensor whose dtype is `setting.other`."""
-        self._setting, self._other, kind = setting, other, type(self._layer)
+        self._setting, self._other = setting, other
+        result = self.follow(StandIn(terms.Input(), setting.input, setting))
+        if type(result) is not StandIn:
+            refuse("does not return one tensor")
+        return result._term, result._dtype
+
+    def follow(self, x: Opaque) -> Any:
+        """What `forward` returns for this stand-in."""
+        kind = type(self._layer)
         if (kind.__getattr__, kind.__getattribute__) != (
             nn.Module.__getattr__,
             nn.Module.__getattribute__,
@@ -119,13 +141,15 @@ class SealedRuns:
         variadic = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
         if code.co_argcount != 2 or code.co_kwonlyargcount or variadic:
             refuse("takes more than one argument")
-        result = forward(self._self, StandIn(terms.Input(), setting.input, setting))
-        if type(result) is not StandIn:
-            refuse("does not return one tensor")
-        return result._term, result._dtype
+        try:
+            return forward(self._self, x)
+        except UnrecognizedError:
+            raise
+        except Exception as error:  # a stand-in lacks most of a tensor, and the code is anyone's
+            refuse(f"cannot be followed ({type(error).__name__}: {error})")
 
     def _of_layer(self, name: str) -> Any:
-        layer, setting = self._layer, self._setting
+        layer = self._layer
         in_class = inspect.getattr_static(type(layer), name, None)
         if hasattr(in_class, "__get__"):
             if name in vars(layer):
@@ -135,11 +159,16 @@ class SealedRuns:
         value = getattr(layer, name, _MISSING)
         if isinstance(value, Tensor):
             self.tensors.add(name)
+            setting = self._setting
             dtype = setting.other if name == self._other else setting.weight
             return StandIn(terms.Parameter(name), dtype, setting)
         if isinstance(value, float):
             self._numbers.add(name)
-            return StandIn(terms.Number(name), None, setting)
+            return StandIn(terms.Number(name), None, self._setting)
+        function, args, keywords = parts = _parts(value)
+        if any(function is known for known in self.functions) and _is_constant((args, keywords)):
+            self._functions[name] = parts
+            return partial(self.functions[function], *args, **dict(keywords))
         if not _is_constant(value):
             refuse(f"uses self.{name}")
         return self._flags.setdefault(name, value)
@@ -168,8 +197,8 @@ class SealedRuns:
             return _Namespace(partial(self._of_module, value))
         if isinstance(value, type) and issubclass(value, nn.Module):
             return _Namespace(partial(self._of_class, value))
-        if callable(value) and value in terms.FUNCTIONS:
-            return terms.FUNCTIONS[value]
+        if callable(value) and value in self.functions:
+            return self.functions[value]
         if module in _TORCH:
             return value if isinstance(value, torch.dtype) else refuse(f"uses {name}")
         if type(value) is not FunctionType and not _is_constant(value):

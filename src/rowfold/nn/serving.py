@@ -1,6 +1,6 @@
 """Which calls of a layer the kernels serve exactly. The rest go to the layer's original `forward`.
 
-All of this runs on every call, and `torch.compile` traces it.
+All of this runs on every call, and `torch.compile` traces most of it.
 """
 
 from functools import cache
@@ -12,18 +12,69 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
+from torch.nn.modules import module as modules
 
 _PLAIN = frozenset((Tensor, nn.Parameter, FakeTensor, FunctionalTensor))
 FLOATS = frozenset((torch.float16, torch.bfloat16, torch.float32, torch.float64))
 IDS = frozenset((torch.int32, torch.int64))
 _STRIDED = torch.strided
 _transforming, _tracing = torch._C._are_functorch_transforms_active, torch._C._get_tracing_state
+_grad_enabled, is_compiling = torch.is_grad_enabled, torch.compiler.is_dynamo_compiling
+
+# The fewest elements at which a kernel saves more time than its call costs beyond PyTorch's: on the
+# CPU without and with gradients, and then the same on a GPU.
+LEAST_ELEMENTS = {
+    "rms_norm": (0, 0, 1 << 22, 1 << 23),
+    "layer_norm": (1 << 16, 1 << 17, 1 << 22, 1 << 23),
+    "group_norm": (1 << 16, 1 << 17, 1 << 22, 1 << 23),
+    "embedding": (1 << 16, 1 << 17, 1 << 22, 1 << 23),
+    "gate": (1 << 14, 1 << 16, 1 << 22, 1 << 23),
+    "cross_entropy": (1 << 16, 1 << 17, 1 << 22, 1 << 23),
+}
+
+
+def hands_back(work: str, x: Any, width: int = 1) -> bool:
+    """Whether PyTorch does better: it compiles this call, or `width` times `x` is too small."""
+    return is_compiling() or (
+        type(x) is Tensor
+        and x.numel() * width < LEAST_ELEMENTS[work][(0 if x.is_cpu else 2) + _grad_enabled()]
+    )
 
 
 def parameter(layer: nn.Module, name: str) -> Any:
     """`getattr`, which takes as long to find a parameter as all the checks below."""
     found = layer._parameters
     return found[name] if name in found and name not in layer.__dict__ else getattr(layer, name)
+
+
+def child(layer: nn.Module, name: str) -> Any:
+    """As `parameter`, for a module."""
+    found = layer._modules
+    return found[name] if name in found and name not in layer.__dict__ else getattr(layer, name)
+
+
+def has_hooks(layer: nn.Module) -> bool:
+    """Whether calling it does more than its class's `forward`."""
+    return bool(
+        layer._forward_hooks
+        or layer._forward_pre_hooks
+        or layer._backward_hooks
+        or layer._backward_pre_hooks
+        or modules._global_forward_hooks
+        or modules._global_forward_pre_hooks
+        or modules._global_backward_hooks
+        or modules._global_backward_pre_hooks
+        or "forward" in layer.__dict__
+    )
+
+
+def is_plain_linear(layer: Any, kind: type = nn.Linear) -> bool:
+    return type(layer) is kind and not has_hooks(layer)
+
+
+def serves_eagerly(x: Any, weight: Any = None, bias: Any = None) -> bool:
+    """For work that a traced graph is better off without."""
+    return type(x) is Tensor and serves(x, weight, bias)
 
 
 def serves(

@@ -1,89 +1,78 @@
 """Subclasses that run a recognised layer on the kernels, so that type checks on it still hold."""
 
+from contextlib import suppress
+from functools import cache
 from types import MethodType
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from rowfold.nn.recognition import Reading, recognize
-from rowfold.nn.serving import device_type, parameter
+from rowfold.nn import causal_loss, gates, recognition, rotary
 from rowfold.nn.terms import UnrecognizedError
-
-_classes: dict[tuple[type, int], type] = {}
 
 
 class _Switched(nn.Module):
+    _keeps_logits = True
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         original = next(filter(None, map(original_class, type(self).__mro__)))
-        return _blank, (original,), self.__getstate__()
+        return _blank, (original, self._keeps_logits), self.__getstate__()
 
 
-def _blank(original: type) -> nn.Module:
+def _blank(original: type, keep_logits: bool = True) -> nn.Module:
     """Pickles call this. The layer is recognised anew, since its class may have changed since."""
-    return object.__new__(_subclass(original, None))
+    return object.__new__(_unread_class(original, keep_logits))
 
 
 def _restore(layer: nn.Module, state: Any) -> None:
-    blank = type(layer)
+    blank: Any = type(layer)
     layer.__class__ = original = original_class(blank)
     layer.__setstate__(state)
     try:
-        kind = switched_class(layer)
+        kind = switched_class(layer, blank._keeps_logits)
     except UnrecognizedError:
         kind = original
     layer.__class__ = blank
     set_class(layer, kind)
 
 
-def _forward(original: Any, reading: Reading | None) -> Any:
-    def unread(self: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
+def _subclass(original: Any, members: dict[str, Any]) -> type:
+    """It has the original's names, by which transformers finds a model's source and settings."""
+    if "forward" in members:
+        members["forward"].__wrapped__ = original.forward  # for its signature
+        members["forward"].__name__ = "forward"  # under which a bound method is pickled
+    names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
+    return type(original.__name__, (_Switched, original), members | names)
+
+
+@cache
+def _unread_class(original: Any, keep_logits: bool) -> type:
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return original.forward(self, *args, **kwargs)
 
-    if reading is None:
-        return unread
-    recipe, guards, results = reading
-    (first, second), absent = recipe.tensors, torch.float32
-    keyword = original.forward.__code__.co_varnames[1]
-
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
-        if len(args) + len(kwargs) == 1 and (args or keyword in kwargs) and guards.hold(self):
-            x = args[0] if args else kwargs[keyword]
-            weight = None if first is None else parameter(self, first)
-            other = None if second is None else parameter(self, second)
-            present = (weight is None, other is None) == (first is None, second is None)
-            if present and recipe.fits(x, weight, other):
-                device = device_type(x)
-                setting = (
-                    x.dtype,
-                    absent if weight is None else weight.dtype,
-                    absent if other is None else other.dtype,
-                    device if torch.is_autocast_enabled(device) else None,
-                )
-                if setting in results:
-                    return recipe.run(self, x, weight, other, results[setting])
-        return original.forward(self, *args, **kwargs)
-
-    forward.__wrapped__ = original.forward  # type: ignore[attr-defined]  # for its signature
-    return forward
+    members = {"forward": forward, "__setstate__": _restore, "_keeps_logits": keep_logits}
+    return _subclass(original, members)
 
 
-def _subclass(original: type, reading: Reading | None) -> type:
-    key = original, id(reading)  # readings are kept for good
-    if key not in _classes:
-        members = {"forward": _forward(original, reading), "__module__": __name__}
-        if reading is None:
-            members["__setstate__"] = _restore
-        _classes[key] = type(original.__name__, (_Switched, original), members)
-    return _classes[key]
-
-
-def switched_class(layer: nn.Module) -> type:
-    """Raises `UnrecognizedError` with the reason if there is none."""
-    kind, reading = type(layer), recognize(layer)
-    if any("__init_subclass__" in vars(base) for base in kind.__mro__[:-1]):
+@cache
+def _read_class(original: type, reader: Any, reading: Any) -> type:
+    if reader is causal_loss:
+        members = causal_loss.members_for(original, reading)
+        return _subclass(original, members | {"_keeps_logits": reading.keep_logits})
+    if any("__init_subclass__" in vars(base) for base in original.__mro__[:-1]):
         raise UnrecognizedError("its class runs code for each new subclass")
-    return _subclass(kind, reading)
+    return _subclass(original, {"forward": reader.forward_for(original, reading)})
+
+
+def switched_class(layer: nn.Module, keep_logits: bool = True) -> type:
+    """Raises `UnrecognizedError` if there is none, with the reason why it is no norm or lookup."""
+    kind = type(layer)
+    with suppress(UnrecognizedError):
+        return _read_class(kind, causal_loss, causal_loss.recognize(layer, keep_logits))
+    for reader in (rotary, gates):
+        with suppress(UnrecognizedError):
+            return _read_class(kind, reader, reader.recognize(layer))
+    return _read_class(kind, recognition, recognition.recognize(layer))
 
 
 def original_class(kind: type) -> Any:

@@ -16,10 +16,19 @@ from rowfold.operations.lookup import DEQUANTIZE
 from rowfold.operations.pulls import Pull, each_element, product
 from rowfold.operations.reduction import summed
 from rowfold.operations.softmax import exponentials
-from rowfold.planning.expressions import Expression, converted, load, mapped, reshaped, transposed
+from rowfold.planning.expressions import (
+    Expression,
+    broadcast,
+    converted,
+    load,
+    mapped,
+    reshaped,
+    transposed,
+)
 from rowfold.planning.job import Job
 from rowfold.planning.tables import Encoded
 from rowfold.planning.views import checked_axes, number, positions, same_shape
+from rowfold.runtime.libraries import Redirect
 from rowfold.runtime.options import real_number
 from rowfold.scalars.tracing import bound
 from rowfold.scalars.values import Scalar, Value, select
@@ -65,6 +74,43 @@ class CrossEntropy(Operation):
 
     def pull_back(self, job: Job, pull: Pull, **arguments: Any) -> Any:
         return {"logits": _Loss(job, **arguments).gradient(pull.grad, *pull.statistics)}
+
+
+class _Measure(CrossEntropy):
+    """The losses, and the three statistics of each row that `_Slopes` takes."""
+
+    def lower(self, job: Job, statistics: Sequence[Expression] = (), **arguments: Any) -> Any:
+        loss = _Loss(job, **arguments)
+        measured = loss.measured()
+        return loss.value(*measured), *measured[:3]
+
+
+class _Slopes(Operation):
+    """The gradient of the losses, which `out` may put in the place of the logits."""
+
+    roles: ClassVar = {
+        **CrossEntropy.roles,
+        "target": Role.BROADCAST,  # it has been checked
+        "grad": Role.BROADCAST,
+        "measured": Role.BROADCAST,
+        "out": Role.OUT,
+    }
+    groups, options = ("measured",), CrossEntropy.options
+
+    def lower(self, job: Job, grad: Expression, measured: Any, **arguments: Any) -> Expression:
+        loss = _Loss(job, **arguments)
+        return loss.gradient(broadcast(grad, loss.shape), *measured, None)
+
+
+class LinearCrossEntropy(CrossEntropy):
+    """It is a loop around PyTorch's matrix products, so `frameworks` takes every call."""
+
+    def checked(self, arguments: Arguments) -> Arguments:
+        if not any(kind.__module__ == "torch" for kind in type(arguments["x"]).__mro__):
+            kind = type(arguments["x"]).__name__
+            raise TypeError(f"x: got {kind}, expected a PyTorch tensor, outside a fused function")
+        super().checked(arguments)
+        raise Redirect("rowfold.frameworks.pytorch.linear_loss")
 
 
 class _Loss:
@@ -154,7 +200,7 @@ class _Loss:
             total if self.reduction == "sum" else self._map(operator.truediv, total, divisor), ()
         )
 
-    def gradient(self, grad: Expression, *statistics: Expression) -> Expression:
+    def gradient(self, grad: Expression, *statistics: Any) -> Expression:
         largest, log_total, weight, divisor = statistics
         grad = reshaped(grad, self.target.shape) if self.reduction == "none" else grad
         if self.reduction == "mean":
@@ -208,3 +254,5 @@ def _share(x: Value, largest: Value, factor: Value) -> Value:
 
 
 CROSS_ENTROPY = CrossEntropy("cross_entropy")
+LINEAR_CROSS_ENTROPY = LinearCrossEntropy("linear_cross_entropy")
+MEASURE, SLOPES = _Measure("cross_entropy.measure"), _Slopes("cross_entropy.slopes")

@@ -1,0 +1,235 @@
+"""The loss of transformers' causal language models, which they get from `self.loss_function`.
+
+Without `keep_logits`, the model's code runs on a view of the model whose head only notes what it was
+given. If that reaches the loss as it is or scaled, no logits are formed. Any other use forms them.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+import rowfold as rf
+from rowfold.nn.quantized import QuantizedLinear
+from rowfold.nn.serving import hands_back, is_plain_linear, serves, serves_eagerly
+from rowfold.nn.terms import UnrecognizedError
+
+_LOSSES = "transformers.loss.loss_utils"
+# A new parameter would be a meaning that `_loss` lacks.
+_PARAMETERS = {
+    "ForCausalLMLoss": "logits labels vocab_size num_items_in_batch ignore_index shift_labels kwargs",
+    "fixed_cross_entropy": "source target num_items_in_batch ignore_index kwargs",
+}
+
+
+class _Logits:
+    """head(x) * factor, which `compute` gives once something other than the loss asks for it."""
+
+    def __init__(self, head: Any, x: Tensor, factor: float, compute: Callable[[], Tensor]) -> None:
+        self._head, self._x, self._factor, self._compute = head, x, factor, compute
+        self._values: Tensor | None = None
+
+    def _formed(self) -> Tensor:
+        if self._values is None:
+            self._values = self._compute()
+        return self._values
+
+    def _then(self, step: Callable[[Tensor], Tensor], factor: float) -> Any:
+        if self._values is not None:
+            return step(self._values)
+        return _Logits(self._head, self._x, self._factor * factor, lambda: step(self._formed()))
+
+    def __mul__(self, other: Any) -> Any:
+        if isinstance(other, int | float):
+            return self._then(lambda y: y * other, other)
+        return self._formed() * other
+
+    def __truediv__(self, other: Any) -> Any:
+        if isinstance(other, int | float) and other:
+            return self._then(lambda y: y / other, 1 / other)
+        return self._formed() / other
+
+    __rmul__ = __mul__
+
+    def float(self) -> Any:
+        return self._then(lambda y: y.float(), 1)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._formed(), name)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = tree_map_only(cls, cls._formed, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
+def _on_values(name: str) -> Callable[..., Any]:
+    return lambda self, *args: getattr(self._formed(), name)(*args)
+
+
+for (
+    _name
+) in "add radd sub rsub rtruediv pow neg abs matmul lt le gt ge getitem setitem len iter".split():  # noqa: SIM905
+    setattr(_Logits, f"__{_name}__", _on_values(f"__{_name}__"))
+
+
+def _is_plain_head(head: Any) -> bool:
+    if isinstance(head, QuantizedLinear):
+        return is_plain_linear(head, QuantizedLinear)
+    return is_plain_linear(head) and serves(head.weight, head.bias)
+
+
+class _WithDeferredHead:
+    """Stands for a model during one call, so that nothing in the model itself has to change."""
+
+    _whole: Any = None  # Dynamo asks a blank instance for its class
+
+    def __init__(self, model: nn.Module, head: nn.Module) -> None:
+        object.__setattr__(self, "_whole", model)
+        object.__setattr__(self, "_deferred", head)
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._whole, name)
+        return _Head(value) if value is self._deferred else value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._whole, name, value)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # for `super` and `isinstance`
+        return _WithDeferredHead if self._whole is None else type(self._whole)
+
+
+class _Head:
+    def __init__(self, head: nn.Module) -> None:
+        self._head = head
+
+    def __call__(self, x: Tensor) -> Any:
+        head = self._head
+        return _Logits(head, x, 1, lambda: head(x)) if serves(x) else head(x)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._head, name)
+
+
+def _linear_loss(logits: _Logits, target: Tensor, **options: Any) -> Tensor:
+    head, x, factor = logits._head, logits._x, logits._factor
+    table, bias = head.table if isinstance(head, QuantizedLinear) else head.weight, head.bias
+    if factor != 1:
+        x, bias = x * factor, None if bias is None else bias * factor
+    return rf.linear_cross_entropy(x.flatten(0, -2), table, target.to(x.device), bias, **options)
+
+
+def _loss(
+    cross_entropy: Callable[..., Tensor], logits: Any, labels: Any, num_items_in_batch: Any = None,
+    ignore_index: int = -100, shift_labels: Any = None, **_: Any,
+) -> Tensor:  # fmt: skip
+    if shift_labels is None:  # each position predicts the next, and the last one nothing
+        shift_labels = torch.cat(
+            (labels[..., 1:], torch.full_like(labels[..., :1], ignore_index)), -1
+        )
+    reduction = "mean" if num_items_in_batch is None else "sum"
+    target = shift_labels.reshape(-1)
+    loss = cross_entropy(logits, target, ignore_index=ignore_index, reduction=reduction).float()
+    if num_items_in_batch is None:
+        return loss
+    is_tensor = isinstance(num_items_in_batch, Tensor)
+    return loss / (num_items_in_batch.to(loss.device) if is_tensor else num_items_in_batch)
+
+
+def _of_logits(cross_entropy: Any, logits: Tensor, target: Tensor, **options: Any) -> Tensor:
+    return cross_entropy(logits.flatten(0, -2), target.to(logits.device), **options)
+
+
+class Reading(NamedTuple):
+    loss: Callable[..., Tensor]  # transformers'
+    helper: Callable[..., Tensor]  # what it calls
+    labels: int  # their place among the arguments of `forward`
+    keep_logits: bool
+
+
+@cache
+def _is_known(loss: Any, helper: Any) -> bool:
+    found = [" ".join(inspect.signature(function).parameters) for function in (loss, helper)]
+    if found != list(_PARAMETERS.values()):
+        return False
+    with torch.device("cpu"):
+        logits, labels = (
+            torch.arange(30.0).sin().view(2, 3, 5),
+            torch.tensor([[0, 1, 2], [3, 1, 4]]),
+        )
+    ours = partial(_loss, partial(_of_logits, nn.functional.cross_entropy))
+    probes = {}, {"num_items_in_batch": 7, "ignore_index": 1}, {"shift_labels": labels}
+    return all(
+        torch.allclose(loss(logits, labels, 5, **options), ours(logits, labels, **options))
+        for options in probes
+    )
+
+
+def recognize(model: nn.Module, keep_logits: bool) -> Reading:
+    code = getattr(inspect.unwrap(type(model).forward), "__code__", None)
+    losses = sys.modules.get(_LOSSES)
+    if losses and code and "loss_function" in code.co_names:
+        loss, helper = (getattr(losses, name, None) for name in _PARAMETERS)
+        arguments = code.co_varnames[1 : code.co_argcount]
+        if (
+            "labels" in arguments
+            and isinstance(getattr(type(model), "loss_function", None), property)
+            and model.loss_function is loss
+            and _is_known(loss, helper)
+        ):
+            return Reading(loss, helper, arguments.index("labels"), keep_logits)  # type: ignore[arg-type]
+    raise UnrecognizedError("it has no causal language model's loss")
+
+
+def _without_logits(output: Any) -> Any:
+    """Transformers' tuples begin with the loss and the logits."""
+    if isinstance(output, tuple):
+        return output[0], None, *output[2:]
+    return type(output)(**{name: value for name, value in output.items() if name != "logits"})
+
+
+def members_for(original: Any, reading: Reading) -> dict[str, Any]:
+    theirs, helper, place, keep_logits = reading
+    losses, inherited = sys.modules[_LOSSES], original.loss_function
+
+    def ours(logits: Any, labels: Any, vocab_size: int, *args: Any, **kwargs: Any) -> Tensor:
+        if isinstance(logits, _Logits):
+            if logits._values is None and logits._head.out_features == vocab_size:
+                return _loss(_linear_loss, logits, labels, *args, **kwargs)
+            logits = logits._formed()
+        if (
+            not hands_back("cross_entropy", logits)
+            and serves_eagerly(logits)
+            and logits.ndim > 1
+            and logits.shape[-1] == vocab_size
+        ):
+            return _loss(partial(_of_logits, rf.cross_entropy), logits, labels, *args, **kwargs)
+        return theirs(logits, labels, vocab_size, *args, **kwargs)
+
+    def loss_function(self: nn.Module) -> Any:
+        found = inherited.fget(self)
+        return ours if found is theirs and losses.fixed_cross_entropy is helper else found
+
+    def set_loss_function(self: nn.Module, value: Any) -> None:
+        inherited.fset(self, theirs if value is ours else value)
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if (args[place] if len(args) > place else kwargs.get("labels")) is None:
+            return original.forward(self, *args, **kwargs)
+        head = self.get_output_embeddings()
+        defers = self.loss_function is ours and _is_plain_head(head)
+        model = _WithDeferredHead(self, head) if defers else self
+        return _without_logits(original.forward(model, *args, **kwargs))
+
+    members = {"loss_function": property(loss_function, set_loss_function)}
+    return members if keep_logits else members | {"forward": forward}
