@@ -84,7 +84,8 @@ def calls(case, rows, device, trains, compiles=False):
         .requires_grad_(x.requires_grad)
         for x in args
     ]
-    assert rowfold.nn.patch(patched := copy.deepcopy(plain.to(device, dtype)))
+    if not rowfold.nn.patch(patched := copy.deepcopy(plain.to(device, dtype))):
+        raise RuntimeError(f"{case}: nothing was switched")
 
     def with_backward(layer, inputs):
         y = layer(*args)

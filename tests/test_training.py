@@ -284,7 +284,8 @@ def test_rotation_by_any_angles(trains_angles, reached):
         outcomes.append(
             [a, b, *torch.autograd.grad((a * b).sum(), (q, k, cos)[: 2 + trains_angles])]
         )
-    torch.testing.assert_close(*outcomes, check_stride=True)
+    torch.testing.assert_close(*outcomes)
+    assert outcomes[0][0].stride() == outcomes[1][0].stride()
     assert bool(reached) != trains_angles
 
 

@@ -103,15 +103,16 @@ class _Gate(torch.autograd.Function):
         return grads[0], None if second is None else grads[1], dweight, dbias, None
 
 
-def _gated_through(down: nn.Module, first: Tensor, second: Any, how: tuple[str, bool]) -> Tensor:
+def _fit(first: Tensor, second: Any) -> bool:
+    if not serves_eagerly(first, second) or first.ndim == 0:
+        return False
     if second is None:
-        fits = serves_eagerly(first) and first.ndim > 0 and first.shape[-1] % 2 == 0
-    else:
-        fits = serves_eagerly(first, second) and (first.shape, first.dtype) == (
-            second.shape,
-            second.dtype,
-        )
-    if not fits or hands_back("gate", first):
+        return first.shape[-1] % 2 == 0
+    return first.shape == second.shape and first.dtype == second.dtype
+
+
+def _gated_through(down: nn.Module, first: Tensor, second: Any, how: tuple[str, bool]) -> Tensor:
+    if hands_back("gate", first) or not _fit(first, second):
         return down(_product.function(first, second, *how))
     if not torch.is_grad_enabled():
         return down(_product(first, second, *how))

@@ -199,8 +199,9 @@ def _with_globals(function: Any, own: dict[str, Any]) -> FunctionType:
 
 def _function_of(value: Any) -> Any:
     """Where the package `kernels` is installed, transformers' function is inside a module of that."""
-    if isinstance(value, nn.Module) and type(value).__module__.startswith("kernels."):
-        return inspect.getclosurevars(type(value).forward).nonlocals.get("func")
+    forward = type(value).forward if isinstance(value, nn.Module) else None
+    if type(forward) is FunctionType and forward.__globals__["__name__"].startswith("kernels."):
+        return inspect.getclosurevars(forward).nonlocals.get("func")
     return value
 
 
