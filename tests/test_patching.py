@@ -21,7 +21,8 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.models.t5.modeling_t5 import T5LayerNorm
 
 import rowfold as rf
-from rowfold.nn import patch, recipes, terms, unpatch
+from rowfold.nn import patch, recipes, replays, terms, unpatch
+from rowfold.nn.serving import LEAST_ELEMENTS
 
 pytestmark = pytest.mark.usefixtures("kernels_at_any_size")
 DEVICE = "cuda" if GPU == "cuda" else "cpu"
@@ -111,6 +112,7 @@ def no_kernels(monkeypatch):
     """Recipes run in PyTorch, where a test of every dtype would compile too many kernels."""
     for kind in (recipes.NormRecipe, recipes.LookupRecipe):
         monkeypatch.setattr(kind.run, "__defaults__", (False,))
+    monkeypatch.setattr(replays, "serves", lambda *_: False)
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -294,6 +296,30 @@ def test_later_changes_to_a_layer_take_effect(name, value, stays_served, served)
         setattr(layer, name, value)
     torch.testing.assert_close(layers[1](x=x), layers[0](x))
     assert bool(served) == stays_served
+
+
+@torch.no_grad()
+def test_calls_without_gradients_are_replayed_with_present_values(served):
+    original, switched = original_and_switched(Plain)
+    for eps in (0.1, 0.1, 3.0):
+        x = input_for(original)
+        original.tiny = switched.tiny = eps
+        original.gain = switched.gain = nn.Parameter(torch.randn(WIDTH, device=DEVICE))
+        torch.testing.assert_close(switched(x), original(x))
+    assert not served
+
+
+@pytest.mark.parametrize(
+    "build", [lambda: nn.LayerNorm(WIDTH), LAYERS["convnext"], lambda: nn.Embedding(3, WIDTH)]
+)
+def test_small_calls_are_handed_back(build, served, monkeypatch):
+    original, switched = original_and_switched(build)
+    x = input_for(original)
+    for work in ("layer_norm", "embedding"):
+        monkeypatch.setitem(LEAST_ELEMENTS, work, [original(x).numel()] * 4)
+    assert torch.equal(switched(x[:1]), original(x[:1])) and not served
+    torch.testing.assert_close(switched(x), original(x))
+    assert served
 
 
 @pytest.mark.parametrize(

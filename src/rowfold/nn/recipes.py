@@ -10,8 +10,10 @@ import torch
 from torch import Tensor, nn
 
 import rowfold as rf
+from rowfold.graph.operation import Node
 from rowfold.nn.layers import look_up
 from rowfold.nn.serving import IDS, hands_back, has_clear_order, serves
+from rowfold.operations.norm import LAYER_NORM, RMS_NORM
 
 _SCALES = (Tensor, type(None))  # PyTorch does the multiplying, so any tensor will do
 
@@ -84,6 +86,19 @@ class NormRecipe:
         offset = self.weight_offset
         y = norm(x, weight, bias, eps=eps, axis=self.axis, weight_offset=offset, out_dtype=dtype)
         return y if self.permute_after is None else y.permute(self.permute_after)
+
+    def as_one_call(self, x: Tensor, weight: Any, bias: Any, eps: float, dtype: Any) -> Node | None:
+        """What `run` does, if that needs no view or copy."""
+        copies = self.strides == "contiguous" and not x.is_contiguous()
+        if copies or self.permute_before or self.trailing_axes:
+            return None
+        norm = LAYER_NORM if self.centered else RMS_NORM
+        arguments: Any = dict.fromkeys([*norm.roles, *norm.options])
+        arguments.update(
+            x=x, weight=weight, bias=bias, eps=eps, axis=self.axis, out_dtype=dtype,
+            weight_offset=self.weight_offset, repeat=False, keeps_factors=False,
+        )  # fmt: skip
+        return Node(norm, norm.checked(arguments))
 
     def _formula(
         self, x: Tensor, weight: Any, bias: Any, eps: float, axis: int, weight_offset: float,

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from rowfold.nn.recipes import LookupRecipe, NormRecipe, Recipe
+from rowfold.nn.replays import replayer
 from rowfold.nn.sealed import Guards, SealedRuns
 from rowfold.nn.serving import FLOATS, IDS, device_type, is_compiling, parameter
 from rowfold.nn.terms import Setting, UnrecognizedError, refuse
@@ -123,6 +124,23 @@ def _confirmed(layer: nn.Module, recipe: Recipe, results: dict[Setting, Any]) ->
 def forward_for(original: Any, reading: Reading) -> Callable[..., Any]:
     recipe, guards, results = reading.recipe, reading.guards, dict[Any, Any](reading.results)
     (first, second), keyword = recipe.tensors, original.forward.__code__.co_varnames[1]
+    # No setting has None, so a tensor that has been removed since sends the call to the original.
+    absent_first, absent_second = (None if name else torch.float32 for name in recipe.tensors)
+
+    def result_type(x: Any, weight: Any, other: Any) -> Any:
+        """False if the kernels do not serve this call."""
+        if not recipe.fits(x, weight, other):
+            return False
+        device = device_type(x)
+        setting = (
+            x.dtype,
+            absent_first if weight is None else weight.dtype,
+            absent_second if other is None else other.dtype,
+            device if torch.is_autocast_enabled(device) else None,
+        )
+        return results.get(setting, False)
+
+    replay = replayer(recipe, result_type) if isinstance(recipe, NormRecipe) else None
 
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
         if is_compiling():  # the compiler fuses the original with its neighbours
@@ -131,18 +149,11 @@ def forward_for(original: Any, reading: Reading) -> Callable[..., Any]:
             x = args[0] if args else kwargs[keyword]
             weight = None if first is None else parameter(self, first)
             other = None if second is None else parameter(self, second)
-            if recipe.fits(x, weight, other):
-                device = device_type(x)
-                setting = (
-                    x.dtype,
-                    absent_first if weight is None else weight.dtype,
-                    absent_second if other is None else other.dtype,
-                    device if torch.is_autocast_enabled(device) else None,
-                )
-                if (dtype := results.get(setting, False)) is not False:
-                    return recipe.run(self, x, weight, other, dtype)
+            may_replay = replay and not torch.is_grad_enabled()
+            if may_replay and (y := replay(self, x, weight, other)) is not None:  # type: ignore[misc]
+                return y
+            if (dtype := result_type(x, weight, other)) is not False:
+                return recipe.run(self, x, weight, other, dtype)
         return original.forward(self, *args, **kwargs)
 
-    # No setting has None, so a tensor that has been removed since sends the call to the original.
-    absent_first, absent_second = (None if name else torch.float32 for name in recipe.tensors)
     return forward
