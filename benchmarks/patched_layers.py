@@ -102,7 +102,7 @@ def calls(case, rows, device, trains, compiles=False):
     return found
 
 
-def microseconds(functions, device, trains, seconds=0.1, batch=10):
+def microseconds(functions, device, trains, seconds=0.1, batch=5):
     """The median of each, taking turns. Calls queue up on a GPU, as they do in a model."""
     times, end = [[] for _ in functions], time.perf_counter() + seconds
     with torch.set_grad_enabled(trains):

@@ -25,11 +25,11 @@ _grad_enabled, is_compiling = torch.is_grad_enabled, torch.compiler.is_dynamo_co
 # CPU without and with gradients, and then the same on a GPU.
 LEAST_ELEMENTS = {
     "rms_norm": (0, 0, 1 << 22, 1 << 23),
-    "layer_norm": (1 << 16, 1 << 17, 1 << 22, 1 << 23),
-    "group_norm": (1 << 16, 1 << 17, 1 << 22, 1 << 23),
-    "embedding": (1 << 16, 1 << 17, 1 << 22, 1 << 23),
-    "gate": (1 << 14, 1 << 16, 1 << 22, 1 << 23),
-    "cross_entropy": (1 << 16, 1 << 17, 1 << 22, 1 << 23),
+    "layer_norm": (1 << 18, 1 << 20, 1 << 22, 1 << 23),
+    "group_norm": (1 << 18, 1 << 20, 1 << 22, 1 << 23),
+    "embedding": (1 << 20, 1 << 20, 1 << 22, 1 << 23),
+    "gate": (1 << 16, 1 << 19, 1 << 22, 1 << 23),
+    "cross_entropy": (1 << 18, 1 << 19, 1 << 22, 1 << 23),
 }
 
 
