@@ -1,6 +1,9 @@
 """A bfloat16 training step on a GPU, patched and by the peers: `python -m benchmarks.training`.
 
 A step is the forward and backward pass with labels. Liger is `pip install liger-kernel`.
+
+Under `torch.compile`, transformers builds a mask that makes attention three times as slow. The eager
+variants get the causal kernel instead, and so does "compiled, no mask".
 """
 
 import argparse
@@ -10,6 +13,7 @@ from functools import partial
 
 import torch
 import transformers
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import rowfold.nn
 from benchmarks.turns import in_turns
@@ -34,11 +38,18 @@ def liger(model):
     getattr(package, f"apply_liger_kernel_to_{model.config.model_type}")(model=model)
 
 
+def compile_without_mask(model):
+    transformers.AttentionInterface.register("causal", sdpa_attention_forward)
+    model.set_attn_implementation("causal")
+    model.compile()
+
+
 VARIANTS = {
     "plain": lambda model: None,
     "patched": rowfold.nn.patch,
     "keep_logits=False": partial(rowfold.nn.patch, keep_logits=False),
     "compiled": lambda model: model.compile(),
+    "compiled, no mask": compile_without_mask,
     "Liger": liger,
 }
 
@@ -56,7 +67,7 @@ def training_step(family, variant, device="cuda"):
         model.zero_grad()
         loss = model(input_ids=ids, labels=ids, use_cache=False).loss
         loss.backward()
-        return loss.item(), model.model.layers[0].self_attn.q_proj.weight.grad.float().norm().item()
+        return loss.detach(), model.model.layers[0].self_attn.q_proj.weight.grad
 
     return step
 
@@ -65,18 +76,22 @@ def kernels_of(step):
     """Each one's milliseconds, launches and name, the longest first."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         step()
+        torch.cuda.synchronize()
     found = [(e.device_time_total / 1e3, e.count, e.key) for e in profile.key_averages()]
     return sorted((kernel for kernel in found if kernel[0]), reverse=True)
 
 
-def measured(step, profiles, rounds=7):
-    step()
+def measured(step, profiles, rounds=5, steps=3):
+    loss, grad = step()
+    check = loss.item(), grad.float().norm().item()
     torch.cuda.reset_peak_memory_stats()
     times = []
     for _ in range(rounds):
         start = time.perf_counter()
-        check = step()
-        times.append((time.perf_counter() - start) * 1e3)
+        for _ in range(steps):
+            step()
+        torch.cuda.synchronize()
+        times.append((time.perf_counter() - start) * 1e3 / steps)
     peak, kernels = torch.cuda.max_memory_allocated() / 1e9, kernels_of(step) if profiles else []
     torch.cuda.empty_cache()
     return {"ms": statistics.median(times), "GB": peak, "check": check, "kernels": kernels}

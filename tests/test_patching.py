@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from devices import GPU
+from test_training import tiny_model
 from torch import nn
 from torch.nn import functional
 from transformers.models.bart.modeling_bart import BartScaledWordEmbedding
@@ -369,13 +370,15 @@ def test_unpatch_restores_the_model_given_and_no_other(served):
 
 def test_a_patched_model_loads_in_a_new_process():
     model = nn.Sequential(LAYERS["gemma embedding"](), LAYERS["convnext"](), LlamaRMSNorm(WIDTH))
-    patch(model)
+    model.append(tiny_model().cpu())
+    names = patch(model, keep_logits=False)
     code = (
-        "import pickle, sys; model = pickle.load(sys.stdin.buffer); import rowfold.nn;"
-        "print(rowfold.nn.unpatch(model))"
+        "import pickle, sys, torch; model = pickle.load(sys.stdin.buffer); import rowfold.nn;"
+        "ids = torch.ones(1, 2).long();"
+        "print(model[3](ids, labels=ids).logits, rowfold.nn.unpatch(model))"
     )
     printed = subprocess.check_output([sys.executable, "-c", code], input=pickle.dumps(model))
-    assert printed.strip() == b"['0', '1', '2']"
+    assert names[:4] == ["0", "1", "2", "3"] and printed.decode().strip() == f"None {names}"
 
 
 def test_a_class_that_has_changed_since_pickling_is_not_switched(monkeypatch):

@@ -4,8 +4,6 @@ import copy
 import inspect
 import logging
 import pickle
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -187,14 +185,7 @@ def test_unpatch_pickling_and_saving(tmp_path, reached):
     names = patch(model, keep_logits=False)
     outcome(plain)
     assert vars(modeling_llama) == globals_ and not reached
-    code = (
-        "import pickle, sys; model, batch = pickle.load(sys.stdin.buffer); import rowfold.nn;"
-        "result = model(**batch); print(result.logits, result.loss.item(), rowfold.nn.unpatch(model))"
-    )
-    printed = subprocess.check_output(
-        [sys.executable, "-c", code], input=pickle.dumps((model, batch()))
-    )
-    assert printed.decode().strip() == f"None {outcome(model)[1].item()} {names}"
+    assert outcome(pickle.loads(pickle.dumps(model)))[:2] == (None, outcome(model)[1])
     model.save_pretrained(tmp_path)
     assert type(transformers.AutoModelForCausalLM.from_pretrained(tmp_path)) is type(plain)
     assert unpatch(model) == names
@@ -209,6 +200,29 @@ def test_the_compiler_gets_the_original_layers(keep_logits):
     model.compile(fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)
     assert_near(outcome(model)[1:], outcome(plain)[1:])
     assert ("rowfold" in graphs[0]) == ("linear_cross_entropy" in graphs[0]) == (not keep_logits)
+
+
+@pytest.mark.parametrize("keep_logits", [True, False])
+def test_gradient_penalties_and_per_sample_gradients(keep_logits):
+    plain = tiny_model("Qwen3")
+    plain.set_attn_implementation("eager")  # PyTorch's attention kernels have no second derivative
+
+    def penalty(model):
+        parameters = [*model.parameters()]
+        slopes = torch.autograd.grad(model(**batch()).loss, parameters, create_graph=True)
+        return torch.autograd.grad(sum(slope.square().sum() for slope in slopes), parameters)
+
+    def per_sample(model):
+        def loss(parameters, ids):
+            mask = torch.full((1, 1, 6, 6), -1e9, device=DEVICE).triu(1)
+            given = {"input_ids": ids[None], "labels": ids[None], "attention_mask": mask}
+            return torch.func.functional_call(model, parameters, (), given).loss
+
+        of_each = torch.vmap(torch.func.grad(loss), (None, 0))
+        return of_each(dict(model.named_parameters()), batch()["input_ids"]).values()
+
+    for use in (penalty, per_sample):
+        assert_near(use(patched(plain, keep_logits=keep_logits)), use(plain), 1e-4)
 
 
 def test_a_model_without_a_known_loss_says_so(caplog):

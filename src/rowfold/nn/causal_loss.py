@@ -168,7 +168,7 @@ def _is_known(loss: Any, helper: Any) -> bool:
             torch.tensor([[0, 1, 2], [3, 1, 4]]),
         )
     ours = partial(_loss, partial(_of_logits, nn.functional.cross_entropy))
-    probes = {}, {"num_items_in_batch": 7, "ignore_index": 1}, {"shift_labels": labels}
+    probes: Any = {}, {"num_items_in_batch": 7, "ignore_index": 1}, {"shift_labels": labels}
     return all(
         torch.allclose(loss(logits, labels, 5, **options), ours(logits, labels, **options))
         for options in probes

@@ -25,6 +25,7 @@ from rowfold.nn.serving import (
     is_compiling,
     is_plain_linear,
     parameter,
+    past_the_wrapper,
     serves_eagerly,
 )
 from rowfold.nn.terms import Opaque, UnrecognizedError, refuse
@@ -92,15 +93,19 @@ class _Gate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         first, second, weight = ctx.saved_tensors
-        dweight = dbias = None
+        (activation, gate_first), dweight, dbias = ctx.how, None, None
         if weight is None:
-            grads = _gradients(grad, first, second, *ctx.how, False)
+            grads = _gradients(grad, first, second, activation, gate_first, False)
         else:
-            *grads, product = _gradients(grad @ weight, first, second, *ctx.how, True)
+            grads = _gradients(grad @ weight, first, second, activation, gate_first, True)
+            product = grads[-1]
             rows = grad.reshape(-1, grad.shape[-1])
             dweight = rows.T @ product.reshape(-1, product.shape[-1])
             dbias = rows.sum(0) if ctx.needs_input_grad[3] else None
         return grads[0], None if second is None else grads[1], dweight, dbias, None
+
+
+_gate = past_the_wrapper(_Gate)
 
 
 def _fit(first: Tensor, second: Any) -> bool:
@@ -123,8 +128,8 @@ def _gated_through(down: nn.Module, first: Tensor, second: Any, how: tuple[str, 
             casts = torch.is_autocast_enabled(device) and weight.dtype != torch.float64
             if dtype == (torch.get_autocast_dtype(device) if casts else weight.dtype):
                 weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
-                return _Gate.apply(first, second, weight, bias, how)
-    return down(_Gate.apply(first, second, None, None, how))
+                return _gate(first, second, weight, bias, how)
+    return down(_gate(first, second, None, None, how))
 
 
 class Reading(NamedTuple):
@@ -135,7 +140,7 @@ class Reading(NamedTuple):
     activation: str  # "silu", "relu", or GELU's `approximate`
     gate_first: bool
     guards: Guards
-    bypassed: tuple[tuple[str, type, Guards], ...]  # the child that is the activation, if one is
+    bypassed: tuple[tuple[str, Any, Guards], ...]  # the child that is the activation, if one is
 
 
 class _Step(Opaque):
@@ -147,7 +152,7 @@ class _Step(Opaque):
     def __getattr__(self, name: str) -> Any:
         refuse(f"uses .{name}")
 
-    def __imul__(self, other: Any) -> Any:
+    def __imul__(self, other: _Step) -> _Step:
         refuse("changes a tensor in place")
 
     def __mul__(self, other: _Step) -> _Step:

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 import rowfold as rf
-from rowfold.nn.serving import is_compiling, serves_eagerly
+from rowfold.nn.serving import is_compiling, past_the_wrapper, serves_eagerly
 from rowfold.nn.terms import UnrecognizedError
 
 # Code without branches that keeps to these is a polynomial in its arguments, which probes identify.
@@ -61,9 +61,12 @@ class _Rotation(torch.autograd.Function):
         return _rotate(grad, *ctx.saved_tensors, *ctx.reverse), *[None] * 5
 
 
+_rotation = past_the_wrapper(_Rotation)
+
+
 def _rotate(x: Tensor, *arguments: Any) -> Tensor:
     trains = x.requires_grad and torch.is_grad_enabled()
-    return (_Rotation.apply if trains else _rotated)(x, *arguments)
+    return (_rotation if trains else _rotated)(x, *arguments)
 
 
 class Reading(NamedTuple):

@@ -24,12 +24,12 @@ _grad_enabled, is_compiling = torch.is_grad_enabled, torch.compiler.is_dynamo_co
 # The fewest elements at which a kernel saves more time than its call costs beyond PyTorch's: on the
 # CPU without and with gradients, and then the same on a GPU.
 LEAST_ELEMENTS = {
-    "rms_norm": (0, 0, 1 << 22, 1 << 23),
-    "layer_norm": (1 << 18, 1 << 20, 1 << 22, 1 << 23),
-    "group_norm": (1 << 18, 1 << 20, 1 << 22, 1 << 23),
-    "embedding": (1 << 20, 1 << 20, 1 << 22, 1 << 23),
-    "gate": (1 << 16, 1 << 19, 1 << 22, 1 << 23),
-    "cross_entropy": (1 << 18, 1 << 19, 1 << 22, 1 << 23),
+    "rms_norm": (0, 0, 1 << 25, 1 << 26),
+    "layer_norm": (1 << 18, 1 << 20, 1 << 24, 1 << 26),
+    "group_norm": (1 << 18, 1 << 20, 1 << 24, 1 << 26),
+    "embedding": (1 << 20, 1 << 20, 1 << 24, 1 << 26),
+    "gate": (1 << 16, 1 << 19, 1 << 24, 1 << 25),
+    "cross_entropy": (1 << 18, 1 << 19, 1 << 24, 1 << 25),
 }
 
 
@@ -75,6 +75,11 @@ def is_plain_linear(layer: Any, kind: type = nn.Linear) -> bool:
 def serves_eagerly(x: Any, weight: Any = None, bias: Any = None) -> bool:
     """For work that a traced graph is better off without."""
     return type(x) is Tensor and serves(x, weight, bias)
+
+
+def past_the_wrapper(function: type[torch.autograd.Function]) -> Any:
+    """Its `apply` without the Python part, which is slow and only serves `torch.func`."""
+    return super(torch.autograd.Function, function).apply
 
 
 def serves(

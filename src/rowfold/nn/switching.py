@@ -19,7 +19,7 @@ class _Switched(nn.Module):
         return _blank, (original, self._keeps_logits), self.__getstate__()
 
 
-def _blank(original: type, keep_logits: bool = True) -> nn.Module:
+def _blank(original: Any, keep_logits: bool = True) -> nn.Module:
     """Pickles call this. The layer is recognised anew, since its class may have changed since."""
     return object.__new__(_unread_class(original, keep_logits))
 
@@ -66,7 +66,7 @@ def _read_class(original: type, reader: Any, reading: Any) -> type:
 
 def switched_class(layer: nn.Module, keep_logits: bool = True) -> type:
     """Raises `UnrecognizedError` if there is none, with the reason why it is no norm or lookup."""
-    kind = type(layer)
+    kind: Any = type(layer)
     with suppress(UnrecognizedError):
         return _read_class(kind, causal_loss, causal_loss.recognize(layer, keep_logits))
     for reader in (rotary, gates):

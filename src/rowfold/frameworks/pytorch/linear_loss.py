@@ -28,7 +28,7 @@ from rowfold.runtime.torch_arrays import as_tensor, concrete
 
 # Each chunk reads the table twice, and reads and writes its gradient. With this many rows the
 # arithmetic hides that, on a GPU and on the CPU; more would only take memory.
-GPU_CHUNK_ROWS, CPU_CHUNK_ROWS = 2048, 512
+GPU_CHUNK_ROWS, CPU_CHUNK_ROWS = 1024, 512
 _ROW_GRAIN = 128  # whole multiples keep a matrix product's tiles full
 # Small probabilities would vanish in float16. A larger factor would let the gradient of x overflow.
 _FLOAT16_LIFT = 256.0
@@ -233,6 +233,10 @@ def _check(x: Tensor, table: Any, target: Tensor, bias: Any, weight: Any, axis: 
             raise ValueError(f"{name}: got shape {tuple(array.shape)}, expected {tuple(shape)}")
 
 
+def _beside(x: Tensor, array: Any) -> Any:
+    return array if array is None or isinstance(array, Tensor) else as_tensor(array, x.device)
+
+
 def handle(node: Node) -> Tensor:
     arguments = node.arguments
     x, table, reduction = (arguments[name] for name in ("x", "table", "reduction"))
@@ -242,10 +246,7 @@ def handle(node: Node) -> Tensor:
         (table.format, table.layout) if isinstance(table, QuantizedTensor) else ("", "")
     )
     given = table.data if format else table, *(arguments[n] for n in ("bias", "target", "weight"))
-    data, bias, target, weight = (
-        array if array is None or isinstance(array, Tensor) else as_tensor(array, x.device)
-        for array in given
-    )
+    data, bias, target, weight = (_beside(x, array) for array in given)
     _check(x, _table(data, format, layout), target, bias, weight, arguments["axis"])
     smoothing = float(concrete(arguments["label_smoothing"] or 0))
     options = _Options(format, layout, arguments["ignore_index"], smoothing)
