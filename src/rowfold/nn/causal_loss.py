@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map
 
 import rowfold as rf
 from rowfold.nn.quantized import QuantizedLinear
@@ -58,6 +58,9 @@ class _Logits:
 
     __rmul__ = __mul__
 
+    def contiguous(self) -> Any:
+        return self._then(lambda y: y.contiguous(), 1)
+
     def float(self) -> Any:
         return self._then(lambda y: y.float(), 1)
 
@@ -68,8 +71,12 @@ class _Logits:
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        args, kwargs = tree_map_only(cls, cls._formed, (args, kwargs or {}))
+        args, kwargs = tree_map(_formed, (args, kwargs or {}))
         return function(*args, **kwargs)
+
+
+def _formed(value: Any) -> Any:
+    return value._formed() if isinstance(value, _Logits) else value
 
 
 def _on_values(name: str) -> Callable[..., Any]:
@@ -194,8 +201,8 @@ def recognize(model: nn.Module, keep_logits: bool) -> Reading:
 def _without_logits(output: Any) -> Any:
     """Transformers' tuples begin with the loss and the logits."""
     if isinstance(output, tuple):
-        return output[0], None, *output[2:]
-    return type(output)(**{name: value for name, value in output.items() if name != "logits"})
+        return output[0], None, *map(_formed, output[2:])
+    return type(output)(**{name: _formed(y) for name, y in output.items() if name != "logits"})
 
 
 def members_for(original: Any, reading: Reading) -> dict[str, Any]:

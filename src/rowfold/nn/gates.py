@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import rowfold as rf
+from rowfold.frameworks.pytorch.autograd.common import Rule
 from rowfold.nn.sealed import Guards, SealedRuns
 from rowfold.nn.serving import (
     child,
@@ -25,7 +26,6 @@ from rowfold.nn.serving import (
     is_compiling,
     is_plain_linear,
     parameter,
-    past_the_wrapper,
     serves_eagerly,
 )
 from rowfold.nn.terms import Opaque, UnrecognizedError, refuse
@@ -78,7 +78,7 @@ def _gradients(
     return (*grads, value * up) if with_product else grads
 
 
-class _Gate(torch.autograd.Function):
+class _Gate(Rule):
     """With a `weight`, it includes the linear layer that follows."""
 
     @staticmethod
@@ -105,9 +105,6 @@ class _Gate(torch.autograd.Function):
         return grads[0], None if second is None else grads[1], dweight, dbias, None
 
 
-_gate = past_the_wrapper(_Gate)
-
-
 def _fit(first: Tensor, second: Any) -> bool:
     if not serves_eagerly(first, second) or first.ndim == 0:
         return False
@@ -128,8 +125,8 @@ def _gated_through(down: nn.Module, first: Tensor, second: Any, how: tuple[str, 
             casts = torch.is_autocast_enabled(device) and weight.dtype != torch.float64
             if dtype == (torch.get_autocast_dtype(device) if casts else weight.dtype):
                 weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
-                return _gate(first, second, weight, bias, how)
-    return down(_gate(first, second, None, None, how))
+                return _Gate.run(first, second, weight, bias, how)
+    return down(_Gate.run(first, second, None, None, how))
 
 
 class Reading(NamedTuple):

@@ -18,7 +18,8 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 import rowfold as rf
-from rowfold.nn.serving import is_compiling, past_the_wrapper, serves_eagerly
+from rowfold.frameworks.pytorch.autograd.common import Rule
+from rowfold.nn.serving import is_compiling, serves_eagerly
 from rowfold.nn.terms import UnrecognizedError
 
 # Code without branches that keeps to these is a polynomial in its arguments, which probes identify.
@@ -45,7 +46,7 @@ def _rotated(
     return y.transpose(1, 2).contiguous().transpose(1, 2) if heads_inside else y.contiguous()
 
 
-class _Rotation(torch.autograd.Function):
+class _Rotation(Rule):
     """It is linear in `x`, and so does not keep it."""
 
     @staticmethod
@@ -61,12 +62,9 @@ class _Rotation(torch.autograd.Function):
         return _rotate(grad, *ctx.saved_tensors, *ctx.reverse), *[None] * 5
 
 
-_rotation = past_the_wrapper(_Rotation)
-
-
 def _rotate(x: Tensor, *arguments: Any) -> Tensor:
     trains = x.requires_grad and torch.is_grad_enabled()
-    return (_rotation if trains else _rotated)(x, *arguments)
+    return (_Rotation.run if trains else _rotated)(x, *arguments)
 
 
 class Reading(NamedTuple):

@@ -53,7 +53,7 @@ def child(layer: nn.Module, name: str) -> Any:
     return found[name] if name in found and name not in layer.__dict__ else getattr(layer, name)
 
 
-def has_hooks(layer: nn.Module) -> bool:
+def has_hooks(layer: Any) -> bool:
     """Whether calling it does more than its class's `forward`."""
     return bool(
         layer._forward_hooks
@@ -75,11 +75,6 @@ def is_plain_linear(layer: Any, kind: type = nn.Linear) -> bool:
 def serves_eagerly(x: Any, weight: Any = None, bias: Any = None) -> bool:
     """For work that a traced graph is better off without."""
     return type(x) is Tensor and serves(x, weight, bias)
-
-
-def past_the_wrapper(function: type[torch.autograd.Function]) -> Any:
-    """Its `apply` without the Python part, which is slow and only serves `torch.func`."""
-    return super(torch.autograd.Function, function).apply
 
 
 def serves(

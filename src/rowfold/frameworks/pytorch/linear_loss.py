@@ -18,13 +18,18 @@ from torch.autograd import forward_ad
 from torch.nn import functional
 
 import rowfold as rf
+from rowfold.frameworks.pytorch.autograd.common import (
+    differentiated_anew,
+    is_recorded,
+    working_type,
+)
 from rowfold.graph.operation import Node
 from rowfold.operations.cross_entropy import MEASURE, SLOPES
 from rowfold.operations.linear import TRANSPOSED_LINEAR
 from rowfold.planning.views import ceil_div
 from rowfold.quantized import QuantizedTensor
 from rowfold.runtime.calls import call
-from rowfold.runtime.torch_arrays import as_tensor, concrete
+from rowfold.runtime.torch_arrays import as_tensor, concrete, is_transforming
 
 # Each chunk reads the table twice, and reads and writes its gradient. With this many rows the
 # arithmetic hides that, on a GPU and on the CPU; more would only take memory.
@@ -46,10 +51,6 @@ def _table(data: Tensor, format: str, layout: str) -> Any:
     return QuantizedTensor(data, format, layout=layout) if format else data
 
 
-def _wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
-
-
 def _chunks(x: Tensor) -> list[slice]:
     """Of nearly equal size, and at least one."""
     rows = max(len(x), 1)
@@ -65,7 +66,7 @@ def _add_product(total: Tensor, a: Tensor, b: Tensor, is_first: bool) -> None:
 
 def _multiplied_type(x: Tensor) -> torch.dtype:
     """Only CUDA's products add 16-bit factors into float32."""
-    return x.dtype if x.is_cuda else _wide(x.dtype)
+    return x.dtype if x.is_cuda else working_type(x.dtype)
 
 
 def _blank_results(
@@ -73,7 +74,7 @@ def _blank_results(
     factors: Tensor, format: str, layout: str, ignore_index: int, label_smoothing: float,
     needs: Sequence[bool],
 ) -> list[Tensor]:  # fmt: skip
-    wide, classes = _wide(x.dtype), _table(table, format, layout).shape[0]
+    wide, classes = working_type(x.dtype), _table(table, format, layout).shape[0]
     shapes = x.shape, (classes, x.shape[1]), (classes,)
     dtypes = _multiplied_type(x), wide, wide
     return [
@@ -94,7 +95,7 @@ def _sweep(
     """Each row's loss and weight, and the gradients of sum(factors * losses) for x, table and bias."""
     results = _blank_results(x, table, bias, target, weight, factors, format, layout, 0, 0, needs)
     (losses, weights, dx, dtable, dbias), matrix = results, _table(table, format, layout)
-    options = {"weight": weight, "label_smoothing": label_smoothing or None, "axis": -1}
+    options: Any = {"weight": weight, "label_smoothing": label_smoothing or None, "axis": -1}
     options |= {"ignore_index": ignore_index, "reduction": "none"}
     x, factors = x.to(dx.dtype), factors.expand(len(x))
     if x.is_cuda and not format:
@@ -125,7 +126,7 @@ _sweep.register_fake(_blank_results)
 
 def _lift(x: Tensor, weight: Tensor | None, grad: Tensor | None = None) -> Tensor:
     """The factor that brings the gradient of the logits into the range of their dtype."""
-    lift = x.new_ones((), dtype=_wide(x.dtype))
+    lift = x.new_ones((), dtype=working_type(x.dtype))
     if _multiplied_type(x) != torch.float16:
         return lift
     for factor in (weight, grad):
@@ -147,7 +148,7 @@ def _composed(
     """In PyTorch's operators, which every transform and tensor subclass knows."""
     if options.format:
         table = rf.dequantize(_table(table, options.format, options.layout), out_dtype=x.dtype)
-    wide = _wide(x.dtype)
+    wide = working_type(x.dtype)
     logits = functional.linear(x, table.to(x.dtype), None if bias is None else bias.to(x.dtype))
     return functional.cross_entropy(
         logits.to(wide), target.long(), None if weight is None else weight.to(wide),
@@ -179,36 +180,31 @@ class _LinearLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        (*arrays, lift, dx, dtable, dbias), (options, reduction, needs) = (
-            ctx.saved_tensors,
-            ctx.settings,
+        x, table, bias, target, weight, lift, *sums = ctx.saved_tensors
+        (options, reduction, needs), inputs = ctx.settings, (x, table, bias)
+        if is_recorded() or not _is_plain(grad):
+
+            def loss(x: Tensor, table: Tensor, bias: Any) -> list[Tensor]:
+                with torch.autocast(x.device.type, enabled=False):
+                    return [_composed(x, table, bias, target, weight, options, reduction)]
+
+            return *differentiated_anew(loss, inputs, needs, [grad]), *[None] * 5
+        if ctx.waits:
+            lift = _lift(x, weight, grad)
+            _, _, *sums = _sweep(*inputs, target, weight, grad * lift, *options, needs)
+        factor = 1 / lift if ctx.waits else (grad[:, None] if grad.ndim else grad) / lift
+        grads = (
+            _scaled(total, factor, like.dtype) if needed else None
+            for total, like, needed in zip(sums, inputs, needs, strict=True)
         )
-        x, _, _, target, weight = arrays
-        trained = [array for array, needed in zip(arrays, needs, strict=False) if needed]
-        if (keeps_graph := torch.is_grad_enabled()) or not _is_plain(grad):
-            with torch.enable_grad(), torch.autocast(x.device.type, enabled=False):
-                # Through aliases, or what x owes to a tied table would be counted here too.
-                own = [None if array is None else array.view_as(array) for array in arrays[:3]]
-                loss = _composed(*own, target, weight, options, reduction)
-            trained = [array for array, needed in zip(own, needs, strict=True) if needed]
-            found = iter(torch.autograd.grad(loss, trained, grad, create_graph=keeps_graph))
-        else:
-            if ctx.waits:
-                lift = _lift(x, weight, grad)
-                *_, dx, dtable, dbias = _sweep(*arrays, grad * lift, *options, needs)
-            factor = 1 / lift if ctx.waits else (grad[:, None] if grad.ndim else grad) / lift
-            sums = (
-                array for array, needed in zip((dx, dtable, dbias), needs, strict=True) if needed
-            )
-            found = (_scaled(s, factor, like.dtype) for s, like in zip(sums, trained, strict=True))
-        return *(next(found) if needed else None for needed in needs), *[None] * 5
+        return *grads, *[None] * 5
 
 
 def _is_plain(*arrays: Any) -> bool:
     return (
         all(type(array) in _PLAIN for array in arrays)
         and not torch._C._functorch.is_legacy_batchedtensor(arrays[0])
-        and not torch._C._are_functorch_transforms_active()
+        and not is_transforming()
         and forward_ad._current_level < 0
     )
 
