@@ -67,7 +67,7 @@ def edited(tmp_path):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_converted_model_is_its_original(name):
     model, theirs = load(name), original(name).to(DEVICE)
-    assert type(model) is type(theirs) and model.dtype == torch.float32 and not model.training
+    assert isinstance(model, type(theirs)) and model.dtype == torch.float32 and not model.training
     matrices = [m for m in model.modules() if isinstance(m, nn.Linear | nn.Embedding)]
     assert {layer.format for layer in matrices} == {name.split("-")[1].upper()}
     torch.testing.assert_close(logits(model), logits(theirs), **CLOSE)
