@@ -135,6 +135,10 @@ def programs(size, random):
     return _programs(size, "sample", "everyday")
 
 
+def gradients(size, random):
+    return _programs(size, "gradients")
+
+
 def held_out(size, random):
     return _programs(size, "held_out")
 
@@ -199,7 +203,19 @@ def long(size, random):
     return [job | {"family": kind} for kind, members in kinds.items() for job in members]
 
 
-_SETS = workloads, fresh, sweep, formats, widths, extras, programs, held_out, softmax, long
+_SETS = (
+    workloads,
+    fresh,
+    sweep,
+    formats,
+    widths,
+    extras,
+    programs,
+    gradients,
+    held_out,
+    softmax,
+    long,
+)
 SETS = {set_.__name__: set_ for set_ in _SETS}
 
 

@@ -66,13 +66,32 @@ def _tuple(result):
     return result if isinstance(result, tuple) else (result,)
 
 
-def _backward(function, inputs):
+def _backward(function, inputs, with_forward=False):
     inputs = [t.detach().requires_grad_(t.is_floating_point() or t.is_complex()) for t in inputs]
     y, leaves = function(*inputs), [t for t in inputs if t.requires_grad]
     # Any values will do as the gradient, as long as they are not those of x or y.
     grad = (torch.arange(y.numel(), device=y.device) % 17 / 8 - 1).view(y.shape)
     grad = torch.empty_like(y).copy_(grad)
+    if with_forward:
+        return lambda: torch.autograd.grad(function(*inputs), leaves, grad)
     return lambda: torch.autograd.grad(y, leaves, grad, retain_graph=True)
+
+
+def _in_jax(jax, function, arrays, backward):
+    """Its two passes are compiled apart, as they are where a model lies between them."""
+    if not backward:
+        return partial(jax.jit(function), *arrays)
+    forward, pull = _jax_passes(jax, function, sum(x.dtype.kind != "i" for x in arrays))
+    grad = forward(*arrays)[0] + 1
+    return lambda: pull(forward(*arrays)[1], grad)
+
+
+@cache
+def _jax_passes(jax, function, floats):
+    def forward(*arrays):
+        return jax.vjp(lambda *own: function(*own, *arrays[floats:]), *arrays[:floats])
+
+    return jax.jit(forward), jax.jit(lambda saved, grad: saved(grad))
 
 
 def _in_layer(nn, case):
@@ -112,7 +131,9 @@ class Bench:
         peers = set(self.peers) - set(case.without)
         inputs, on_cpu = case.inputs, self.device == "cpu"
         bind = (
-            (lambda f: _backward(f, inputs)) if case.backward else (lambda f: partial(f, *inputs))
+            (lambda f: _backward(f, inputs, case.with_forward))
+            if case.backward
+            else (lambda f: partial(f, *inputs))
         )
         library, via = "numpy" if on_cpu else "cupy", self.job.get("via")
         has_arrays = not case.backward and (on_cpu or find_spec("cupy"))
@@ -137,16 +158,18 @@ class Bench:
             found["eager"] = lambda: _in_layer(torch.nn, case)
         if case.liger:
             found["liger"] = lambda: bind(case.liger)
-        if case.array and not case.backward:
+        if case.array and (case.with_forward or not case.backward):
             if has_arrays and (lends or case.exact) and library in peers:
                 found[library] = with_arrays(partial(case.array, import_module(library)))
             # JAX would narrow 64-bit types, and so move half the bytes.
             is_narrow = inputs[0].itemsize // (1 + inputs[0].is_complex()) < 8
             if "jax" in peers and find_spec("jax") and is_narrow:
                 jax = import_module("jax")
-                jitted = self.compiled.setdefault("jax", jax.jit(partial(case.array, jax.numpy)))
+                function = self.compiled.setdefault("jax", partial(case.array, jax.numpy))
                 narrow = [t.int() if t.dtype == torch.int64 else t for t in inputs]
-                found["jax"] = lambda: partial(jitted, *map(jax.dlpack.from_dlpack, narrow))
+                found["jax"] = lambda: _in_jax(
+                    jax, function, [*map(jax.dlpack.from_dlpack, narrow)], case.backward
+                )
         return {name: make for name, make in found.items() if name in peers or "rowfold" in name}
 
     def run(self, timed):
@@ -225,6 +248,7 @@ class Bench:
                 raise AssertionError(f"wrong answer for {self.job}: off by {error} at {scale}")
         read = case.read or sum(t.nbytes for t in case.inputs)
         read += case.backward * _tuple(case.ours(*case.inputs))[0].nbytes
+        read *= 1 + case.with_forward  # which reads the inputs too, and writes a result
         floor = (read + sum(t.nbytes for t in results)) / copy_rate(self.device)
         if self.device == "cuda" or self.job["size"] == "small":
             return {"floor": floor}

@@ -67,14 +67,19 @@ def check_values(mesh):
 
 
 def check_gradients(mesh):
-    for name in ("sum", "var", "cumsum", "norm", "rows", "post", "softmax", "vecdot", "linear"):
+    names = "sum", "var", "cumsum", "norm", "rows", "post", "softmax", "vecdot", "linear"
+    functions = {name: CALLS[name] for name in names} | {
+        "fused": rf.fuse(lambda x, w: rf.rms_norm(x * w[0])),
+        "fused along the shards": rf.fuse(lambda x, w: x - rf.mean(x * w, 0)),
+    }
+    for name, function in functions.items():
         leaves = [torch.randn(5, 4, dtype=torch.float64, requires_grad=True) for _ in range(2)]
         spread = [
             distribute_tensor(t.detach(), mesh, [p]).requires_grad_()
             for t, p in zip(leaves, (Shard(0), Replicate()), strict=True)
         ]
-        CALLS[name](*leaves).square().sum().backward()
-        CALLS[name](*spread).full_tensor().square().sum().backward()
+        function(*leaves).square().sum().backward()
+        function(*spread).full_tensor().square().sum().backward()
         for ours, plain in zip(spread, leaves, strict=True):
             torch.testing.assert_close(
                 None if ours.grad is None else ours.grad.full_tensor(), plain.grad, msg=name
@@ -111,8 +116,6 @@ def check_fused_functions(mesh):
     odd = torch.randn(7, 2 * mesh.size() + 2, dtype=torch.float64)  # shards would split a pair
     y = rf.fuse(lambda x: x.reshape(7, -1, 2) * 2)(distribute_tensor(odd, mesh, [Shard(1)]))
     torch.testing.assert_close(y.full_tensor(), odd.reshape(7, -1, 2) * 2)
-    with pytest.raises(NotImplementedError, match="no derivative"):
-        rf.fuse(per_head)(sharded.requires_grad_(), *rest)
 
 
 def check_traffic_and_tables(mesh):

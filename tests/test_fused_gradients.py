@@ -39,9 +39,9 @@ def gradients(function, args, inputs=None):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_programs(random, seed):
-    # A monoid has no derivative, and differences cannot see that of a rounding.
+    # Differences cannot see the derivative of a rounding.
     candidates = (RandomProgram(seed + 1000 * n) for n in range(100))
-    program = next(p for p in candidates if "monoid" not in str(p) and "rounded" not in str(p))
+    program = next(p for p in candidates if "rounded" not in str(p))
 
     def argument(array, format):
         if format or array.dtype.kind == "i":
@@ -62,6 +62,8 @@ def test_random_programs(random, seed):
 
     floats = [args[n] for n in places]
     assert torch.autograd.gradcheck(of_floats, floats, fast_mode=True), program
+    if seed % 4 == 0 or "ROWFOLD_TEST_SEEDS" in os.environ:
+        assert torch.autograd.gradgradcheck(of_floats, floats, fast_mode=True), program
 
 
 FEW = ["residual", "group_norm", "nanmean", "norm inf", "reset recurrence", "weighted bags"]
@@ -121,8 +123,29 @@ def test_only_inputs_and_row_statistics_are_saved(device, random, monkeypatch):
     expected = gradients(lambda x, g, w: F.rms_norm(x * F.silu(g), (256,), w, 1e-6), exact)
     for got, wanted in zip(gradients(gated_norm, args), expected, strict=True):
         assert_close(got, host(wanted), BF16, ulps=32)
-    assert [len(job.kernels) for _, job in jobs] == [1, 2]  # the weight's is a sum down the columns
+    assert [len(job.kernels) for _, job in jobs] == [1, 1]
     assert saved_by(rf.fuse(lambda x: rf.sum(x * x, 1)), args[0])[1] == []
+
+
+@pytest.mark.parametrize(
+    ("shapes", "kernels"),
+    [
+        ([(37, 50), (50,), (50,)], 1),  # down the columns
+        ([(5, 3, 40), (3, 1), ()], 3),  # along each row first
+    ],
+)
+def test_parameters_are_summed_in_the_same_pass(device, random, monkeypatch, shapes, kernels):
+    def function(x, scale, shift):
+        return torch.tanh(x * scale + shift)
+
+    args = leaves(random, *shapes, dtype=torch.float32, device=device.torch_device)
+    jobs, make_plan = [], calls.make_plan
+    monkeypatch.setattr(calls, "make_plan", lambda *a: jobs.append(make_plan(*a)) or jobs[-1])
+    calls.forget_plans()
+    torch.testing.assert_close(gradients(rf.fuse(function), args), gradients(function, args))
+    reads = [kernel.read for kernel in jobs[-1][1].kernels]
+    assert len(reads) == kernels
+    assert sum(reads) < 2.2 * args[0].nbytes  # x and the incoming gradient
 
 
 def test_checkpointing_and_autocast(random):

@@ -19,6 +19,7 @@ class Case:
     others: dict = field(default_factory=dict)  # further peers, on NumPy inputs
     read: int | None = None  # bytes, where not all of the inputs
     backward: bool = False
+    with_forward: bool = False  # the time of `backward` includes the forward pass
     module: Callable | None = None  # makes a layer from `rowfold.nn` or `torch.nn`, and its input
 
 

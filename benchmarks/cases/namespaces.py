@@ -147,6 +147,10 @@ def for_arrays(xp):
         var = squares(y) / x.shape[-1] if axis == -1 else (y * y).mean(axis, keepdims=True)
         return _affine(y * math.rsqrt(var + 1e-5), weight, bias)
 
+    def cross_entropy(x, target):
+        x = x.astype(np.float32)
+        return (logsumexp(x, -1) - xp.take_along_axis(x, target[:, None], -1)[:, 0]).mean()
+
     def discounted_sum(x, factor):
         powers = factor ** xp.arange(x.shape[-1], dtype=x.dtype)
         return xp.cumsum((x * powers)[..., ::-1], -1)[..., ::-1] / powers
@@ -178,6 +182,7 @@ def for_arrays(xp):
         math=math,
         astype=lambda x, dtype: x.astype(dtype),
         var_mean=var_mean,
+        cross_entropy=cross_entropy,
         get_rows=lambda table, ids: table[ids],
         get_q4_k_rows=lambda blocks, ids: _q4_k(xp, blocks[ids]),
     )

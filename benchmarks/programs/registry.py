@@ -31,7 +31,7 @@ def inputs(n, *arguments, native=None, backward=False):
 
     A kind is a dtype's name; "positive", "mask" or "gappy" (with NaNs), all float32; a quantized
     format; or the bound on ids into the first argument. `native` is for PyTorch to run instead,
-    where it has a kernel for the whole. With `backward`, its gradient is what is timed.
+    where it has a kernel for the whole. With `backward`, that pass is timed too.
 
     A program should only read attributes of `xp`: one that hands it on is traced on every call.
     """

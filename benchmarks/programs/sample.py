@@ -58,13 +58,3 @@ def gated_norm(xp, x, gate, weight):
 @inputs(20000, ("positive", "n", 5000))
 def cdf(xp, p):
     return xp.cumulative_sum(p / xp.sum(p, -1, keepdims=True), -1)
-
-
-@inputs(4096, ("bfloat16", "n", 50257), (50257, "n"), backward=True)
-def cross_entropy_backward(xp, x, target):
-    return xp.cross_entropy(x, target)
-
-
-@inputs(16384, ("bfloat16", "n", 4096), ("bfloat16", "n", 4096), ("bfloat16", 4096), backward=True)
-def gated_norm_backward(xp, x, gate, weight):
-    return xp.rms_norm(x * xp.math.silu(gate), weight)

@@ -7,21 +7,29 @@ from rowfold.numerics.passes import depths_of, is_ordered
 from rowfold.planning.dots import as_dots, plan_dots
 from rowfold.planning.job import Job
 from rowfold.planning.leads import lead_among
-from rowfold.planning.normalize import arranged, fuses, row_size
+from rowfold.planning.normalize import arranged, fuses, row_size, with_column_sums
 from rowfold.planning.stages import in_stages
 from rowfold.planning.views import Shape, View
 
 
 def plan_body(
-    job: Job, body: Body, loads: Sequence[View], outputs: Sequence[View], axes: Shape
+    job: Job,
+    body: Body,
+    loads: Sequence[View],
+    outputs: Sequence[View],
+    axes: Shape,
+    column_sums: int = 0,
 ) -> None:
     """All views have one shape, of which `axes` make up a row.
 
-    An output that is stored once for a row has stride 0 along `axes`.
+    An output that is stored once for a row has stride 0 along `axes`. The last `column_sums` have it
+    along the other axes, and are added up over those.
     """
     varying = {n: view for n, view in enumerate(loads) if n not in body.row_loads}
     lead = loads[lead_among(body, body.steps, varying or dict(enumerate(loads)), axes)]
-    if dots := as_dots(job, body, loads, outputs, axes):
+    if column_sums:
+        with_column_sums(job, arranged(body, lead, [*loads, *outputs], axes), column_sums)
+    elif dots := as_dots(job, body, loads, outputs, axes):
         plan_dots(job, dots)
     elif (
         job.skips(lead)

@@ -39,6 +39,7 @@ _SHORT_BRANCH = 32  # steps back to the loads
 # From this many elements on, a launch costs less than doing a collective again for every row.
 _LARGE_SPACE, _MOST_REPEATS = 1 << 20, 16
 _SHORTEST_LEADING_ROW = 16  # elements; shorter rows of a table are gathered, several to a vector
+_MOST_ALIGNMENTS = 4  # ways to line one kernel up with another
 _TOO_LARGE = "the kernel would grow too large"
 _HALF = load(positions((2,), [0]))
 
@@ -58,6 +59,7 @@ class Kernel:
     targets: list[Target]
     makes: frozenset[Expression]  # the cuts that it stores, in whole or in part
     row: list[int] | None = None  # the axes of a row, once a collective has chosen them
+    column_sums: int = 0  # so many last targets are not stored, but added up over the rows
     # Each use of an expression and the uses that it reads; None for a load. Readers come first.
     uses: dict[Use, list[Use] | None] = field(default_factory=dict)
 
@@ -306,3 +308,24 @@ class _Walk:
             elif x.is_decoded and _is_repeated(x.shape, kernel.sizes):
                 cuts[x] = "a few decoded rows serve many"
         return cuts  # type: ignore[return-value]
+
+
+def alignments(host: Kernel, x: Expression) -> list[Index]:
+    """Indices that visit each element of `x` once: as `host` does something of that size, or all."""
+    everything = set(range(len(host.sizes)))
+    spans = [everything, everything - set(host.row or ())]
+    spans = [span for span in spans if math.prod(host.sizes[axis] for axis in span) == x.size]
+    found: dict[Index, None] = {}
+    uses = sorted(host.uses, key=lambda use: (use[0] is not x, use[0].shape != x.shape))
+    choices = [
+        (y.shape, index) for y, index in uses if y.size == x.size and axes_in(index) in spans
+    ]
+    for axes in map(sorted, spans):
+        choices.append((tuple(host.sizes[a] for a in axes), tuple(map(indexing.along, axes))))
+    for shape, index in choices:
+        if len(found) < _MOST_ALIGNMENTS:
+            try:
+                found[indexing.reshaped_from(index, shape, x.shape, host.sizes)] = None
+            except (Irregular, NeedsSplit):
+                continue
+    return list(found)

@@ -146,7 +146,7 @@ def plan_kernel(job: Job, kernel: Kernel, stored: Stored, reasons: Sequence[str]
         if kernel.row == []:  # a row of one element
             axes = (len(kernel.sizes),)
             views, outputs = ([view.inserted(*axes) for view in each] for each in (views, outputs))
-        plan_body(job, body, views, outputs, axes)
+        plan_body(job, body, views, outputs, axes, kernel.column_sums)
     job.kernels.append(
         Summary(
             steps=[_NAMES[type(step)] for step in body.steps if not isinstance(step, Map)]

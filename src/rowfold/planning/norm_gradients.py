@@ -20,7 +20,16 @@ from rowfold.numerics.norm_gradients import Backward
 from rowfold.numerics.norms import Factors
 from rowfold.planning.elementwise import elementwise, unchanged
 from rowfold.planning.job import Job
-from rowfold.planning.normalize import arranged, fuses, repeat_innermost, row_size, unstacked
+from rowfold.planning.normalize import (
+    arranged,
+    fuses,
+    once,
+    repeat_innermost,
+    repeated_axes,
+    row_size,
+    unstacked,
+    with_column_sums,
+)
 from rowfold.planning.reduce import reduce, unfinished
 from rowfold.planning.views import Shape, View, number, outermost_first
 from rowfold.planning.work import Rows
@@ -65,7 +74,7 @@ def differentiate(
             known=known,
         )
         return
-    shared = all(set(range(len(x.shape))) <= {*axes, *_repeated(view)} for view in wanted)
+    shared = all(set(range(len(x.shape))) <= {*axes, *repeated_axes(view)} for view in wanted)
     which = [view is not None for view in parameters]
 
     def fused(others: Sequence[View], **outputs: Any) -> tuple[Rows, Sequence[View]]:
@@ -78,7 +87,7 @@ def differentiate(
         return work._replace(outputs=work.outputs[:1]), work.outputs[1:]
 
     if sums_segments:
-        sums = [job.scratch(_once(x, segment).shape, FLOAT64, x) for _ in wanted]
+        sums = [job.scratch(once(x, segment).shape, FLOAT64, x) for _ in wanted]
         work, targets = fused(sums, terms=which)
         job.backend.rows(job, work._replace(segment_sums=targets))
         _parameter_sums(
@@ -86,13 +95,11 @@ def differentiate(
             formulas,
             terms=bound(unchanged),
             sources=sums,
-            parameters=[_once(v, segment) for v in wanted],
+            parameters=[once(v, segment) for v in wanted],
         )
     elif not wanted or (shared and row_size(x, axes) <= job.backend.longest_summed_row):
         work, targets = fused(wanted, terms=which)
-        parts = job.backend.rows(job, work)
-        targets = [view.with_axes(0, work.kept, parts[0].shape[:1], (0,)) for view in targets]
-        _parameter_sums(job, formulas, terms=bound(unchanged), sources=parts, parameters=targets)
+        with_column_sums(job, work._replace(outputs=[*work.outputs, *targets]), len(targets))
     else:
         factors = _per_row(job, formulas, x, axes=axes, count=len(Factors._fields))
         work, targets = fused(factors, keeps_factors=True)
@@ -101,7 +108,7 @@ def differentiate(
         terms = bound(_parameter_terms, formulas)
         if segment:  # along it the factors stay the same, and so are read once
             terms, sources = bound(unchanged), _segment_sums(job, formulas, sources, segment)
-            parameters = [view and _once(view, segment) for view in parameters]
+            parameters = [view and once(view, segment) for view in parameters]
         _parameter_sums(job, formulas, terms=terms, sources=sources, parameters=parameters)
 
 
@@ -115,7 +122,7 @@ def _segment_sums(
         bound(_finish_segment, formulas),
     )
     x, grad, scale, shift, mean, gain, _ = sources
-    late = [_once(view, segment) for view in (mean, gain)]  # the mean waits, to spare registers
+    late = [once(view, segment) for view in (mean, gain)]  # the mean waits, to spare registers
     reduce(
         job,
         accumulator,
@@ -132,7 +139,9 @@ def _segment_sums(
 def _segment_axes(x: View, parameters: Sequence[View], axes: Shape) -> Shape:
     """The innermost of `axes`, if all parameters stay the same along enough of them."""
     inward = outermost_first(x, (axis for axis in axes if x.shape[axis] > 1))[::-1]
-    segment = tuple(takewhile(lambda a: all(a in _repeated(view) for view in parameters), inward))
+    segment = tuple(
+        takewhile(lambda a: all(a in repeated_axes(view) for view in parameters), inward)
+    )
     return segment if row_size(x, segment) >= _WORTH_A_STAGE else ()
 
 
@@ -153,12 +162,12 @@ def _in_stages(
     repeated = repeat_innermost(job, factors, x)
     sources = [*inputs[:2], *(view.broadcast(x.shape) for view in repeated)]
     varying = [*weights, *(view for view in parameters if view is not None)]
-    inner = tuple(axis for axis in axes if all(axis in _repeated(view) for view in varying))
+    inner = tuple(axis for axis in axes if all(axis in repeated_axes(view) for view in varying))
     if row_size(x, inner) >= _WORTH_A_STAGE:
         # All further sums can be made from these few, without reading x and grad again.
         terms, sources = bound(unchanged), _segment_sums(job, formulas, sources, inner)
-        weights = [_once(view, inner) for view in weights]
-        parameters = [view and _once(view, inner) for view in parameters]
+        weights = [once(view, inner) for view in weights]
+        parameters = [view and once(view, inner) for view in parameters]
     corrections = _per_row(job, formulas, x, axes=axes, count=formulas.correction_count)
     accumulator = _adding(bound(_weighted, formulas, terms, len(sources)), formulas, 2)
     extras = [number(row_size(x, axes)), eps, *factors]
@@ -180,7 +189,7 @@ def _in_stages(
 
 def _per_row(job: Job, formulas: Backward, x: View, axes: Shape, count: int) -> list[View]:
     """Scratch memory for `count` numbers of each row."""
-    return [job.scratch(_once(x, axes).shape, formulas.dtype, x) for _ in range(count)]
+    return [job.scratch(once(x, axes).shape, formulas.dtype, x) for _ in range(count)]
 
 
 def _measure(job: Job, formulas: Backward, x: View, eps: View, axes: Shape) -> list[View]:
@@ -199,18 +208,6 @@ def _measure(job: Job, formulas: Backward, x: View, eps: View, axes: Shape) -> l
     return factors
 
 
-def _repeated(view: View) -> Shape:
-    """The axes along which a view is broadcast."""
-    return tuple(a for a, size in enumerate(view.shape) if size == 1 or view.strides[a] == 0)
-
-
-def _once(view: View, axes: Shape | None = None) -> View:
-    """With size 1 on `axes`, by default on all along which it repeats."""
-    for axis in _repeated(view) if axes is None else axes:
-        view = view.sliced(axis, 0, 1)
-    return view
-
-
 def _adding(terms: Bound, formulas: Backward, count: int) -> Sums:
     return Sums(terms, (formulas.dtype,) * count)
 
@@ -226,7 +223,7 @@ def _parameter_sums(
     passes: dict[Shape, dict[int, View]] = {}
     for which, view in enumerate(parameters):
         if view is not None:
-            passes.setdefault(_repeated(view), {})[which] = view
+            passes.setdefault(repeated_axes(view), {})[which] = view
     for targets in passes.values():
         _sum_into(
             job,
@@ -245,10 +242,10 @@ def _sum_into(
         job,
         accumulator,
         inputs=sources,
-        axes=_repeated(targets[0]),
+        axes=repeated_axes(targets[0]),
         finish=bound(unfinished),
         operands=(),
-        outputs=list(map(_once, targets)),
+        outputs=[once(view, repeated_axes(view)) for view in targets],
     )
 
 

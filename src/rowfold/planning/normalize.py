@@ -7,14 +7,23 @@ between the passes, and lie in memory so that it is read well on its own.
 import math
 from collections.abc import Sequence
 
+from rowfold.numerics.accumulators import Sums
 from rowfold.numerics.bodies import Body, Scan
 from rowfold.numerics.passes import is_ordered
 from rowfold.planning.elementwise import elementwise, unchanged
 from rowfold.planning.job import Job
-from rowfold.planning.reduce import LONGEST_LANE_STEP, SHORT_RUN, arrange, has_short_runs
+from rowfold.planning.reduce import (
+    LONGEST_LANE_STEP,
+    SHORT_RUN,
+    arrange,
+    has_short_runs,
+    reduce,
+    unfinished,
+)
 from rowfold.planning.views import Shape, View, outermost_first
 from rowfold.planning.work import Rows
 from rowfold.scalars.tracing import bound
+from rowfold.support.dtypes import FLOAT64
 
 _SCATTERED_RUNS = 16  # a row in this many short runs is read better by a reduction
 _SPARSE = 16  # elements of x for each repeated coefficient, at the least, so that copies stay cheap
@@ -40,6 +49,33 @@ def arranged(body: Body, lead: View, views: Sequence[View], axes: Shape) -> Rows
         views = [view.flipped(axes[0]) for view in views]
     (lead, *views), kept = arrange(views, axes, reorder=not any(map(is_ordered, body.steps)))
     return Rows(body, loads=views[: body.loads], outputs=views[body.loads :], lead=lead, kept=kept)
+
+
+def with_column_sums(job: Job, work: Rows, count: int) -> None:
+    """Its last `count` outputs are sums over the rows. The kernel leaves them in parts."""
+    stored = len(work.outputs) - count
+    parts = job.backend.rows(job, work._replace(outputs=work.outputs[:stored]))
+    targets = [view.with_axes(0, work.kept, (1,), (0,)) for view in work.outputs[stored:]]
+    # A parameter that is constant along an axis of the row has that axis summed too.
+    groups: dict[Shape, list[tuple[View, View]]] = {}
+    for part, target in zip(parts, targets, strict=True):
+        groups.setdefault(repeated_axes(target), []).append((part, target))
+    for axes, pairs in groups.items():
+        sources, outputs = zip(*pairs, strict=True)
+        adding = Sums(bound(unchanged), (FLOAT64,) * len(pairs))
+        reduce(job, adding, sources, axes, bound(unfinished), (), [once(v, axes) for v in outputs])
+
+
+def repeated_axes(view: View) -> Shape:
+    """Those along which it is broadcast."""
+    return tuple(a for a, size in enumerate(view.shape) if size == 1 or view.strides[a] == 0)
+
+
+def once(view: View, axes: Shape) -> View:
+    """With size 1 along `axes`."""
+    for axis in axes:
+        view = view.sliced(axis, 0, 1)
+    return view
 
 
 def unstacked(view: View) -> list[View]:

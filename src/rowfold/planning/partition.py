@@ -14,7 +14,6 @@ from dataclasses import replace
 from graphlib import TopologicalSorter
 from itertools import islice
 
-from rowfold.planning import indexing
 from rowfold.planning.expressions import (
     Concatenated,
     Converted,
@@ -23,15 +22,15 @@ from rowfold.planning.expressions import (
     Mapped,
     Reshaped,
 )
-from rowfold.planning.fusion import Kernel, Target, fused
-from rowfold.planning.indexing import Index, Irregular, NeedsSplit, axes_in
+from rowfold.planning.fusion import Kernel, Target, alignments, fused
+from rowfold.planning.gradient_sums import gradient_sum_of, joined
 from rowfold.planning.job import Job
 from rowfold.planning.kernels import arrays_read, plan_kernel
 from rowfold.planning.lineage import Lineage
 from rowfold.planning.views import View, dense_strides
 from rowfold.support.dtypes import computed
 
-_MOST_TRIES = 4  # ways to line one kernel up with another, and kernels to try that with
+_MOST_TRIES = 4  # kernels to try to merge one with
 _MOST_TARGETS = 32
 _MOST_MOVES = 32  # maps that a cut may be moved past
 _SHORTEST_HALF = 8  # elements; shorter ones would leave most lanes idle
@@ -42,7 +41,7 @@ def plan_expressions(job: Job, outputs: Sequence[tuple[Expression, View]]) -> No
     if job.backend is None:
         return
     partition = _Partition(job, outputs)
-    for kernel in partition.in_order(partition.merged(partition.separate())):
+    for kernel in partition.with_gradient_sums(partition.separate()):
         why = sorted({partition.reasons[cut] for cut in kernel.makes})
         plan_kernel(job, kernel, partition.stored, why)
 
@@ -154,6 +153,27 @@ class _Partition:
         self.stored = places
         return [kernels[n] for n in needed]
 
+    def with_gradient_sums(self, kernels: list[Kernel]) -> list[Kernel]:
+        """Merged and in order. A sum that no other kernel can do on its way is merged like the rest."""
+        guests = [kernel for kernel in kernels if gradient_sum_of(kernel)]
+        while True:
+            others = [kernel for kernel in kernels if all(kernel is not g for g in guests)]
+            hosts = self.in_order(self.merged(others))
+            placed = [guest for guest in guests if self._place(guest, hosts)]
+            if len(placed) == len(guests):
+                return hosts
+            guests = placed
+
+    def _place(self, guest: Kernel, hosts: list[Kernel]) -> bool:
+        arrays, makers = _arrays(guest), _makers(hosts)
+        near = [n for n, host in enumerate(hosts) if not arrays.isdisjoint(_arrays(host))]
+        for n in sorted(near, key=lambda n: -len(arrays & _arrays(hosts[n])))[:_MOST_TRIES]:
+            found = joined(self.job, hosts[n], guest, self.stored)
+            if found and all(m < n for x in found[0].reads for m in makers.get(x, ())):
+                hosts[n : n + 1] = found
+                return True
+        return False
+
     def in_order(self, kernels: list[Kernel]) -> list[Kernel]:
         return [kernels[n] for n in TopologicalSorter(_waits(kernels)).static_order()]
 
@@ -196,7 +216,7 @@ class _Partition:
             return None
         ((x, _, view),) = guest.targets
         apart = sum(len(arrays_read(kernel, self.stored)) for kernel in (host, guest))
-        for index in _alignments(host, x):
+        for index in alignments(host, x):
             targets, makes = [*host.targets, Target(x, index, view)], host.makes | guest.makes
             both = fused(replace(host, targets=targets, makes=makes), self.stored, self.lineage)
             if isinstance(both, Kernel) and len(arrays_read(both, self.stored)) < apart:
@@ -207,27 +227,6 @@ class _Partition:
 def _arrays(kernel: Kernel) -> set[object]:
     loads = (x for x in kernel.reads if not isinstance(x, Load) or x.view.kind == "memory")
     return {x.view.slot if isinstance(x, Load) else x for x in loads}
-
-
-def _alignments(host: Kernel, x: Expression) -> list[Index]:
-    """Indices that visit each element of `x` once: as `host` does something of that size, or all."""
-    everything = set(range(len(host.sizes)))
-    spans = [everything, everything - set(host.row or ())]
-    spans = [span for span in spans if math.prod(host.sizes[axis] for axis in span) == x.size]
-    found: dict[Index, None] = {}
-    uses = sorted(host.uses, key=lambda use: (use[0] is not x, use[0].shape != x.shape))
-    choices = [
-        (y.shape, index) for y, index in uses if y.size == x.size and axes_in(index) in spans
-    ]
-    for axes in map(sorted, spans):
-        choices.append((tuple(host.sizes[a] for a in axes), tuple(map(indexing.along, axes))))
-    for shape, index in choices:
-        if len(found) < _MOST_TRIES:
-            try:
-                found[indexing.reshaped_from(index, shape, x.shape, host.sizes)] = None
-            except (Irregular, NeedsSplit):
-                continue
-    return list(found)
 
 
 def _makers(kernels: Sequence[Kernel]) -> dict[Expression, list[int]]:

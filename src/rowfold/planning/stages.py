@@ -20,7 +20,7 @@ from rowfold.numerics.passes import depths_of
 from rowfold.planning.elementwise import elementwise
 from rowfold.planning.job import Job
 from rowfold.planning.leads import lead_among
-from rowfold.planning.normalize import repeat_innermost, row_size
+from rowfold.planning.normalize import once, repeat_innermost, row_size
 from rowfold.planning.panels import cut_into_batches, cut_into_panels
 from rowfold.planning.reduce import is_along_rows, reduce
 from rowfold.planning.scan import scan
@@ -96,9 +96,7 @@ class _Stages:
         return {*self.sources(wanted)} <= {*self.stored, *extra}
 
     def once(self, view: View) -> View:
-        for axis in self.axes:
-            view = view.sliced(axis, 0, 1)
-        return view
+        return once(view, self.axes)
 
     def led(self, numbers: Numbers, steps: Sequence[Step] = ()) -> Numbers:
         """With their lead first."""

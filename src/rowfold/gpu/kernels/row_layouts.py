@@ -38,7 +38,7 @@ def _vector_width(work: Rows, first: Pass) -> int:
 def _may_realign(work: Rows, vector_width: int) -> bool:
     """It makes the order of combining follow addresses, and the arrays must agree on those."""
     x, steps = work.lead, work.body.steps
-    if any(step.is_batch_invariant for step in steps):
+    if work.column_sums or any(step.is_batch_invariant for step in steps):
         return False
 
     def agrees(view: View) -> bool:

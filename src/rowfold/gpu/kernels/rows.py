@@ -71,7 +71,7 @@ def plan(job: Job, work: Rows) -> list[View]:
 
     blocks, sum_dtype, parts = ceil_div(math.prod(kept), groups.count), FLOAT64, []
     if sums:  # few blocks leave few parts, but a float32 sum may take only `terms` rows
-        dtype = body.dtypes[body.outputs[0]]
+        dtype = body.dtypes[body.outputs[-1]]
         terms = row_tuning.float32_terms(math.prod(row), sums, x.dtype.itemsize)
         sum_dtype = dtype if terms else FLOAT64
         processors = job.backend.driver.processors  # type: ignore[attr-defined]
