@@ -131,6 +131,7 @@ def test_only_inputs_and_row_statistics_are_saved(device, random, monkeypatch):
     ("shapes", "kernels"),
     [
         ([(37, 50), (50,), (50,)], 1),  # down the columns
+        ([(3, 41, 24), (3, 1, 24), (3, 1, 24)], 1),  # down those of each sample
         ([(5, 3, 40), (3, 1), ()], 3),  # along each row first
     ],
 )

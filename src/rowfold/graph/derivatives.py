@@ -8,7 +8,7 @@ from rowfold.numerics import elementary
 from rowfold.numerics import math as m
 from rowfold.scalars.complexes import choose, flatten, to_type, unflatten
 from rowfold.scalars.tracing import Formula
-from rowfold.scalars.values import Scalar, Value, nearest_integer, scope_of, select
+from rowfold.scalars.values import Scalar, Value, fma, nearest_integer, scope_of, select
 
 
 def _extreme(g: Value, y: Value, a: Value, b: Value) -> tuple[Value, Value]:
@@ -28,7 +28,7 @@ _RULES: dict[Any, Callable[..., Sequence[Scalar]]] = {
     "add": lambda g, y, a, b: (g, g),
     "sub": lambda g, y, a, b: (g, -g),
     "mul": lambda g, y, a, b: (g * b, g * a),
-    "div": lambda g, y, a, b: (g / b, -g * y / b),
+    "div": lambda g, y, a, b: (g / b, -(g / b) * y),
     "rem": lambda g, y, a, b: (g, -g * nearest_integer((a - y) / b)),
     "fma": lambda g, y, a, b, c: (g * b, g * a, g),
     "neg": lambda g, y, a: (-g,),
@@ -48,6 +48,7 @@ _RULES: dict[Any, Callable[..., Sequence[Scalar]]] = {
     elementary.expm1: lambda g, y, a: (g * m.exp(a),),
     elementary.log: lambda g, y, a: (g / a,),
     elementary.log1p: lambda g, y, a: (g / (1 + a),),
+    elementary.sigmoid: lambda g, y, a: (g * fma(-y, y, y),),
     elementary.tanh: lambda g, y, a: (g * (1 - y * y),),
     elementary.erf: lambda g, y, a: (g * (2 / math.sqrt(math.pi)) * m.exp(-a * a),),
     elementary.pow: _power,

@@ -153,14 +153,45 @@ def tanh(x: Value) -> Value:
     return copysign(x.scope.call(tame_quotient, grown, grown + 2), x)
 
 
+def sigmoid(x: Value) -> Value:
+    small = x.scope.call(falling_exp, -abs(x))
+    return x.scope.call(tame_quotient, select(x < 0, small, 1), 1 + small)
+
+
+def _near_one(x: Value) -> tuple[Value, Value]:
+    """The e and f of 2 ** e * (1 + f), with 1 + f between the roots of 1/2 and 2, for normal x > 0."""
+    info, bits = np.finfo(x.dtype), signed(x.dtype.itemsize)
+    pattern = x.view(bits)
+    exponent = (pattern - np.asarray(math.sqrt(0.5), x.dtype).view(bits)[()]) >> info.nmant
+    return exponent, (pattern - (exponent << info.nmant)).view(x.dtype) - 1
+
+
+def _reduced(x: Value) -> tuple[Value, Value]:
+    """The same for subnormal x too, with e as a float."""
+    info = np.finfo(x.dtype)
+    subnormal = x < float(info.tiny)
+    exponent, f = _near_one(select(subnormal, x * 2.0**info.nmant, x))
+    return select(subnormal, exponent - info.nmant, exponent).astype(x.dtype), f
+
+
+@cache
+def _log_series() -> list[float]:
+    """Of (log(1 + f) - f + f ** 2 / 2) / f ** 3."""
+    f = np.interp(np.polynomial.chebyshev.chebpts1(64), (-1, 1), (0.5**0.5 - 1, 2**0.5 - 1))
+    return np.polynomial.polynomial.polyfit(
+        f, (np.log1p(f) - f + f * f / 2) / f**3, 7, w=f * f
+    ).tolist()
+
+
+def _single_log(whole: Value, f: Value) -> Value:
+    """In float32 a series in f is short enough, and needs no division."""
+    rest = fma(polynomial(f, [-0.5, *_log_series()]), f * f, whole * _LN2_TAIL)
+    return fma(whole, _LN2_HEAD, f + rest)
+
+
 def _split_log(x: Value, for_power: bool = False) -> tuple[Value, Value]:
     """log x as a head and a small tail, for finite x > 0."""
-    info, bits = np.finfo(x.dtype), signed(x.dtype.itemsize)
-    subnormal = x < float(info.tiny)
-    pattern = select(subnormal, x * 2.0**info.nmant, x).view(bits)
-    exponent = (pattern - np.asarray(math.sqrt(0.5), x.dtype).view(bits)[()]) >> info.nmant
-    f = (pattern - (exponent << info.nmant)).view(x.dtype) - 1
-    whole = select(subnormal, exponent - info.nmant, exponent).astype(x.dtype)
+    whole, f = _reduced(x)
     # log(1 + f) = 2 atanh(s) with s = f / (2 + f).
     inverse = 1 / (f + 2)
     s = f * inverse
@@ -187,6 +218,8 @@ def _log_or_special(x: Value, ordinary: Value) -> Value:
 
 
 def log(x: Value) -> Value:
+    if x.dtype == FLOAT32:
+        return _log_or_special(x, _single_log(*_reduced(x)))
     head, tail = _split_log(x)
     return _log_or_special(x, head + tail)
 
@@ -203,8 +236,14 @@ def share_to_power(x: Value, largest: Value, power: Scalar) -> Value:
 
 def log1p(x: Value) -> Value:
     total = x + 1
-    head, tail = _split_log(total)
-    ordinary = head + (tail + (x - (total - 1)) / total)
+    lost = x - (total - 1)
+    if x.dtype == FLOAT32:
+        exponent, f = _near_one(total)
+        f = fma(lost, power_of_two(primitive("maximum", -exponent, -126)), f)
+        ordinary = _single_log(exponent.astype(FLOAT32), f)
+    else:
+        head, tail = _split_log(total)
+        ordinary = head + (tail + lost / total)
     return select(x == 0, x, _log_or_special(total, ordinary))
 
 

@@ -239,9 +239,7 @@ def elu(x: Scalar, alpha: Scalar = 1) -> Scalar:
 
 @_formula
 def sigmoid(x: Scalar) -> Scalar:
-    x = x.astype(float_type(x))
-    small = expand(elementary.falling_exp, choose(x < 0, x, -x))
-    return expand(elementary.tame_quotient, choose(x < 0, small, 1), 1 + small)
+    return expand(elementary.sigmoid, x)
 
 
 @_formula

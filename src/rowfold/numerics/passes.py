@@ -13,8 +13,9 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
+from rowfold.numerics import elementary
 from rowfold.numerics.bodies import Body, Map, Measure, Reduce, Scan, Step
-from rowfold.scalars.tracing import Formula, Function, Tracer
+from rowfold.scalars.tracing import Formula, Function, Tracer, bound
 from rowfold.support.dtypes import DType
 
 Numbers = tuple[int, ...]
@@ -22,6 +23,7 @@ KEEP_ALL, KEEP_NONE = 0, math.inf
 
 # Costs are in instructions for each element, roughly.
 _COSTS = {"input": 0, "constant": 0, "call": 16, "div": 8, "sqrt": 8, "quot": 24, "rem": 24}
+_SIGMOID = bound(elementary.sigmoid)  # a call that makes two
 _DECODING_COST = 16
 _SCAN_COST = 12  # for each word of state
 _REDUCE_COST = 6  # for each word of state beyond the first; a plain sum hides behind its load
@@ -185,4 +187,4 @@ def _function_cost(function: Function, dtypes: Iterable[DType]) -> int:
     if not isinstance(function, Formula):
         tracer = Tracer()
         function = tracer.finish(function(*map(tracer.input, dtypes)))
-    return sum(_COSTS.get(node.op, 1) for node in function.nodes)
+    return sum(_COSTS.get(node.op, 1) * (1 + (node.detail == _SIGMOID)) for node in function.nodes)

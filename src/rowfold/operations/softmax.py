@@ -11,11 +11,11 @@ from rowfold.graph import slopes
 from rowfold.graph.operation import Arguments, Operation, Role
 from rowfold.numerics.accumulators import State
 from rowfold.numerics.elementary import falling_exp
-from rowfold.numerics.math import expand, log
+from rowfold.numerics.math import exp, expand, log
 from rowfold.numerics.monoids import MAXIMUM, Fold, floating_type
 from rowfold.numerics.scaled import OnlineLogSumExp
 from rowfold.operations.members import as_mask, held
-from rowfold.operations.pulls import Pull, each_element, masked, product
+from rowfold.operations.pulls import Pull, each_element, masked, product, typed
 from rowfold.operations.reduction import axes_or_subsets, mask_of, reduced, spread, summed
 from rowfold.planning.expressions import Collective, Expression, mapped
 from rowfold.planning.job import Job
@@ -39,37 +39,45 @@ class Softmax(Operation):
 
     merged_axes = axes
 
-    def lower(self, job: Job, x: Expression, where: Expression | None, axis: Any) -> Expression:
-        return _shares(job, x, where, axes_or_subsets(axis, len(x.shape)), self.logarithm)
+    def statistics(self, job: Job, x: Expression, where: Expression | None, axis: Any) -> Any:
+        """As `exponentials` gives them."""
+        if x.dtype.kind == "c":
+            raise TypeError(f"x: got dtype {x.dtype}, expected real numbers")
+        axes, state = axes_or_subsets(axis, len(x.shape)), computed(floating_type(x.dtype))
+        if self.logarithm or not _is_held(job, x, axes):
+            return exponentials(job, x, where, axes, self.logarithm)
+        # A third pass then costs less than a second exp.
+        fold = MAXIMUM.fold((state,), None)
+        (largest,) = reduced(job, fold, [x], where, False, [], axes, True, _of_unit)
+        total = summed(job, mapped(bound(_relative), [x, largest], state), axes, True, where)
+        return [largest, mapped(bound(_reciprocal), [total], state)]
+
+    def lower(
+        self, job: Job, x: Expression, where: Expression | None, axis: Any, statistics: Any = ()
+    ) -> Expression:
+        row = spread(job, axis, statistics or self.statistics(job, x, where, axis), x.shape)
+        x, *masks = (held(job, each) for each in (x, *_masks(where, x)))
+        if self.logarithm:
+            return mapped(bound(_log_share), [x, *row, *masks], floating_type(x.dtype))
+        return _shares(x, *row, *masks)
 
     def pull_back(
         self, job: Job, pull: Pull, x: Expression, where: Expression | None, axis: Any
     ) -> Any:
-        """It measures `x` again: a result that was rounded to 16 bits would spoil the differences."""
+        """From `x`: a result that was rounded to 16 bits would spoil the differences."""
         axes, dtype = axes_or_subsets(axis, len(x.shape)), computed(x.dtype)
-        shares = _shares(job, x, where, axes, logarithm=False)
-        terms = mapped(bound(_term, self.logarithm), [shares, pull.grad], dtype)
-        total = summed(job, terms, axes, True, where)
+        largest, factor = pull.statistics
+        factor = each_element(lambda log: exp(-log), [factor], dtype) if self.logarithm else factor
+        shares = _shares(x, *spread(job, axes, [largest, factor], x.shape), *_masks(where, x))
+        terms = pull.grad if self.logarithm else product(shares, pull.grad)
+        total = summed(job, typed(terms, dtype), axes, True, where)
         inputs = [shares, pull.grad, *spread(job, axes, [total], x.shape), *_masks(where, x)]
         return {"x": mapped(bound(_gradient, self.logarithm), inputs, x.dtype)}
 
 
-def _shares(
-    job: Job, x: Expression, where: Expression | None, axes: Shape | Subsets, logarithm: bool
-) -> Expression:
-    if x.dtype.kind == "c":
-        raise TypeError(f"x: got dtype {x.dtype}, expected real numbers")
-    dtype = floating_type(x.dtype)
-    state = computed(dtype)
-    if not logarithm and _is_held(job, x, axes):  # then a third pass costs less than a second exp
-        fold = MAXIMUM.fold((state,), None)
-        (largest,) = reduced(job, fold, [x], where, False, [], axes, True, _of_unit)
-        terms = mapped(bound(_relative), [x, largest], state)
-        factor = mapped(bound(_reciprocal), [summed(job, terms, axes, True, where)], state)
-        return mapped(bound(_scaled), [terms, factor, *_masks(where, x)], dtype)
-    row = spread(job, axes, exponentials(job, x, where, axes, logarithm), x.shape)
-    x, *masks = (held(job, each) for each in (x, *_masks(where, x)))
-    return mapped(bound(_share, logarithm), [x, *row, *masks], dtype)
+def _shares(x: Expression, largest: Expression, *factor_and_mask: Expression) -> Expression:
+    terms = mapped(bound(_relative), [x, largest], largest.dtype)
+    return mapped(bound(_scaled), [terms, *factor_and_mask], floating_type(x.dtype))
 
 
 def exponentials(
@@ -130,16 +138,9 @@ def largest_and_factor(logarithm: bool, state: State) -> tuple[Value, Value]:
     return largest, log(total) if logarithm else 1 / total
 
 
-def _share(logarithm: bool, x: Value, largest: Value, factor: Value, *mask: Value) -> tuple[Value]:
-    if not logarithm:
-        return _scaled(*_relative(x, largest), factor, *mask)
-    y = x.astype(largest.dtype) - largest - factor
+def _log_share(x: Value, largest: Value, log_total: Value, *mask: Value) -> tuple[Value]:
+    y = x.astype(largest.dtype) - largest - log_total
     return (select(mask[0], y, -math.inf) if mask else y,)
-
-
-def _term(logarithm: bool, share: Value, grad: Value) -> tuple[Value]:
-    grad = grad.astype(share.dtype)
-    return (grad if logarithm else grad * share,)
 
 
 def _gradient(logarithm: bool, share: Value, grad: Value, total: Value, *mask: Value) -> Any:

@@ -159,7 +159,10 @@ class Backend(Protocol):
 
     def reduce(self, job: Job, work: ReduceWork) -> None: ...
     def rows(self, job: Job, work: Rows) -> list[View]:
-        """Returns each column sum in parts: a first axis still to be summed, then a row's axes."""
+        """Returns each column sum in parts: a first axis still to be summed, then a row's axes.
+
+        Each sample has an equal run of those parts.
+        """
 
     def scan(self, job: Job, work: ScanWork) -> None: ...
     def longest_window_part(self, work: WindowWork) -> int:

@@ -20,7 +20,7 @@ from rowfold.planning.reduce import (
     reduce,
     unfinished,
 )
-from rowfold.planning.views import Shape, View, outermost_first
+from rowfold.planning.views import Shape, View, dense_strides, outermost_first, regroup
 from rowfold.planning.work import Rows
 from rowfold.scalars.tracing import bound
 from rowfold.support.dtypes import FLOAT64
@@ -53,17 +53,32 @@ def arranged(body: Body, lead: View, views: Sequence[View], axes: Shape) -> Rows
 
 def with_column_sums(job: Job, work: Rows, count: int) -> None:
     """Its last `count` outputs are sums over the rows. The kernel leaves them in parts."""
-    stored = len(work.outputs) - count
-    parts = job.backend.rows(job, work._replace(outputs=work.outputs[:stored]))
-    targets = [view.with_axes(0, work.kept, (1,), (0,)) for view in work.outputs[stored:]]
+    stored, last = len(work.outputs) - count, work.outputs[-1]
+    own = [axis for axis in range(work.kept if count else 0) if axis not in repeated_axes(last)]
+    if own:  # each sample has parameters of its own, so its rows must come together
+        shared = [axis for axis in range(work.kept) if axis not in own]
+        row = ([axis] for axis in range(work.kept, len(last.shape)))
+        (lead, *views), counts = regroup([work.lead, *work.loads, *work.outputs], own, shared, *row)
+        loads, outputs = views[: len(work.loads)], views[len(work.loads) :]
+        own = [*range(counts[0])]
+        work = work._replace(lead=lead, loads=loads, outputs=outputs, kept=sum(counts[:2]))
+    sizes = work.lead.shape[: len(own)]
+    every = job.backend.rows(
+        job, work._replace(outputs=work.outputs[:stored], samples=math.prod(sizes))
+    )
     # A parameter that is constant along an axis of the row has that axis summed too.
     groups: dict[Shape, list[tuple[View, View]]] = {}
-    for part, target in zip(parts, targets, strict=True):
-        groups.setdefault(repeated_axes(target), []).append((part, target))
+    for parts, output in zip(every, work.outputs[stored:], strict=True):
+        shape = (*sizes, parts.shape[0] // math.prod(sizes))
+        steps = tuple(parts.strides[0] * step for step in dense_strides(shape))
+        target = output.with_axes(len(own), work.kept, (1,), (0,))
+        groups.setdefault(repeated_axes(target), []).append(
+            (parts.with_axes(0, 1, shape, steps), target)
+        )
     for axes, pairs in groups.items():
-        sources, outputs = zip(*pairs, strict=True)
+        sources, targets = zip(*pairs, strict=True)
         adding = Sums(bound(unchanged), (FLOAT64,) * len(pairs))
-        reduce(job, adding, sources, axes, bound(unfinished), (), [once(v, axes) for v in outputs])
+        reduce(job, adding, sources, axes, bound(unfinished), (), [once(v, axes) for v in targets])
 
 
 def repeated_axes(view: View) -> Shape:

@@ -69,6 +69,7 @@ class Rows(NamedTuple):
     # Sums over each segment of a row along which the parameters are constant, such as one channel of
     # a group norm.
     segment_sums: Sequence[View] = ()
+    samples: int = 1  # so many equal runs of rows each have column sums of their own
 
     @property
     def column_sums(self) -> int:

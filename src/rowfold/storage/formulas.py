@@ -17,7 +17,7 @@ _FUNCTIONS: dict[str, Callable[..., Value]] = {
     "exp": elementary.exp, "expm1": elementary.expm1, "log": elementary.log,
     "log1p": elementary.log1p, "tanh": elementary.tanh, "erf": elementary.erf, "pow": elementary.pow,
     "decay": elementary.decay, "falling_exp": elementary.falling_exp,
-    "tame_quotient": elementary.tame_quotient,
+    "tame_quotient": elementary.tame_quotient, "sigmoid": elementary.sigmoid,
 }  # fmt: skip
 _NAMES = {function: name for name, function in _FUNCTIONS.items()}
 _CASTS, _COMPARISONS = ("cast", "saturate", "bitcast"), ("lt", "le", "eq", "ne")

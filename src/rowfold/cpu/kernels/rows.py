@@ -84,6 +84,9 @@ def plan(job: Job, work: Rows) -> list[View]:
             rows // fewest_rows, rows * row_bytes // _SUMMING_TASK_BYTES, _MOST_SUMMING_TASKS
         )
         tasks = ceil_div(groups, ceil_div(groups, max(wanted, 1)))
+        if work.samples > 1:  # no task may reach into the next sample
+            cuts = range(max(wanted // work.samples, 1), 0, -1)
+            tasks = work.samples * next(n for n in cuts if groups // work.samples % n == 0)
     padded = (job.scratch((tasks or 0, width + _APART), FLOAT64) for _ in range(work.column_sums))
     parts = [view.with_axes(1, 2, row, dense_strides(row)) for view in padded]
 

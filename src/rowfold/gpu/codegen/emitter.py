@@ -46,6 +46,11 @@ _EXPRESSIONS = {
 }  # fmt: skip
 # Triton's defaults for float32 are approximations.
 _ROUNDED = {"div": "tl.div_rn({}, {})", "sqrt": "tl.sqrt_rn({})"}
+# In float32 these lean on the special function unit, and take about half the instructions.
+_NVIDIAS = {
+    elementary.exp: "exp", elementary.falling_exp: "exp", elementary.log1p: "log1p",
+    elementary.tanh: "tanh",
+}  # fmt: skip
 _INSTRUCTIONS = {"exp2": "ex2", "log2": "lg2"}
 _FLOAT8_PAIRS = {"float8_e4m3fn": "e4m3x2", "float8_e5m2": "e5m2x2"}
 
@@ -212,10 +217,8 @@ class TritonEmitter(Emitter):
         if x.dtype == FLOAT32:
             if function is elementary.log:
                 return self.pure(FLOAT32, f"tl.log({x.ref})")
-            if (
-                function in (elementary.exp, elementary.falling_exp) and self.is_nvidia
-            ):  # far shorter
-                return self.pure(FLOAT32, f"libdevice.exp({x.ref})")
+            if function in _NVIDIAS and self.is_nvidia:
+                return self.pure(FLOAT32, f"libdevice.{_NVIDIAS[function]}({x.ref})")
             if function is elementary.tame_quotient and self.is_nvidia:  # needs no slow path
                 inverse = self.instruction("rcp.approx.ftz.f32 $0, $1;", FLOAT32, args[1])
                 return fma(fma(-(x * inverse), args[1], x), inverse, x * inverse)

@@ -20,17 +20,21 @@ from rowfold.gpu import tuning
 from rowfold.gpu.codegen.decode import VectorDecoder
 from rowfold.gpu.codegen.memory import WIDEST_ACCESS
 from rowfold.gpu.codegen.thread_groups import GpuEmitter
+from rowfold.gpu.kernels import rows
 from rowfold.gpu.kernels.id_checks import alarm_of, raise_alarm
 from rowfold.gpu.kernels.launch import lookup_reach, operands, submit, vector_width_of
+from rowfold.gpu.kernels.row_layouts import is_realigned
 from rowfold.gpu.kernels.thread_map import MapConfig, in_tiles, map_config, within_blocks
 from rowfold.gpu.tuning import panels as panel_tuning
+from rowfold.gpu.tuning import rows as row_tuning
 from rowfold.numerics.accumulators import tree
+from rowfold.numerics.bodies import Body, Map
 from rowfold.planning.job import Job
 from rowfold.planning.views import View
-from rowfold.planning.work import Decoding, Elementwise, Lookup
+from rowfold.planning.work import Decoding, Elementwise, Lookup, Rows
 from rowfold.scalars.tracing import Function
 from rowfold.scalars.values import Scalar, Value, select
-from rowfold.support.dtypes import BOOL
+from rowfold.support.dtypes import BOOL, computed
 
 _LARGE_BLOCK = 128  # values in a quantized block, from which a thread stays within one
 
@@ -135,7 +139,29 @@ def plan_tiles(job: Job, work: Elementwise) -> None:
     _submit(job, work, config, panel_tuning.registers(work.inputs, vector_width, along))
 
 
+def _as_rows(work: Elementwise) -> Rows | None:
+    """Many long rows of odd length, which the row kernel would move in aligned vectors."""
+    (x, *_), count = work.outputs, len(work.inputs)
+    if work.decoding or work.lookup or not row_tuning.maps_by_rows(x):
+        return None
+    dtypes = tuple(computed(view.dtype) for view in (*work.inputs, *work.outputs))
+    results = tuple(range(count, len(dtypes)))
+    body = Body(
+        dtypes=dtypes,
+        loads=count,
+        row_loads=frozenset(n for n, view in enumerate(work.inputs) if not view.strides[-1]),
+        steps=(Map(tuple(range(count)), results, work.formula),),
+        outputs=results,
+        row_outputs=(False,) * len(results),
+    )
+    as_rows = Rows(body, work.inputs, work.outputs, lead=x, kept=len(x.shape) - 1)
+    return as_rows if is_realigned(as_rows, vector_width_of(x, -1)) else None
+
+
 def plan(job: Job, work: Elementwise) -> None:
+    if as_rows := _as_rows(work):
+        rows.plan(job, as_rows)
+        return
     decodes = work.decoding is not None
     vector_width, axis = (
         lookup_vector_width(work.inputs[0], work.outputs[0], work.decoding),

@@ -51,6 +51,15 @@ def _may_realign(work: Rows, vector_width: int) -> bool:
     return is_plain and x in moving and all(map(agrees, moving))
 
 
+def _widest(x: View) -> int:
+    return min(WIDEST_ACCESS // x.dtype.itemsize, row_tuning.WIDEST_VECTOR)
+
+
+def is_realigned(work: Rows, grain: int) -> bool:
+    widest = _widest(work.lead)
+    return row_tuning.gains_from_realigning(work.lead, grain, widest) and _may_realign(work, widest)
+
+
 def layout_of(work: Rows, schedule: Schedule) -> tuple[RowLayout, row_tuning.RowConfig]:
     x, first, footprint = work.lead, schedule.passes[0], row_tuning.footprint_of(work, schedule)
     row, is_column = x.shape[work.kept :], abs(x.strides[-1]) > LONGEST_LANE_STEP
@@ -59,10 +68,9 @@ def layout_of(work: Rows, schedule: Schedule) -> tuple[RowLayout, row_tuning.Row
     if footprint.ordered and len(row) == 1 and not is_column:
         vector_width = row_tuning.run_length(width, vector_width)
     vectors, dealt = ceil_div(width, vector_width), vector_width > grain
-    widest = min(WIDEST_ACCESS // x.dtype.itemsize, row_tuning.WIDEST_VECTOR)
-    realigned = row_tuning.gains_from_realigning(x, grain, widest) and _may_realign(work, widest)
-    if realigned:
-        vectors, grain, vector_width = width // widest, widest, widest
+    if realigned := is_realigned(work, grain):
+        grain = vector_width = _widest(x)
+        vectors = width // grain
     if is_column:
         config = row_tuning.of_columns(vectors, footprint)
     elif work.column_sums:

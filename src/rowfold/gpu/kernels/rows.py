@@ -56,7 +56,8 @@ class RowParams(NamedTuple):
     stack: tuple[Any, ...]  # for many arrays in one launch: their addresses, along the first axis
     rows: IndexSpace  # the kept axes
     layout: RowLayout
-    group_count: Any  # in the whole launch, if each takes many rows
+    group_count: Any  # for each sample, if each takes many rows
+    sample_rows: Any  # if there are several samples, each with column sums of its own
     sum_dtype: DType  # of the column sums
 
 
@@ -69,7 +70,8 @@ def plan(job: Job, work: Rows) -> list[View]:
     if config.rereads or layout.unmasked_loads is None:
         schedule = work.schedule(KEEP_NONE)
 
-    blocks, sum_dtype, parts = ceil_div(math.prod(kept), groups.count), FLOAT64, []
+    sample_rows = math.prod(kept) // work.samples
+    blocks, sum_dtype, parts = ceil_div(sample_rows, groups.count), FLOAT64, []
     if sums:  # few blocks leave few parts, but a float32 sum may take only `terms` rows
         dtype = body.dtypes[body.outputs[-1]]
         terms = row_tuning.float32_terms(math.prod(row), sums, x.dtype.itemsize)
@@ -77,7 +79,8 @@ def plan(job: Job, work: Rows) -> list[View]:
         processors = job.backend.driver.processors  # type: ignore[attr-defined]
         wanted = row_tuning.summing_blocks(config, grain, sums * sum_dtype.itemsize, processors)
         fewest = 1 if sum_dtype == FLOAT64 else ceil_div(blocks, terms)
-        blocks = max(min(ceil_div(blocks, _FEWEST_SUMMED_ROWS), wanted), fewest)
+        blocks = min(ceil_div(blocks, _FEWEST_SUMMED_ROWS), wanted // work.samples)
+        blocks = work.samples * max(blocks, fewest)
         parts = [job.scratch((blocks * groups.count, *row), dtype) for _ in range(sums)]
 
     def operand(view: View, is_row_value: bool = True) -> Operand:
@@ -94,7 +97,8 @@ def plan(job: Job, work: Rows) -> list[View]:
         stack=tuple(map(Slot, work.stack)),
         rows=index_space(kept),
         layout=layout,
-        group_count=Number(blocks * groups.count) if parts else None,
+        group_count=Number(blocks * groups.count // work.samples) if parts else None,
+        sample_rows=Number(sample_rows) if work.samples > 1 else None,
         sum_dtype=sum_dtype,
     )
     views = [*work.loads, *work.outputs]
@@ -118,13 +122,18 @@ def rows(k: GpuEmitter, params: RowParams) -> None:
     layout, groups = params.layout, params.layout.groups
     group = k.block * groups.count + k.group_and_lane(groups)[0]
     if not params.parts:
-        _Row(k, params, group, None).walk()
+        _Row(k, params, group, params.rows.total, None).walk()
         return
     # A lane meets the same columns in every row, so their sums stay in its registers.
     count = layout.loads * layout.row.vector_width * len(params.parts)
     column_sums = k.variable(*[k.splat(k.constant(0, params.sum_dtype))] * count)
-    with k.loop(0, params.rows.total - k.block * groups.count, params.group_count) as first:
-        row = _Row(k, params, first + group, column_sums)
+    shift, end = k.index(0), params.rows.total
+    if params.sample_rows is not None:
+        sample = primitive("quot", k.block * groups.count, params.group_count)
+        shift = sample * (params.sample_rows - params.group_count)
+        end = (sample + 1) * params.sample_rows
+    with k.loop(shift, end - k.block * groups.count, params.group_count) as first:
+        row = _Row(k, params, first + group, end, column_sums)
         row.prefetch_next()
         row.walk()
     sums = iter(column_sums.get())
@@ -151,13 +160,18 @@ class _Row(RowWalk):
     """
 
     def __init__(
-        self, k: GpuEmitter, params: RowParams, number: Value, column_sums: Variable | None
+        self,
+        k: GpuEmitter,
+        params: RowParams,
+        number: Value,
+        end: Any,
+        column_sums: Variable | None,
     ) -> None:
         super().__init__(k, params.schedule, params.layout.width)
         self.k, self.params, self.number, self.column_sums = k, params, number, column_sums
         self.groups = params.layout.groups
         # Surplus groups read the last row again, and write nothing.
-        self.exists = number < params.rows.total
+        self.exists = number < end
         self.is_first_lane = self.exists & (k.group_and_lane(self.groups)[1] == 0)
         self.indices = params.rows.indices(k, params.rows.clamped(number))
         self.loads = Cursor.start(stacked(params.loads, params.stack, self.indices[0])).at(

@@ -90,6 +90,11 @@ def gains_from_realigning(lead: View, vector_width: int, widest: int) -> bool:
     return is_narrow and lead.shape[-1] * widest >= 1024 and not is_small(lead)
 
 
+def maps_by_rows(output: View) -> bool:
+    """Whether an elementwise pass has enough rows, of enough length, for one thread group each."""
+    return 512 <= output.shape[-1] <= min(output.size // 512, 1 << 19)
+
+
 def reads_ahead(lead: View, vector_width: int, groups: ThreadGroups) -> bool:
     """Narrow accesses gain nothing by it, and columns do not pass through memory in order."""
     return groups.axis == 1 and vector_width * lead.dtype.itemsize >= 8 and not is_small(lead)
@@ -213,10 +218,14 @@ def with_column_sums(vectors: int, vector_width: int, footprint: Footprint, sums
     half = footprint.itemsize == 2  # whose sums are float32, in half the registers
     if vector_width == 1:
         return _odd_with_column_sums(vectors, half, sums)
-    lanes, every = (
-        _lanes(vectors, (24 if sums == 1 else 28) // vector_width),
-        power_of_two_above(vectors),
+    most = (
+        (24 if sums == 1 else 28)
+        if footprint.held + sums <= 5
+        else 16
+        if footprint.held + sums <= 8
+        else 8
     )
+    lanes, every = min(_lanes(vectors, most // vector_width), 512), power_of_two_above(vectors)
     wasteful = vectors * vector_width > 16 * lanes if sums == 1 else lanes > WARP
     if half and wasteful and vectors * vector_width <= 20 * lanes:
         lanes //= 2
