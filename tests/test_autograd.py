@@ -102,8 +102,8 @@ CASES = {
         lambda a, b, h: rf.linear_recurrence(a, b, 0, initial=h, where=MASK, reset=[0, 1, 0, 0]),
     ),
     "complex recurrence": (
-        [(3, 4, 2), (3, 4, 2), (3,)],
-        lambda a, b, h: rf.linear_recurrence(*map(torch.view_as_complex, (a, b)), 1, initial=h),
+        [X, X, (3,)],
+        lambda a, b, h: rf.linear_recurrence(a + 1j * b, b * (2 + 1j), 1, initial=h),
     ),
     "complex arithmetic": ([X, X], lambda a, b: m.abs(rf.vecdot(torch.complex(a, b), b * 2j))),
     "monoid": ([(2, 3, 2)], lambda x: rf.reduce(x, EITHER, (0, 2))),

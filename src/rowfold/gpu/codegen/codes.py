@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -21,14 +22,19 @@ _WORD = 4  # bytes
 
 
 class CodeDecoder(VectorDecoder):
-    """For a `Factored` format."""
+    """For a `Factored` format. Without `whole_words`, the table begins or ends within a word."""
+
+    def __init__(self, *args: Any, whole_words: bool, **options: Any) -> None:
+        self._whole_words = whole_words
+        super().__init__(*args, **options)
 
     def _four_bytes(self, read: Bits, position: int, element: int) -> Value:
         width, (plane, start) = self._vector_width, self._decoding.locate(read.field)
         lead, operand = element - element % width, self._planes.operands[plane]
         places = self._tables[position] + 8 * start
         alignment = math.gcd(operand.alignment, width, *places[:, lead] // 8)
-        if (np.diff(places[:, lead : lead + width]) != 8).any():
+        may_overrun = alignment < _WORD and not self._whole_words
+        if may_overrun or (np.diff(places[:, lead : lead + width]) != 8).any():
             return super()._four_bytes(read, position, element)
 
         def at(column: np.ndarray, own: Value) -> Scalar:

@@ -59,6 +59,7 @@ class DotParams(NamedTuple):
     vector_count: Any
     row_count: Any
     shares: Any  # in a row
+    whole_words: bool  # see `CodeDecoder`
     zeros: Any  # their address, for tensor cores
     config: tuning.DotConfig
 
@@ -87,6 +88,7 @@ def plan(job: Job, work: Dots) -> None:
         vector_count=Number(vectors),
         row_count=Number(rows),
         shares=Number(width // config.share),
+        whole_words=_fills_words(work),
         zeros=Number(driver.codebook(tensor_cores.ZEROS), wide=True)
         if config.on_tensor_cores
         else None,
@@ -97,6 +99,22 @@ def plan(job: Job, work: Dots) -> None:
     views += [view.removed(len(outer) + 2) for view in (work.output, *work.operands)]
     blocks = ceil_div(space.total.value * together, config.groups.count)
     submit(job, dots, blocks, config.groups.threads, views, params)
+
+
+def _fills_words(work: Dots) -> bool:
+    """Whether each plane of a quantized table begins and ends at a multiple of 4 bytes."""
+    if (decoding := work.decoding) is None:
+        return True
+    (_, *planes), lookup, edges = fields_of(work.table), work.table.access.lookup, []
+    for n, size in enumerate(decoding.plane_bytes):
+        (first, last), row = planes[n].reach, work.table.access.fields[0].shape[-1]
+        further = (lookup.rows - 1) * lookup.steps[n] if lookup else 0
+        edges += [
+            planes[n].alignment,
+            first,
+            last - 1 + further + row // decoding.format.values * size,
+        ]
+    return not any(edge % 4 for edge in edges)
 
 
 def _runs(factors: Sequence[Value]) -> Iterator[slice]:
@@ -144,6 +162,7 @@ def _decoder(k: GpuEmitter, work: DotParams, row: Cursor, column: Value) -> Pair
         table.decoding._replace(format=format),
         *table.block(row, column),
         vector_width=work.config.vector_width,
+        whole_words=work.whole_words,
         gaps=work.config.gaps,
         books=dict(zip(format.codebooks, table.codebooks, strict=True)),
     )
