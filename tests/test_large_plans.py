@@ -186,3 +186,9 @@ def test_odd_rows_move_in_aligned_vectors(gpu, random, monkeypatch, width, dtype
     shifted = gpu(np.append(x[:1, 0], x)[1:].reshape(shape))
     assert_close(both(shifted, gpu(allowed))[0], wide(shares), dtype, ulps=8)
     assert [bool(layout.realigned_length) for layout, _ in layouts] == [True, False]
+
+
+def test_a_map_of_many_odd_rows(gpu, random):
+    x, shift = draw(random, (512, 515), BF16), draw(random, (512, 1))
+    got = rf.dequantize(gpu(x), post=lambda x, shift: x + shift, operands=(gpu(shift),))
+    assert_close(got, wide(x) + shift, BF16)
