@@ -32,6 +32,7 @@ _ELEMENTS_PER_ENTRY = 16  # in a chunk, to repay clearing and merging its table
 # Neighbours with one label would each wait for the other's store, so they go to copies of a table.
 _COPIES, _COPIED_BYTES = 4, 1 << 12
 _CACHED_ROW = 1 << 15  # elements; the groups of shorter rows can each pick theirs out of the cache
+_CACHED_TABLE_BYTES = 1 << 20
 _MOST_GROUPS = 2**30  # their numbers are kept in 32 bits
 _ELEMENT_BYTES = 16  # that take as long to read as an element does to combine
 _AHEAD_BYTES = 2048
@@ -45,6 +46,7 @@ class ScatterParams(NamedTuple):
         Operand, ...
     ]  # (*kept, chunks and copies, groups); entry -1 is for skipped labels
     copies: int
+    prefetches: bool  # the entries, since a table is too large for a core's own cache
     length: Any
     groups: Any
     chunk: Any  # its length
@@ -80,8 +82,8 @@ def plan(job: Job, work: SegmentWork, labels: View) -> bool:
         return False
     repaid = max(length // (groups * _ELEMENTS_PER_ENTRY), 2 if length > groups else 1)
     chunks = max(min(length // _LEAST_CHUNK, ceil_div(_MOST_CHUNKS, work.rows), repaid), 1)
-    is_small = groups * sum(part.itemsize for part in accumulator.identity) <= _COPIED_BYTES
-    copies = _COPIES if is_small and accumulator.commutative else 1
+    table_bytes = groups * sum(part.itemsize for part in accumulator.identity)
+    copies = _COPIES if table_bytes <= _COPIED_BYTES and accumulator.commutative else 1
     kept, chunk = work.lead.shape[:-1], ceil_div(length, chunks)
     tables = _records(job, accumulator, (*kept, chunks * copies, groups))
     params = ScatterParams(
@@ -90,6 +92,7 @@ def plan(job: Job, work: SegmentWork, labels: View) -> bool:
         labels=listed(labels),
         tables=tuple(operand(view, -1, view.strides[-1:]) for view in tables),
         copies=copies,
+        prefetches=table_bytes > _CACHED_TABLE_BYTES,
         length=Number(length),
         groups=Number(groups),
         chunk=Number(chunk),
@@ -134,7 +137,13 @@ def scatter(k: Cpu, task: Value, tiling: Tiling, params: ScatterParams) -> Scala
                 label = label if mask is None else select(mask, label, -1)
                 found.set([found.get()[0] | (label == groups)])
                 state = accumulator.reduce_tile(place.elements(k, -1, mask))
-                batch[starts[0] // LANES] = (select(label == groups, -1, label), *state)
+                label = select(label == groups, -1, label)
+                batch[starts[0] // LANES] = (label, *state)
+                for lane in range(LANES * params.prefetches):
+                    entry = tables[0].part(0, 1).moved(-1, k.index(k.lane(label, lane)))
+                    k.prefetch(
+                        entry.operands[0].base, entry.offsets[0] * entry.operands[0].dtype.itemsize
+                    )
 
             along(k, count, 1, lift)
             with k.loop(0, count, _COPIES) as number:

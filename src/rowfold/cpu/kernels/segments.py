@@ -46,6 +46,7 @@ _TILE_ROWS, _TILE_ELEMENTS = (256, 4096), (1 << 14, 1 << 16)
 _RESULT_ELEMENTS = 4  # that take as long along a row as finding and finishing a segment
 # Up to so many elements a segment gets one lane, if its state is one word and if it is more.
 _LANE_LENGTHS = 48, 128
+_SHORT_MEAN = 4  # rows in a segment
 _AHEAD_BYTES = 2048  # of a row, for segments that have a lane each
 
 
@@ -59,6 +60,7 @@ class SegmentParams(NamedTuple):
     order: Operand | None
     tiles: KernelTiles
     merges: bool
+    height: int  # rows that are reduced together
     ahead: Any  # rows from the one that is read to the one that is prefetched
 
 
@@ -71,6 +73,12 @@ def by_columns(work: SegmentWork) -> bool:
 def _panel(work: SegmentWork) -> int:
     """Lanes that lie far apart each keep a cache line in use from one segment to the next."""
     return tuning.reduce_panel_width(work.accumulator, work.width, not work.lies_across)
+
+
+def _height(work: SegmentWork) -> int:
+    """Rows past a segment's end are idle. A decoder is too large to repeat."""
+    is_short = work.lead.shape[-1] < _SHORT_MEAN * work.outputs[0].shape[-1]
+    return 1 if work.decodes else 2 if is_short and not work.merges else TILE
 
 
 def tiling(work: SegmentWork) -> tuple[int, int]:
@@ -95,6 +103,7 @@ def plan(job: Job, work: SegmentWork) -> None:
         order=work.order and listed(work.order),
         tiles=KernelTiles.of(tiles),
         merges=work.merges,
+        height=_height(work),
         ahead=Number(max(ceil_div(PREFETCH_BYTES, max(row_bytes, 64)), TILE)),
     )
     steps = 1 if work.merges else (tiles.positions + tiles.segments) / tiles.number
@@ -111,8 +120,7 @@ def plan(job: Job, work: SegmentWork) -> None:
 def across_columns(k: Cpu, task: Value, tiling: Tiling, params: SegmentParams) -> None:
     accumulator, tiles, identity = params.accumulator, params.tiles, k.identity(params.accumulator)
     states = Stack(k, [part.dtype for part in identity], tuning.panel_vectors(accumulator))
-    decodes = any(x.table and x.table.decoding for x in params.inputs)
-    height = 1 if decodes else TILE  # a decoder is too large to repeat
+    height = params.height
 
     def located(position: Value) -> Value:
         return position if params.order is None else k.index(entry(k, params.order, position))
@@ -207,6 +215,28 @@ def _one_to_a_lane(
     return state.get()
 
 
+def _edges(k: Cpu, tiles: KernelTiles, tile: Tile, first: Value) -> State:
+    """Of `LANES` segments: their starts and ends within the tile, and which reach beyond it."""
+    offsets = Cursor.start([tiles.offsets]).moved(0, first)
+    zero = k.splat(k.constant(0, INT32))
+    found, is_inner = (
+        k.variable(zero, zero, zero != 0),
+        (first > tile.first) & (first + LANES < tile.stop),
+    )
+
+    def read(mask: Value | None) -> list[Value]:
+        return [offsets.moved(0, n).read(k, 0, mask)[0][0] for n in (0, 1)]
+
+    with k.when(is_inner):
+        found.set([*(x.astype(INT32) - tile.low.astype(INT32) for x in read(None)), zero != 0])
+    with k.when(~is_inner):
+        live = k.first_lanes(tile.stop - first)
+        edges = [select(live, edge.astype(INT64), tile.low) for edge in read(live)]
+        within = ((clamped(edge, tile.low, tile.high) - tile.low).astype(INT32) for edge in edges)
+        found.set([*within, (edges[0] < tile.low) | (edges[1] > tile.high)])
+    return found.get()
+
+
 def along_rows(k: Cpu, task: Value, tiling: Tiling, params: SegmentParams) -> None:
     accumulator, tiles = params.accumulator, params.tiles
     swept, lane_length = RowStates(k, accumulator), _LANE_LENGTHS[accumulator.tuning_size > 1]
@@ -233,15 +263,11 @@ def along_rows(k: Cpu, task: Value, tiling: Tiling, params: SegmentParams) -> No
         row = Cursor.start(params.inputs).at([*kept, tile.low])
         with k.loop(tile.first, tile.stop, LANES) as first:
             count = lesser(tile.stop - first, LANES)
-            live, offsets = k.first_lanes(count), Cursor.start([tiles.offsets]).moved(0, first)
-            edges = [offsets.moved(0, n).read(k, 0, live)[0][0].astype(INT64) for n in (0, 1)]
-            if params.parts:
-                is_part = live & ((edges[0] < tile.low) | (edges[1] > tile.high))
-                edges = [clamped(edge, tile.low, tile.high) for edge in edges]
-            starts, ends = (k.splat((edge - tile.low).astype(INT32)) for edge in edges)
+            live = k.first_lanes(count)
+            starts, ends, is_part = _edges(k, tiles, tile, first)
             for line in range(0, _AHEAD_BYTES // TILE, 64):
                 prefetch(k, row.moved(-1, k.index(k.lane(starts, 0))), -1, _AHEAD_BYTES + line)
-            state = reduce(row, tile, starts, select(live, ends - starts, 0), count)
+            state = reduce(row, tile, starts, ends - starts, count)
             if params.parts:
                 with (
                     k.when(k.any(is_part)),

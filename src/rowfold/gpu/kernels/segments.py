@@ -8,6 +8,7 @@ lies along the columns; or, where the axis itself runs along memory, along the a
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 from rowfold.codegen.arguments import Number, Operand
@@ -18,13 +19,13 @@ from rowfold.gpu.kernels.id_checks import alarm_of, raise_alarm
 from rowfold.gpu.kernels.indexing import IndexSpace, index_space
 from rowfold.gpu.kernels.launch import operands, submit
 from rowfold.gpu.kernels.states import StateArray
-from rowfold.gpu.tuning.segments import ROUNDS_ALONE, SegmentConfig, segment_config
+from rowfold.gpu.tuning.segments import MERGE_BLOCKS, ROUNDS_ALONE, SegmentConfig, segment_config
 from rowfold.numerics.accumulators import Accumulator, Element, State
 from rowfold.planning.job import Job
 from rowfold.planning.segments import SegmentWork
 from rowfold.planning.views import ceil_div
 from rowfold.scalars.tracing import Bound
-from rowfold.scalars.values import Value, primitive, select
+from rowfold.scalars.values import Scalar, Value, primitive, select
 from rowfold.support.dtypes import INT32, INT64, unsigned
 
 
@@ -42,13 +43,17 @@ class SegmentParams(NamedTuple):
     config: SegmentConfig
     blocks: IndexSpace  # (*outer kept axes, tiles, strips)
     width: Any
+    gap: Any  # in columns, between the strips of a block that merges
     alarm: Any
 
 
 def plan(job: Job, work: SegmentWork) -> None:
     config, tiles = segment_config(work), work.tiles
     count = ceil_div(tiles.number, config.batch) if work.merges else tiles.number
-    grid = (*work.lead.shape[:-2], count, ceil_div(work.width, config.strip))
+    outer, strips = work.lead.shape[:-2], ceil_div(work.width, config.strip)
+    if work.merges:  # mostly there is nothing to merge, and a block that finds so is done with many
+        strips = min(strips, ceil_div(MERGE_BLOCKS, count * math.prod(outer)))
+    grid = (*outer, count, strips)
     along = (-1, config.run) if config.run > 1 else (-2, config.vector_width)
     params = SegmentParams(
         accumulator=work.accumulator,
@@ -64,6 +69,7 @@ def plan(job: Job, work: SegmentWork) -> None:
         config=config,
         blocks=index_space(grid),
         width=Number(work.width),
+        gap=Number(strips * config.strip),
         alarm=alarm_of(job),
     )
     job.indexed = True
@@ -78,7 +84,7 @@ def reach_of(tiles: Any) -> int:
 
 
 class _Block:
-    def __init__(self, k: GpuEmitter, params: SegmentParams) -> None:
+    def __init__(self, k: GpuEmitter, params: SegmentParams, skipped: Scalar = 0) -> None:
         self.k, self.params, self.config = k, params, (config := params.config)
         self.row, column = k.index(k.thread // config.columns), k.thread % config.columns
         *outer, self.number, strip = params.blocks.indices(k, k.block)
@@ -87,6 +93,7 @@ class _Block:
             first = (
                 strip * config.strip + k.index(column + n * config.columns) * config.vector_width
             )
+            first += skipped
             exists = first < params.width
             self.places.append(([*outer, select(exists, first, 0)], exists))
         self.array = StateArray(params.accumulator, config.vectors * config.vector_width)
@@ -199,7 +206,8 @@ def reduce_segments(k: GpuEmitter, params: SegmentParams) -> None:
         number = block.number * config.batch + own
         span = tiles.parts(k, primitive("minimum", number, tiles.number - 1))
         live = span.good & (number < tiles.number)
-        with k.when(k.any(live)):
+        with k.when(k.any(live)), k.loop(0, params.width, params.gap) as skipped:
+            block = _Block(k, params, skipped)
             block.store(span, block.batch(span, live), live)
         return
     tile = tiles.tile(k, block.number)

@@ -19,6 +19,8 @@ _STATE_WORDS = 24  # of a thread; a larger state takes narrower vectors
 _TILE_BYTES, _BLOCKS = 1 << 14, 1 << 13
 _BATCHES = 2  # the fewest in a tile, as its last one is partly idle
 _RESULT_ELEMENTS = 4  # along a row, that take as long as a result
+MERGE_BLOCKS = 1024
+_MOST_COLUMNS = WARP
 _MERGE_THREADS, _MERGE_LOADS, _MERGE_ROUNDS = 256, 8, 8
 
 
@@ -64,7 +66,7 @@ def _across_columns(work: SegmentWork) -> SegmentConfig:
     vectors = (
         2 if (mean < 2 or width == 1) and count > 1 and 2 * width * words <= _STATE_WORDS else 1
     )
-    columns = min(power_of_two_above(ceil_div(count, vectors)), WARP)
+    columns = min(power_of_two_above(ceil_div(count, vectors)), _MOST_COLUMNS)
     rows = THREADS // columns
     loads = 2 if mean < 2 else 4 if mean < 6 or width * vectors * words > 8 else 8
     lanes = rows if mean >= rows * loads else 1
