@@ -1,6 +1,7 @@
 """Segments and groups, against a loop over the subsets in NumPy, and against pandas."""
 
 import warnings
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -138,34 +139,58 @@ def test_softmax(device, random, kind):
 
 
 @kinds
+def test_scans_start_again(device, random, kind):
+    x = random.integers(9, size=(2, LENGTH)).astype(np.float32)
+    subsets, members = divided(kind, device, random, 1)
+    expected = in_place(lambda x, axis: x[::-1].cumsum(axis)[::-1] - x, x.T, members).T
+    assert_close(rf.cumulative_sum(device(x), subsets, reverse=True, exclusive=True), expected)
+
+
+def test_scans_by_group_take_masks_and_count_along_the_whole_axis(device):
+    groups = rf.Groups([1, 0, 1, -1, 0, 1], 2)
+    x, mask = device.floats([3, 1, 9, 9, 2, 2]), device([1, 1, 0, 1, 1, 1], bool)
+    values, indices = rf.cumulative_max(x, groups, where=mask, return_indices=True)
+    assert_close(values, [3, 1, 3, np.nan, 2, 3])
+    assert host(indices).tolist() == [0, 1, 0, 0, 4, 0]
+
+
+def test_each_segment_of_a_recurrence_starts_from_initial(device):
+    h = rf.linear_recurrence(0.5, device.floats([1, 1, 1]), rf.Segments([0, 2, 2, 3]), initial=4.0)
+    assert host(h).tolist() == [3, 2.5, 3]
+
+
+_SMALL = {
+    "segments": (partial(rf.Segments, [0, 3, 5, 9]), [[0, 1, 2], [3, 4], [5, 6, 7, 8]]),
+    "groups": (partial(rf.Groups, [1, 0, 2, 1, 0, -1, 2, 2, 1]), [[1, 4], [0, 3, 8], [2, 6, 7]]),
+}
+_PRODUCT = rf.Monoid(lambda a, b: a * b, 1.0)
+
+
 @pytest.mark.parametrize(
-    ("name", "theirs"),
+    ("kind", "ours", "theirs", "order"),
     [
-        ("mean", torch.mean),
-        ("var", torch.var),
-        ("max", torch.amax),
-        ("log_softmax", torch.log_softmax),
+        ("segments", rf.mean, torch.mean, 1),
+        ("groups", partial(rf.var, correction=1), torch.var, 1),
+        ("segments", rf.log_softmax, torch.log_softmax, 2),
+        ("groups", rf.cumulative_sum, torch.cumsum, 1),
+        ("groups", lambda x, by: rf.reduce(x, _PRODUCT, by), torch.prod, 1),
     ],
 )
-def test_gradients(device, random, kind, name, theirs):
-    if kind == "segments" and name in ("var", "max"):
-        pytest.skip("they differ from groups only where the other cases do")
-    members, subsets = [[0, 1, 2], [3, 4], [5, 6, 7, 8]], rf.Segments([0, 3, 5, 9])
-    if kind == "groups":
-        members, subsets = (
-            [[1, 4], [0, 3, 8], [2, 6, 7]],
-            rf.Groups([1, 0, 2, 1, 0, -1, 2, 2, 1], 3),
-        )
-    values, options = draw(random, (9, 6), np.float64), {"correction": 1} if name == "var" else {}
+def test_gradients(device, random, kind, ours, theirs, order):
+    (make, members), values = _SMALL[kind], draw(random, (9, 6), np.float64)
     x, same = (
         torch.tensor(values, device=d, requires_grad=True) for d in (device.torch_device, "cpu")
     )
-    got = rf.fuse(lambda x: getattr(rf, name)(x, subsets, **options))(x)
-    expected = torch.cat([theirs(same[own], 0).view(-1, 6) for own in members])
-    got = got[np.concatenate(members)] if name == "log_softmax" else got
-    pull = torch.tensor(draw(random, expected.shape, np.float64))
-    got.backward(pull.to(got.device)), expected.backward(pull)
-    assert_close(x.grad, same.grad, ulps=16)
+    got, expected = (
+        ours(x, make()),
+        torch.cat([theirs(same[own], 0).view(-1, 6) for own in members]),
+    )
+    got = got[np.concatenate(members)] if len(got) == len(x) else got
+    for more in reversed(range(order)):
+        pull = torch.tensor(draw(random, expected.shape, np.float64))
+        (got,) = torch.autograd.grad(got, x, pull.to(x.device), create_graph=more > 0)
+        (expected,) = torch.autograd.grad(expected, same, pull, create_graph=more > 0)
+    assert_close(got, expected, ulps=16)
 
 
 def test_bits_do_not_depend_on_the_threads(random):
@@ -180,10 +205,8 @@ def test_bits_do_not_depend_on_the_threads(random):
     assert_same_bits(*results)
 
 
-@pytest.mark.parametrize("few_keys", [0, 10_000])
-def test_the_merge_sort_is_stable(device, random, monkeypatch, few_keys):
+def test_the_merge_sort_is_stable(device, random, monkeypatch):
     monkeypatch.setattr(gpu_orderings, "_MOST_PAIRS", 0)
-    monkeypatch.setattr(gpu_orderings, "_FEW_KEYS", few_keys)
     if not device.is_gpu:
         pytest.skip("the CPU counts")
     labels = random.integers(-1, 300, size=600)

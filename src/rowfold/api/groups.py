@@ -6,7 +6,8 @@ from typing import Any
 
 from rowfold.api import extremes
 from rowfold.api.subsets import integer, stands_for_axis
-from rowfold.operations.segments import ORDERING, SNAPSHOT, ByGroup, BySegment, as_indices
+from rowfold.operations.divisions import as_indices
+from rowfold.operations.segments import ORDERING, SNAPSHOT, ByGroup, BySegment, ordering_by_library
 from rowfold.runtime.calls import call, is_compiling
 from rowfold.runtime.devices import backend_for
 from rowfold.runtime.libraries import LIBRARIES, Redirect, device_of
@@ -72,7 +73,9 @@ class Groups(ByGroup):
         if is_compiling() or not LIBRARIES[type(labels)].record:  # a stand-in cannot change
             self.labels = call(SNAPSHOT, labels=labels, count=self.count)
         if device is not None and backend_for(device).segments.keeps_ordering:
-            self.ordering = call(ORDERING, labels=self.labels, count=self.count)
+            self.ordering = ordering_by_library(self.labels, self.count)
+            if self.ordering is None:
+                self.ordering = call(ORDERING, labels=self.labels, count=self.count)
 
     def __repr__(self) -> str:
         return f"Groups({self.labels!r}, {self.count}, axis={self.axis})"

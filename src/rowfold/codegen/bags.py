@@ -59,8 +59,7 @@ class KernelBags(Bags):
             else (self.boundary(k, bag + n) for n in (0, 1))
         )
         good = (start >= 0) & (start <= end) & (end <= self.total)
-        if not self.complete:  # there the ids before the first bag are the bad ones, not the bag
-            good &= (bag != 0) | (start == 0)
+        good &= (bag != 0) | (start == 0)
         start, end = (select(good, edge, 0).astype(bag.dtype) for edge in (start, end))
         levels, first, count = [], start, end - start
         for level in range(self.levels + 1):

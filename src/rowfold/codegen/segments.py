@@ -92,6 +92,10 @@ class KernelTiles(Tiles):
         sizes = map(Number, tiles[1:-1])
         return KernelTiles(listed(tiles.offsets), *sizes, tiles.cuts and listed(tiles.cuts))  # type: ignore[call-arg]
 
+    @staticmethod
+    def single(offsets: View, positions: int) -> KernelTiles:
+        return KernelTiles.of(Tiles(offsets, offsets.size - 1, positions, 0, positions, 1))
+
     def offset(self, k: Emitter, segment: Value) -> Value:
         return primitive("maximum", self._bounded(k, segment), 0)
 
@@ -146,11 +150,16 @@ class KernelTiles(Tiles):
         """Where this tile's state of a long segment goes. The states of a segment are neighbours."""
         return tile + self._tile_of(segment, self.offset(k, segment))
 
-    def parts(self, k: Emitter, tile: Value) -> Span:
-        """The states of the long segment that starts in a tile. Not `good` if there is none."""
-        segment, later = (k.index(entry(k, self.cuts, tile + 1, n)) for n in (0, 2))
-        whole = self.whole(k, primitive("minimum", segment, self.segments - 1))
+    def parts(self, k: Emitter, number: Value) -> Span:
+        """The states of one of the `candidates`. Not `good` unless it is a long segment.
+
+        Each is a segment if there are fewer of those, and else the last one to start in a tile.
+        """
+        later = k.index(entry(k, self.cuts, primitive("minimum", number + 1, self.number), 2))
+        is_segment = self.segments <= self.number
+        whole = self.whole(k, clamped(select(is_segment, number, later - 1), 0, self.segments - 1))
         first, last = (self._tile_of(whole.segment, edge) for edge in (whole.start, whole.end - 1))
-        good = (segment != later) & (first == tile) & whole.good
-        start, end = select(good, 2 * tile, 0), select(good, tile + last + 1, 0)
+        good = (whole.end - whole.start > self.size) & (is_segment | (first == number))
+        good &= number < primitive("minimum", self.segments, self.number)
+        start, end = select(good, 2 * first, 0), select(good, first + last + 1, 0)
         return whole._replace(start=start, end=end, good=good)

@@ -13,6 +13,7 @@ from rowfold.numerics import reductions as recipes
 from rowfold.numerics.accumulators import Both, State
 from rowfold.numerics.monoids import ADD, MAXIMUM, Fold
 from rowfold.operations.lookup import bad_id, check_ids, ids_beside, stored
+from rowfold.operations.segments import ordering_by_library
 from rowfold.planning.bags import Bags, combine_bags
 from rowfold.planning.expressions import Expression, Source, load
 from rowfold.planning.job import Job, NeedsCopy
@@ -110,7 +111,7 @@ class EmbeddingBag(Operation):
                 _flat(ids, len(ids.shape)),
                 weights and _flat(weights, len(weights.shape)),
             )
-            bags = Bags(offsets, offsets.size, count, ids.size, weights, padding, False)
+            bags = Bags(offsets, offsets.size, count, ids.size, weights, padding)
             if offsets.kind == "memory":
                 job.backend.check_offsets(job, bags, count)
             rows, finish = Table.of(data, *table[1:]), bound(_finish_bag, fold, counted, post)
@@ -121,13 +122,12 @@ class EmbeddingBag(Operation):
 
 
 class LookupGradient(Operation):
-    """A sum by group. `order` and `offsets` are None, and stay for the programs that name them."""
+    """A sum by group. It has an `ordering` where the array library is to sort the ids."""
 
     roles: ClassVar = {
         "grad": Role.DATA,
         "ids": Role.INDICES,
-        "order": Role.INDICES,
-        "offsets": Role.INDICES,
+        "ordering": Role.INDICES,
         "out": Role.OUT,
     }
     options = ("num_rows", "padding_idx", "out_dtype")
@@ -140,13 +140,14 @@ class LookupGradient(Operation):
             raise ValueError(f"num_rows: got {num_rows}, expected a number that is not negative")
         num_rows = int(num_rows) if isinstance(num_rows, np.integer) else num_rows
         ids = ids_beside(grad, ids, num_rows)
-        return arguments | {"ids": ids, "order": None, "offsets": None, "num_rows": num_rows}
+        ordering = ordering_by_library(ids, num_rows)
+        return arguments | {"ids": ids, "ordering": ordering, "num_rows": num_rows}
 
     def bad_indices(self, arguments: Arguments) -> IndexError:
         return bad_id(arguments["ids"], arguments["num_rows"])
 
     def plan(
-        self, job: Job, grad: View, ids: View, order: View | None, offsets: View | None,
+        self, job: Job, grad: View, ids: View, ordering: View | None,
         out: View | None, num_rows: int, padding_idx: Any, out_dtype: Any,
     ) -> View:  # fmt: skip
         if not grad.shape or grad.shape[:-1] != ids.shape:
@@ -169,7 +170,7 @@ class LookupGradient(Operation):
         fold = ADD.fold((grad.dtype,), None)
         finish, rows = bound(_finish_gradient, fold), _flat(grad, rank)
         work = arranged(OwnReduction(fold.accumulator, finish, [rows], operands, [result], ()), 0)
-        reduce_groups(job, work, _flat(ids, rank), ordering=None, skips=False)
+        reduce_groups(job, work, _flat(ids, rank), ordering, skips=False)
         return result
 
 

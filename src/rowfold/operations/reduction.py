@@ -273,7 +273,10 @@ def _of_monoid(fold: Fold, job: Job, whole: Collective, grads: Any) -> list[Any]
     count = len(fold.elements)
     inputs, where = whole.inputs[:count], next(iter(whole.inputs[count:]), None)
     rule = partial(scanning.of_monoid, fold)
-    return scanning.through_last(job, rule, inputs, where, whole.axes, grads)
+    axes: Any = whole.axes
+    if isinstance(axes, Subsets):
+        return axes.through_last(job, rule, inputs, where, grads)
+    return scanning.through_last(job, rule, inputs, where, axes, grads)
 
 
 def _sizes(axes: Shape | Subsets, shape: Shape) -> Expression | None:
@@ -333,7 +336,8 @@ def mask_of(whole: Collective) -> Expression | None:
 
 
 def _of_sum(job: Job, whole: Collective, grads: Any) -> list[Expression]:
-    return [broadcast(masked(mask_of(whole), grads[0]), whole.domain)]
+    (grad,) = spread(job, whole.axes, grads, whole.domain)
+    return [broadcast(masked(mask_of(whole), grad), whole.domain)]
 
 
 def summed(

@@ -97,6 +97,8 @@ def _of_inputs(job: Job, x: Expression, grad: Expression, wanted: Sequence[bool]
     if isinstance(x, e.Concatenated):
         return [e.sliced(grad, x.axis, start, stop) for _, start, stop in x.parts()]
     assert isinstance(x, e.Source)
+    if x.derivative is not None:
+        return x.derivative(job, x, grad)
     raise NotImplementedError(f"{x.name} has no derivative of this order")
 
 

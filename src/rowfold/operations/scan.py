@@ -42,19 +42,21 @@ class Scan(Operation):
         return () if arguments.get("include_initial") else self.axes(arguments, rank)
 
     def lower(
-        self, job: Job, x: Expression, op: Operator, dtype: Any, return_indices: bool, **manner: Any
-    ) -> Any:
+        self, job: Job, x: Expression, op: Operator, dtype: Any, return_indices: bool,
+        places: Expression | None = None, **manner: Any,
+    ) -> Any:  # fmt: skip
         fold = op.fold((x.dtype,), None if dtype is None else as_dtype(dtype, "dtype"))
         if fold.unguarded and job.tries_unguarded(*fold.exceptions):
             fold = fold.unguarded
         if not return_indices:
             return _scanned(job, fold, RULES.get(op), [x], **manner)[0]
-        places = positions(x.shape or (1,), [scanned_axis(manner["axis"], len(x.shape))])
+        axis = scanned_axis(manner["axis"], len(x.shape))
+        places = places or load(positions(x.shape or (1,), [axis]))
         (values,) = fold.results
         state = UINT8 if values == BOOL else computed(values)
         best = ArgExtreme(state, places.dtype, op is monoids.MAXIMUM, last=not manner["reverse"])
         fold = Fold(best, bound(_value_and_index, best), (values, places.dtype), (values, INT64))
-        return tuple(_scanned(job, fold, RULES[op], [x, load(places)], **manner))
+        return tuple(_scanned(job, fold, RULES[op], [x, places], **manner))
 
 
 class MonoidScan(Scan):

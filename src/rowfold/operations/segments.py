@@ -1,43 +1,28 @@
-"""Reductions, softmax and scans by segment or by group.
-
-Each position belongs to one subset at most. So a result of the full shape, or a gradient, looks its
-subset's values up by the position's label, and is otherwise the same map as over a whole axis.
-"""
+"""Segments and groups: their checks, and the kernels that serve them. See `divisions.py`."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 
-from rowfold.graph.operation import Arguments, Operation, Role
-from rowfold.numerics.bodies import Reduce
-from rowfold.operations.pulls import each_element, zeros
-from rowfold.operations.reduction import Reduction
-from rowfold.operations.softmax import Softmax
+from rowfold.graph.operation import Operation, Role
+from rowfold.operations.divisions import Division, Line
+from rowfold.operations.pulls import each_element
 from rowfold.planning import segments
-from rowfold.planning.expressions import Expression, mapped, reshaped, sliced
+from rowfold.planning.expressions import Expression, load, mapped, sliced
 from rowfold.planning.job import Job
-from rowfold.planning.sources import OwnReduction, own_indices, own_reduction, picked
-from rowfold.planning.subsets import Subsets
-from rowfold.planning.views import Shape, View
-from rowfold.runtime.libraries import HOST, LIBRARIES, Array, as_numpy, device_of
+from rowfold.planning.sources import OwnReduction, own_indices
+from rowfold.planning.views import Shape, View, number, positions
+from rowfold.runtime.devices import backend_for
+from rowfold.runtime.libraries import HOST, LIBRARIES, Array, device_of
 from rowfold.scalars.casts import stored
 from rowfold.scalars.complexes import choose
 from rowfold.scalars.tracing import bound
 from rowfold.scalars.values import Scalar, Value, primitive
-from rowfold.support.dtypes import INT8, INT16, INT64, DType, computed
-
-
-def as_indices(values: Any, argument: str) -> Array:
-    """An array, which is in NumPy unless it has a device of its own."""
-    if device_of(values) is not None:
-        return values
-    values = as_numpy(values, argument)
-    return values if values.size else values.astype(np.int64)
+from rowfold.support.dtypes import INT8, INT16, INT64, UINT64, DType, computed
 
 
 def _check_list(x: Expression, argument: str) -> None:
@@ -45,93 +30,6 @@ def _check_list(x: Expression, argument: str) -> None:
         raise TypeError(f"{argument}: got dtype {x.dtype}, expected integers")
     if len(x.shape) != 1:
         raise ValueError(f"{argument}: got shape {x.shape}, expected one axis")
-
-
-class Division(Subsets):
-    """Subsets that do not overlap."""
-
-    @classmethod
-    def serves(cls, operation: Operation) -> bool:
-        return isinstance(operation, Reduction | Softmax)
-
-    @classmethod
-    def checked(cls, operation: Operation, arguments: Arguments) -> Arguments:
-        """Offsets and labels follow the data to a GPU, and are checked before they travel."""
-        name, data = next(iter(cls.roles)), arguments[next(iter(operation.roles))]
-        if type(arguments[name]) is np.ndarray is type(data):
-            return arguments
-        data = data[0] if operation.groups else data
-        indices = arguments[name] = as_indices(arguments[name], name)
-        if (device := device_of(data)) not in (HOST, None) and device_of(indices) == HOST:
-            if error := cls.of(arguments).fault(tuple(data.shape)):
-                raise error
-            arguments[name] = LIBRARIES[type(data)].upload(np.asarray(indices), device)
-        return arguments
-
-    def fault(self, shape: Shape) -> IndexError | None:
-        """What is wrong with the values of its arrays, which are on the host."""
-        raise NotImplementedError
-
-    def bad_indices(self, shape: Shape) -> Exception:
-        return self.fault(shape) or IndexError(
-            "axis: its offsets or labels changed during the call"
-        )
-
-    @property
-    def number(self) -> int:
-        """Of subsets."""
-        raise NotImplementedError
-
-    def check(self, shape: Shape) -> None:
-        raise NotImplementedError
-
-    def labelled(self, job: Job, length: int) -> Expression:
-        """Each position's subset; any, for one that is skipped."""
-        raise NotImplementedError
-
-    def unless_skipped(self, x: Expression, otherwise: float) -> Expression:
-        return x
-
-    def along_axis(self, x: Expression, rank: int) -> Expression:
-        return reshaped(x, (x.shape[0], *(1,) * (rank - 1 - self.along(rank))))
-
-    def lower(self, job: Job, operation: Operation, /, **arguments: Any) -> Any:
-        data = arguments[next(iter(operation.roles))]
-        self.check((data[0] if operation.groups else data).shape)
-        found = super().lower(job, operation, **arguments)
-        return found if operation.reduces else self.unless_skipped(found, math.nan)
-
-    def pull_back(self, job: Job, operation: Operation, pull: Any, /, **arguments: Any) -> Any:
-        found = super().pull_back(job, operation, pull, **arguments)
-        if found is NotImplemented:
-            return found
-        return {name: self.unless_skipped(grad, 0) for name, grad in found.items()}
-
-    def spread(self, job: Job, y: Expression, shape: Shape) -> Expression:
-        axis = self.along(len(shape))
-        if self.number == 0:
-            return zeros(shape, y.dtype)
-        if (key := ("labels", getattr(self, next(iter(self.roles))))) not in job.shared:
-            job.shared[key] = self.labelled(job, shape[axis])
-        return picked(y, job.shared[key], axis)
-
-    def _reduce(
-        self,
-        plan: Any,
-        indices: Sequence[Expression],
-        step: Reduce,
-        elements: Sequence[Expression],
-        operands: Sequence[Expression],
-        dtypes: Sequence[DType],
-    ) -> list[Expression]:
-        x = elements[0]
-        self.check(x.shape)
-        axis = self.along(len(x.shape))
-        shape = (*x.shape[:axis], self.number, *x.shape[axis + 1 :])
-        return own_reduction(
-            self.name, partial(plan, axis), step, elements, operands, indices, shape, dtypes,
-            x.order, looks_up=True,
-        )  # fmt: skip
 
 
 class BySegment(Division):
@@ -173,12 +71,15 @@ class BySegment(Division):
         edges = [self.along_axis(edge, len(shape)) for edge in edges]
         return mapped(bound(_distance), edges, INT64)
 
-    def labelled(self, job: Job, length: int) -> Expression:
+    def labelled(self, length: int) -> Expression:
         dtype = segments.position_type(self.number)
         return own_indices("segment labels", _plan_labels, [self.offsets], length, dtype)
 
-    def reduce(self, job: Job, *arguments: Any) -> list[Expression]:
-        return self._reduce(_plan_segments, [self.offsets], *arguments)
+    def line(self, job: Job) -> Line:
+        return Line(self.offsets)
+
+    def reduce(self, *arguments: Any) -> list[Expression]:
+        return self.own_reduction(_plan_segments, [self.offsets], *arguments)
 
 
 def _distance(start: Value, end: Value) -> tuple[Value]:
@@ -186,7 +87,8 @@ def _distance(start: Value, end: Value) -> tuple[Value]:
 
 
 def _plan_segments(axis: int, job: Job, work: OwnReduction) -> None:
-    segments.check_offsets(job, work.indices[0], work.inputs[0].shape[axis])
+    if not job.backend.segments.checks_as_it_reduces:
+        segments.check_offsets(job, work.indices[0], work.inputs[0].shape[axis])
     segments.reduce_segments(job, segments.arranged(work, axis), work.indices[0])
 
 
@@ -227,26 +129,44 @@ class ByGroup(Division):
                 f"labels: got {self.labels.shape[0]} of them, expected the axis's length, {length}"
             )
 
-    def labelled(self, job: Job, length: int) -> Expression:
+    def labelled(self, length: int) -> Expression:
         if self.labels.dtype.kind == "u":
             return self.labels
         return mapped(bound(_not_negative), [self.labels], self.labels.dtype)
 
+    def line(self, job: Job) -> Line:
+        ordering, length = (
+            self.ordering or ORDERING.lower(job, self.labels, self.count),
+            self.labels.size,
+        )
+        order, offsets = sliced(ordering, 0, 0, length), sliced(ordering, 0, length, ordering.size)
+        return Line(
+            offsets, order, own_indices("places", _plan_places, [order], length, order.dtype)
+        )
+
     def unless_skipped(self, x: Expression, otherwise: float) -> Expression:
         otherwise = otherwise if computed(x.dtype).kind in "fc" else 0
         labels = self.along_axis(self.labels, len(x.shape))
-        return each_element(partial(_if_labelled, otherwise), [x, labels], x.dtype)
+        return each_element(
+            partial(_if_labelled, otherwise), [x, labels, load(number(self.count))], x.dtype
+        )
 
-    def reduce(self, job: Job, *arguments: Any) -> list[Expression]:
-        return self._reduce(_plan_groups, [*filter(None, (self.labels, self.ordering))], *arguments)
+    def reduce(self, *arguments: Any) -> list[Expression]:
+        return self.own_reduction(
+            _plan_groups, [*filter(None, (self.labels, self.ordering))], *arguments
+        )
 
 
 def _not_negative(label: Value) -> tuple[Value]:
     return (primitive("maximum", label, 0),)
 
 
-def _if_labelled(otherwise: float, x: Scalar, label: Value) -> Scalar:
-    return choose(label >= 0, x, otherwise)
+def _if_labelled(otherwise: float, x: Scalar, label: Value, count: Value) -> Scalar:
+    return choose(label.astype(UINT64) < count.astype(UINT64), x, otherwise)
+
+
+def _plan_places(job: Job, order: View, places: View) -> None:
+    job.backend.segments.put(job, order, positions(order.shape, [0]), places)
 
 
 def _plan_groups(axis: int, job: Job, work: OwnReduction) -> None:
@@ -286,3 +206,10 @@ class Ordering(Operation):
 
 
 SNAPSHOT, ORDERING = Snapshot("groups.snapshot"), Ordering("groups.ordering")
+
+
+def ordering_by_library(labels: Array, count: int) -> Array | None:
+    """Where there are so many labels that the array library sorts them faster."""
+    if math.prod(labels.shape) > backend_for(device_of(labels) or HOST).segments.longest_sort:
+        return LIBRARIES[type(labels)].grouped(labels, count)
+    return None

@@ -100,10 +100,11 @@ def _of_factor(logarithm: bool, job: Job, whole: Collective, grads: Any) -> list
         return []
     x, where = whole.inputs[0], mask_of(whole)
     row = exponentials(job, x, where, whole.axes, logarithm=False)
+    grad, *row = spread(job, whole.axes, [grads[1], *row], x.shape)
     slope = each_element(
         slopes.of_logarithm if logarithm else slopes.of_reciprocal, [x, *row], row[0].dtype
     )
-    return [masked(where, product(grads[1], slope))]
+    return [masked(where, product(grad, slope))]
 
 
 def _is_held(job: Job, x: Expression, axes: Shape | Subsets) -> bool:

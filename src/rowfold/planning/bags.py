@@ -33,7 +33,6 @@ class Bags(NamedTuple):
     total: Any  # of ids
     weights: Any  # a factor for each id's row, or None
     padding: Any  # an id that counts for nothing, or None
-    complete: bool  # ids outside every bag are bad ones
     levels: int = 0  # of pieces that are ready
     makes_pieces: bool = False  # this launch's bags are the pieces of the next level
     # Where bad ids show only as kernels run: for each level, which pieces are ready and have none.
@@ -91,8 +90,8 @@ def combine_bags(
                 job.scratch((bags.total // size, output.shape[1]), part.dtype)
                 for part in accumulator.identity
             ]
-            if job.indexed and not bags.complete:
+            if job.indexed:
                 bags = bags._replace(sound=(*bags.sound, job.scratch((bags.total // size,), BOOL)))
-            launch(bags._replace(makes_pieces=True, complete=False), bound(_unfinished), [], states)
+            launch(bags._replace(makes_pieces=True), bound(_unfinished), [], states)
             pieces.append(states)
     launch(bags, finish, operands, [output])

@@ -138,6 +138,8 @@ class Source(Expression):
     is_decoded: bool = False
     takes_batches: bool = False  # one more first axis in its inputs gives one more in its result
     reads_all: bool = False  # of its inputs, which are no table and ids
+    # From the job, the source and its gradient, to the gradients of its first inputs.
+    derivative: Callable[..., Sequence[Expression | None]] | None = None
 
 
 def load(view: View) -> Load:

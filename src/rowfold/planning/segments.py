@@ -8,13 +8,15 @@ segments, and stores a state for each part of a long one. The third merges those
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from rowfold.numerics.accumulators import Accumulator, Merged
+from rowfold.planning.elementwise import clear
 from rowfold.planning.job import Job
 from rowfold.planning.sources import OwnReduction
-from rowfold.planning.views import View, ceil_div, outermost_first, regroup
+from rowfold.planning.views import View, ceil_div, number, outermost_first, regroup
 from rowfold.scalars.tracing import Bound
 from rowfold.support.dtypes import INT32, INT64, DType
 
@@ -31,6 +33,11 @@ class Tiles(NamedTuple):
     # For each tile and for the end: its first segment, its first position, and the first segment that
     # starts in it or later. None if there is one tile.
     cuts: Any = None
+
+    @property
+    def candidates(self) -> int:
+        """The most segments that are longer than a tile."""
+        return min(self.segments, self.number)
 
 
 class SegmentWork(NamedTuple):
@@ -108,9 +115,16 @@ def tiles_of(job: Job, offsets: View, positions: int, weight: int, size: int) ->
     return job.shared[tiles]
 
 
-def check_offsets(job: Job, offsets: View, positions: int) -> None:
+def check_offsets(job: Job, offsets: View, positions: int, from_zero: bool = True) -> None:
     if (key := ("check", offsets, positions)) not in job.shared:
-        job.shared[key] = job.backend.segments.check(job, offsets, positions)
+        job.shared[key] = job.backend.segments.check(job, offsets, positions, from_zero)
+
+
+def mark_boundaries(from_zero: bool, job: Job, offsets: View, flags: View) -> None:
+    """`flags` has one for each position and one for the end."""
+    check_offsets(job, offsets, flags.size - 1, from_zero)
+    clear(job, flags)
+    job.backend.segments.put(job, offsets, number(1).broadcast(offsets.shape), flags)
 
 
 def reduce_segments(job: Job, work: SegmentWork, offsets: View) -> None:
@@ -159,6 +173,8 @@ def reduce_groups(
 class Segmenting:
     """A device's kernels for segments and groups."""
 
+    checks_as_it_reduces: bool  # so `reduce` needs no `check`
+    longest_sort: float = math.inf  # the array library is to sort more labels
     keeps_ordering: bool  # sorting takes so long that `Groups` is to do it once
 
     def tiling(self, work: SegmentWork) -> tuple[int, int]:
@@ -169,7 +185,7 @@ class Segmenting:
         """The form that is accurate enough for a whole tile."""
         return accumulator
 
-    def check(self, job: Job, offsets: View, positions: int) -> None:
+    def check(self, job: Job, offsets: View, positions: int, from_zero: bool) -> None:
         raise NotImplementedError
 
     def cut(self, job: Job, tiles: Tiles) -> None:
@@ -189,8 +205,8 @@ class Segmenting:
         """
         raise NotImplementedError
 
-    def invert(self, job: Job, order: View, places: View) -> None:
-        """places[order[n]] = n."""
+    def put(self, job: Job, places: View, values: View, target: View) -> None:
+        """target[places[n]] = values[n], where that is in range."""
         raise NotImplementedError
 
     def scatter(self, job: Job, work: SegmentWork, labels: View) -> bool:

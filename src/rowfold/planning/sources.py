@@ -37,19 +37,23 @@ class OwnReduction(NamedTuple):
     indices: Sequence[View]  # such as offsets, as they were given
 
 
-def maps_of(results: Sequence[Expression]) -> tuple[Body, list[Expression]]:
+def maps_of(results: Sequence[Expression], composes: bool = True) -> tuple[Body, list[Expression]]:
     """The maps that lead to `results`, and the expressions that they start from."""
-    starts, maps = dict.fromkeys(results), list[Mapped]()
-    while len(maps) < _MOST_MAPS and (last := [x for x in starts if isinstance(x, Mapped)]):
+    starts, maps = [*dict.fromkeys(results)] if composes else [*results], list[Mapped]()
+    while (
+        composes
+        and len(maps) < _MOST_MAPS
+        and (last := [x for x in starts if isinstance(x, Mapped)])
+    ):
         x = max(last, key=lambda x: x.serial)
         wider = {a: None for old in starts for a in (x.inputs if old is x else [old])}
         if len(wider) > max(_MOST_ARRAYS, len(starts)):
             break
-        starts = wider
+        starts = [*wider]
         maps.insert(0, x)
     numbers = {x: n for n, x in enumerate([*starts, *maps])}
     body = Body(
-        dtypes=tuple(computed(x.dtype) for x in numbers),
+        dtypes=tuple(computed(x.dtype) for x in (*starts, *maps)),
         loads=len(starts),
         row_loads=frozenset(),
         steps=tuple(
@@ -58,7 +62,7 @@ def maps_of(results: Sequence[Expression]) -> tuple[Body, list[Expression]]:
         outputs=tuple(numbers[x] for x in results),
         row_outputs=(),
     )
-    return body, [*starts]
+    return body, starts
 
 
 def _evaluated(body: Body, loads: Sequence[Scalar]) -> tuple[Scalar, ...]:
@@ -87,15 +91,16 @@ def own_reduction(
     dtypes: Sequence[DType],
     order: Shape | None = None,
     looks_up: bool = False,
+    composes: bool = True,
 ) -> list[Expression]:
     """The results of `step`, of this `shape`, which `plan` computes unless they are empty.
 
     The elements broadcast to the first of them, and the operands to `shape`. If the kernel `looks_up`,
-    its inputs may be virtual views.
+    its inputs may be virtual views. Unless it `composes`, the results' inputs are just those given.
     """
-    (maps, loads), (extras, extra_loads) = maps_of(elements), maps_of(operands)
+    (maps, loads), (extras, extra_loads) = maps_of(elements, composes), maps_of(operands, composes)
+    looks_up &= composes
     accumulator = Prepared(step.accumulator, bound(_mapped_element, maps))
-    kept: list[View] = []
     joined = {x for x in loads if looks_up and isinstance(x, Source) and x.virtual and x.size}
     arrays = [arg for x in loads for arg in (x.inputs if x in joined else [x])]
 
@@ -118,10 +123,11 @@ def own_reduction(
 
     def stored(number: int, job: Job, views: list[View]) -> View:
         """Several results are all stored when the first is needed."""
-        if not kept:
-            kept.extend(job.scratch(shape, computed(dtype), results[0].like) for dtype in dtypes)
+        if (key := (run, *views)) not in job.shared:
+            kept = [job.scratch(shape, computed(dtype), results[0].like) for dtype in dtypes]
+            job.shared[key] = kept
             run(job, views, None, [], *kept)
-        return kept[number]
+        return job.shared[key][number]
 
     def copy(
         number: int, job: Job, views: list[View], post: Any, further: list[View], output: View
@@ -154,7 +160,7 @@ def own_indices(
     return Source((length,), dtype, (*inputs,), None, name, run, reads_all=True)
 
 
-def picked(x: Expression, ids: Expression, axis: int) -> Expression:
+def picked(x: Expression, ids: Expression, axis: int, derivative: Any) -> Expression:
     """`x` at `ids` along any of its axes."""
     shape = (*x.shape[:axis], ids.shape[0], *x.shape[axis + 1 :])
 
@@ -170,4 +176,14 @@ def picked(x: Expression, ids: Expression, axis: int) -> Expression:
     def run(job: Job, views: list[View], post: Any, further: list[View], output: View) -> None:
         elementwise(job, post or bound(unchanged), [virtual(job, views), *further], [output])
 
-    return Source(shape, x.dtype, (x, ids), x.order, "lookup", run, virtual, reads_all=True)
+    return Source(
+        shape,
+        x.dtype,
+        (x, ids),
+        x.order,
+        "lookup",
+        run,
+        virtual,
+        reads_all=True,
+        derivative=derivative,
+    )

@@ -97,6 +97,10 @@ class Subsets:
         """For each element of data of this shape, its own subset's `y`; if subsets do not overlap."""
         raise NotImplementedError
 
+    def through_last(self, job: Job, rule: Any, inputs: Any, where: Any, grads: Any) -> list[Any]:
+        """See `scanning.through_last`; if subsets do not overlap."""
+        raise NotImplementedError
+
     def reduce(
         self,
         job: Job,

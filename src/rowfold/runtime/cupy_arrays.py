@@ -96,7 +96,7 @@ class CuPy(Library):
         with array.device, _temporaries():
             return array.copy(order="C")
 
-    def grouped(self, ids: Array, rows: int) -> tuple[Array, Array]:
+    def grouped(self, ids: Array, rows: int) -> Array:
         with ids.device, _temporaries():
             keys = (
                 ids.ravel()
@@ -105,7 +105,8 @@ class CuPy(Library):
                 .astype(key_type(rows), copy=False)
             )
             order = keys.argsort()  # always stable; CuPy 13 takes no `kind`
-            return order, cupy.searchsorted(keys[order], cupy.arange(rows + 1, dtype=keys.dtype))
+            offsets = cupy.searchsorted(keys[order], cupy.arange(rows + 1, dtype=keys.dtype))
+            return cupy.concatenate([order, offsets]).astype(key_type(ids.size))
 
     def matmul(self, a: Array, b: Array, bias: Array | None, out: Array) -> None:
         with out.device, _temporaries():

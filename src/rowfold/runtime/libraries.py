@@ -84,8 +84,8 @@ class Library(Runtime):
         """A copy in C order that `view` accepts."""
         raise NotImplementedError
 
-    def grouped(self, ids: Array, rows: int) -> tuple[Array, Array]:
-        """The positions of `ids` on a GPU in a stable order by id, and where each id's start."""
+    def grouped(self, ids: Array, rows: int) -> Array:
+        """For `ids` on a GPU; see `Segmenting.sort`."""
         raise NotImplementedError
 
     def matmul(self, a: Array, b: Array, bias: Array | None, out: Array) -> None:

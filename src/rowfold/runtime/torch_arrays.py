@@ -185,12 +185,11 @@ class PyTorch(Library):
     def clone(self, array: Array) -> Array:
         return array.resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
 
-    def grouped(self, ids: Array, rows: int) -> tuple[Array, Array]:
+    def grouped(self, ids: Array, rows: int) -> Array:
         narrow = torch_type(key_type(rows))
         keys, order = ids.reshape(-1).long().clamp(-1, rows).to(narrow).sort(stable=True)
-        return order, torch.searchsorted(
-            keys, torch.arange(rows + 1, dtype=narrow, device=ids.device)
-        )
+        offsets = torch.searchsorted(keys, torch.arange(rows + 1, dtype=narrow, device=ids.device))
+        return torch.cat([part.to(torch_type(key_type(ids.numel()))) for part in (order, offsets)])
 
     def matmul(self, a: Array, b: Array, bias: Array | None, out: Array) -> None:
         torch.mm(a, b, out=out) if bias is None else torch.addmm(bias, a, b, out=out)

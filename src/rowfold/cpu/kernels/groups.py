@@ -156,7 +156,7 @@ def scatter(k: Cpu, task: Value, tiling: Tiling, params: ScatterParams) -> Scala
 
 
 class CpuSegmenting(Segmenting):
-    keeps_ordering = False
+    keeps_ordering = checks_as_it_reduces = False
 
     tiling = staticmethod(segments.tiling)
     reduce = staticmethod(segments.plan)
@@ -164,7 +164,7 @@ class CpuSegmenting(Segmenting):
     cut = staticmethod(orderings.plan_cuts)
     label = staticmethod(orderings.plan_labels)
     sort = staticmethod(orderings.plan_sort)
-    invert = staticmethod(orderings.plan_inverse)
+    put = staticmethod(orderings.plan_put)
     scatter = staticmethod(plan)
 
     def accumulator(self, accumulator: Accumulator) -> Accumulator:

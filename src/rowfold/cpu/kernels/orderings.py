@@ -34,12 +34,16 @@ _SCATTERED_BYTES = 32  # that take as long to read in order as one access at a r
 _MOST_CHUNKS, _LEAST_CHUNK = 8, 1 << 14  # each chunk of a sort has a counter for every label
 
 
-def _whole(offsets: View, positions: int) -> KernelTiles:
-    return KernelTiles.of(Tiles(offsets, offsets.size - 1, positions, 0, positions, 1))
-
-
-def plan_check(job: Job, offsets: View, positions: int) -> None:
-    submit(job, find_bad_offsets, offsets.shape, _PIECE, INT64.itemsize, _whole(offsets, positions))
+def plan_check(job: Job, offsets: View, positions: int, from_zero: bool) -> None:
+    if from_zero:  # the others come from the sort, which checks its labels
+        submit(
+            job,
+            find_bad_offsets,
+            offsets.shape,
+            _PIECE,
+            INT64.itemsize,
+            KernelTiles.single(offsets, positions),
+        )
 
 
 def find_bad_offsets(k: Cpu, task: Value, tiling: Tiling, tiles: KernelTiles) -> Scalar:
@@ -66,7 +70,7 @@ def find_cuts(k: Cpu, task: Value, tiling: Tiling, tiles: KernelTiles) -> None:
 
 
 def plan_labels(job: Job, offsets: View, labels: View) -> None:
-    params = _whole(offsets, labels.size), listed(labels)
+    params = KernelTiles.single(offsets, labels.size), listed(labels)
     submit(job, label_positions, labels.shape, _PIECE, 2 * labels.dtype.itemsize, params)
 
 
@@ -155,11 +159,13 @@ def place_positions(k: Cpu, task: Value, tiling: Tiling, params: SortParams) -> 
         set_entry(k, params.ordering, [k.index(place)], position)
 
 
-def plan_inverse(job: Job, order: View, places: View) -> None:
-    submit(job, invert, order.shape, _PIECE, _SCATTERED_BYTES, (listed(order), listed(places)))
+def plan_put(job: Job, places: View, values: View, target: View) -> None:
+    params = tuple(map(listed, (places, values, target)))
+    submit(job, put, places.shape, _PIECE, _SCATTERED_BYTES, params)
 
 
-def invert(k: Cpu, task: Value, tiling: Tiling, params: tuple[Operand, Operand]) -> None:
-    order, places = params
-    with each_piece(k, task, tiling) as ((first,), count), k.loop(first, first + count) as place:
-        set_entry(k, places, [k.index(entry(k, order, place))], place)
+def put(k: Cpu, task: Value, tiling: Tiling, params: tuple[Operand, ...]) -> None:
+    """An earlier kernel has checked or made the places."""
+    places, values, target = params
+    with each_piece(k, task, tiling) as ((first,), count), k.loop(first, first + count) as n:
+        set_entry(k, target, [k.index(entry(k, places, n))], entry(k, values, n))

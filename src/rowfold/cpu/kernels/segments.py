@@ -106,11 +106,12 @@ def plan(job: Job, work: SegmentWork) -> None:
         height=_height(work),
         ahead=Number(max(ceil_div(PREFETCH_BYTES, max(row_bytes, 64)), TILE)),
     )
-    steps = 1 if work.merges else (tiles.positions + tiles.segments) / tiles.number
+    steps = (tiles.positions + tiles.segments) / tiles.number
+    steps = 1 + tiles.number / tiles.segments if work.merges else steps
     submit(
         job,
         across_columns if across else along_rows,
-        shape=(tiles.number, *work.lead.shape[:-1]),
+        shape=(tiles.candidates if work.merges else tiles.number, *work.lead.shape[:-1]),
         piece=panel,
         cell_bytes=steps * bytes_per_element(work.inputs),
         params=params,

@@ -137,7 +137,4 @@ def combine_bags(k: GpuEmitter, work: BagParams) -> None:
     if bags.sound and bags.makes_pieces:  # NaN in a state would not survive every `finish`
         flag = Cursor.start(bags.sound[-1:]).moved(0, bag)
         flag.write(k, 0, [[ok & (span.length > 0)]], places[0][1])
-    if bags.complete:
-        ok &= (bag != 0) | (span.start == 0)
-        ok &= (bag != bags.number - 1) | (span.start + span.length == bags.total)
     raise_alarm(k, table.alarm, ~ok)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from rowfold.codegen.arguments import Number, Operand
+from rowfold.codegen.emitter import Cursor
 from rowfold.codegen.segments import (
     KernelTiles,
     bounded_label,
@@ -34,9 +35,7 @@ from rowfold.support.dtypes import INT64
 
 _LABELS_PER_THREAD = 8
 _MOST_PAIRS = 1 << 24  # up to so many, one launch that compares them all is the fastest sort
-# Merging more runs at once saves launches, and merging fewer saves probes. For few keys and for many:
-# the length of the first runs, and how many are merged at once.
-_FEW_KEYS, _FOR_FEW, _FOR_MANY = 1 << 17, (256, 16), (32, 4)
+_FIRST_RUN, _WAYS = 32, 4  # merging more runs at once would save launches, but takes more probes
 
 
 def _for_each(
@@ -63,9 +62,11 @@ def _cut(k: GpuEmitter, tile: Value, exists: Value, tiles: KernelTiles) -> None:
     tiles.store_cut(k, tile, exists)
 
 
-def _check(k: GpuEmitter, segment: Value, exists: Value, tiles: KernelTiles, alarm: Value) -> None:
-    sound = tiles.whole(k, segment).good & segments.covered(k, tiles, (True, True))
-    raise_alarm(k, alarm, ~sound)
+def _check(
+    k: GpuEmitter, n: Value, exists: Value, tiles: KernelTiles, from_zero: bool, alarm: Value
+) -> None:
+    rises = entry(k, tiles.offsets, primitive("maximum", n - 1, 0)) <= entry(k, tiles.offsets, n)
+    raise_alarm(k, alarm, ~(rises & segments.covered(k, tiles, (from_zero, True))))
 
 
 def label_positions(k: GpuEmitter, tiles: KernelTiles, labels: Operand) -> None:
@@ -102,7 +103,6 @@ class Keys(NamedTuple):
 class Merge(NamedTuple):
     run_bits: Any  # log2 of a run's length
     merged: Any  # the length of the new runs
-    ways: int  # runs that are searched at once
     target: Operand
 
 
@@ -113,8 +113,8 @@ def _merge(k: GpuEmitter, item: Value, exists: Value, keys: Keys, merge: Merge) 
     def is_below(probe: Value) -> Value:
         return (probe <= last) & (keys.at(k, primitive("minimum", probe, last)) < own)
 
-    with k.loop(0, merge.merged, run * merge.ways) as done:
-        starts = [first + done + run * n for n in range(merge.ways)]
+    with k.loop(0, merge.merged, run * _WAYS) as done:
+        starts = [first + done + run * n for n in range(_WAYS)]
         found = k.variable(*starts)
         with k.loop(0, merge.run_bits) as halvings:
             step = run >> halvings + 1
@@ -138,19 +138,26 @@ def _unpack(k: GpuEmitter, item: Value, exists: Value, keys: Keys, ordering: Ope
     set_entry(k, ordering, [item], found.get()[0], exists)
 
 
-def _invert(k: GpuEmitter, place: Value, exists: Value, order: Operand, places: Operand) -> None:
-    set_entry(k, places, [k.index(entry(k, order, place))], place, exists)
+def _put(k: GpuEmitter, n: Value, exists: Value, lists: Sequence[Operand], size: Value) -> None:
+    places, values, target = lists
+    place, fits = k.checked_id(
+        places, Cursor.start([places]).moved(0, n).offsets[0], size.astype(INT64)
+    )
+    set_entry(k, target, [k.index(place)], entry(k, values, n), exists & fits)
 
 
 class GpuSegmenting(Segmenting):
-    keeps_ordering = True
+    keeps_ordering = checks_as_it_reduces = True
+    longest_sort = 1 << 20  # a radix sort catches up here, and is four times as fast at 8 million
 
     tiling = staticmethod(tuning.tiling)
     reduce = staticmethod(segments.plan)
 
-    def check(self, job: Job, offsets: View, positions: int) -> None:
-        """The kernels that use offsets check them too."""
-        job.indexed = True
+    def check(self, job: Job, offsets: View, positions: int, from_zero: bool) -> None:
+        job.indexed, tiles = True, KernelTiles.single(offsets, positions)
+        _for_each(
+            job, _check, offsets.size, [offsets], tiles, from_zero, alarm_of(job), reach=positions
+        )
 
     def cut(self, job: Job, tiles: Tiles) -> None:
         views, reach = [tiles.offsets, tiles.cuts], segments.reach_of(tiles)
@@ -169,7 +176,6 @@ class GpuSegmenting(Segmenting):
             listed(labels),
             extra_reach=reach,
         )
-        _for_each(job, _check, tiles.segments, views, given, alarm_of(job))
 
     def sort(self, job: Job, labels: View, count: int, ordering: View) -> None:
         length = labels.size
@@ -178,15 +184,16 @@ class GpuSegmenting(Segmenting):
         if max(length, WARP) * (length + count) <= _MOST_PAIRS:
             return sort_ids.plan(job, labels, count, ordering)
         buffers = [job.scratch((length,), INT64) for _ in range(2)]
-        views, reach = [labels, ordering, *buffers], 16 * length
+        views, reach = [labels, ordering, *buffers], _WAYS * length + _FIRST_RUN
         keys = Keys(listed(labels), True, *map(Number, (length, count, length.bit_length())))
-        run, (merged, ways) = 1, _FOR_FEW if length <= _FEW_KEYS else _FOR_MANY
+        run, merged = 1, _FIRST_RUN
         while keys.are_labels or run < length:
-            merge = Merge(Number(run.bit_length() - 1), Number(merged), ways, listed(buffers[0]))
+            merge = Merge(Number(run.bit_length() - 1), Number(merged), listed(buffers[0]))
             _for_each(job, _merge, length, views, keys, merge, reach=reach)
             keys, buffers = keys._replace(values=merge.target, are_labels=False), buffers[::-1]
-            run, merged = merged, merged * ways
+            run, merged = merged, merged * _WAYS
         return _for_each(job, _unpack, ordering.size, views, keys, listed(ordering), reach=reach)
 
-    def invert(self, job: Job, order: View, places: View) -> None:
-        _for_each(job, _invert, order.size, [order, places], listed(order), listed(places))
+    def put(self, job: Job, places: View, values: View, target: View) -> None:
+        views = places, values, target
+        _for_each(job, _put, places.size, views, tuple(map(listed, views)), Number(target.size))

@@ -42,6 +42,7 @@ class SegmentParams(NamedTuple):
     covers: tuple[bool, bool]
     config: SegmentConfig
     blocks: IndexSpace  # (*outer kept axes, tiles, strips)
+    per_strip: Any  # blocks
     width: Any
     gap: Any  # in columns, between the strips of a block that merges
     alarm: Any
@@ -49,7 +50,7 @@ class SegmentParams(NamedTuple):
 
 def plan(job: Job, work: SegmentWork) -> None:
     config, tiles = segment_config(work), work.tiles
-    count = ceil_div(tiles.number, config.batch) if work.merges else tiles.number
+    count = ceil_div(tiles.candidates, config.batch) if work.merges else tiles.number
     outer, strips = work.lead.shape[:-2], ceil_div(work.width, config.strip)
     if work.merges:  # mostly there is nothing to merge, and a block that finds so is done with many
         strips = min(strips, ceil_div(MERGE_BLOCKS, count * math.prod(outer)))
@@ -68,13 +69,14 @@ def plan(job: Job, work: SegmentWork) -> None:
         covers=work.covers,
         config=config,
         blocks=index_space(grid),
+        per_strip=Number(count),
         width=Number(work.width),
         gap=Number(strips * config.strip),
         alarm=alarm_of(job),
     )
     job.indexed = True
     views = [*work.inputs, *work.operands, *work.outputs, *work.parts, tiles.offsets]
-    blocks, threads = params.blocks.total.value, config.rows * config.columns
+    blocks, threads = params.blocks.total.value, config.threads
     submit(job, reduce_segments, blocks, threads, views, params, extra_reach=reach_of(tiles))
 
 
@@ -203,12 +205,11 @@ def reduce_segments(k: GpuEmitter, params: SegmentParams) -> None:
     block, tiles, config = _Block(k, params), params.tiles, params.config
     own = block.row // config.lanes
     if params.merges:
-        number = block.number * config.batch + own
-        span = tiles.parts(k, primitive("minimum", number, tiles.number - 1))
-        live = span.good & (number < tiles.number)
-        with k.when(k.any(live)), k.loop(0, params.width, params.gap) as skipped:
+        # Neighbours go to different blocks, since long segments often lie together.
+        span = tiles.parts(k, block.number + own * params.per_strip)
+        with k.when(k.any(span.good)), k.loop(0, params.width, params.gap) as skipped:
             block = _Block(k, params, skipped)
-            block.store(span, block.batch(span, live), live)
+            block.store(span, block.batch(span, span.good), span.good)
         return
     tile = tiles.tile(k, block.number)
     sound = k.variable(k.splat(covered(k, tiles, params.covers)))

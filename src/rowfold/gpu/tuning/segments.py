@@ -1,4 +1,8 @@
-"""The shape of a block of the segment kernel, and the length of its tile."""
+"""The shape of a block of the segment kernel, and the length of its tile.
+
+A block is one warp, whose segments then wait for no others: with four, short segments took up to 80%
+longer. Only long segments of wide rows take more, and so store fewer states for their parts.
+"""
 
 from __future__ import annotations
 
@@ -11,16 +15,13 @@ from rowfold.planning.segments import SegmentWork
 from rowfold.planning.views import ceil_div, power_of_two_above, power_of_two_below
 
 ROUNDS_ALONE = 4  # a segment that its own lanes read in so many never takes the whole block
-_ROUND_SHARE = (
-    1.5  # of the mean length that one round reads; more idles lanes, less waits more often
-)
-_STATE_WORDS = 24  # of a thread; a larger state takes narrower vectors
+_ROUND_SHARE = 1.0  # of the mean length that a round reads; more idles lanes, less waits more often
+_STATE_WORDS = 10  # of a thread; a larger state takes narrower vectors
 # Smaller tiles balance the processors better, but long segments then store and merge more states.
-_TILE_BYTES, _BLOCKS = 1 << 14, 1 << 13
+_TILE_BYTES, _TILES, _WIDE_TILES = 1 << 14, 1 << 14, 1 << 11
 _BATCHES = 2  # the fewest in a tile, as its last one is partly idle
 _RESULT_ELEMENTS = 4  # along a row, that take as long as a result
-MERGE_BLOCKS = 1024
-_MOST_COLUMNS = WARP
+MERGE_BLOCKS = 2048
 _MERGE_THREADS, _MERGE_LOADS, _MERGE_ROUNDS = 256, 8, 8
 
 
@@ -33,6 +34,10 @@ class SegmentConfig(NamedTuple):
     vectors: int = 1  # of each thread, along the columns
     run: int = 1  # positions in a vector along the axis
     has_rest: bool = False  # the axis is not whole runs
+
+    @property
+    def threads(self) -> int:
+        return self.rows * self.columns
 
     @property
     def batch(self) -> int:
@@ -52,32 +57,34 @@ def _along_rows(work: SegmentWork) -> SegmentConfig:
     lead, in_order = work.lead, work.order is None and work.accumulator.commutative
     run = WIDEST_ACCESS // max(lead.dtype.itemsize, 2) if in_order and lead.strides[-1] == 1 else 1
     mean = _mean_length(work)
-    loads = 8 if run == 1 else 2 if run == 8 or mean < run else 4
-    lanes = min(power_of_two_below(int(mean * _ROUND_SHARE) // (run * loads)), THREADS)
-    return SegmentConfig(THREADS, 1, lanes, loads, run=run, has_rest=lead.shape[-1] % run != 0)
+    loads = 8 if run == 1 else 2 if mean < run else 4
+    lanes = min(power_of_two_below(int(mean * _ROUND_SHARE) // (run * loads)), WARP)
+    return SegmentConfig(WARP, 1, lanes, loads, run=run, has_rest=lead.shape[-1] % run != 0)
 
 
 def _across_columns(work: SegmentWork) -> SegmentConfig:
-    lead, words, mean = work.lead, work.accumulator.tuning_size, _mean_length(work)
+    lead, mean = work.lead, _mean_length(work)
+    room = power_of_two_below(_STATE_WORDS // work.accumulator.tuning_size)
     is_dense = lead.kind == "table" or lead.strides[-2] == 1
-    widest = min(WIDEST_ACCESS // lead.dtype.itemsize, power_of_two_below(_STATE_WORDS // words), 8)
-    width = math.gcd(widest, work.width) if is_dense else 1
+    width = math.gcd(WIDEST_ACCESS // lead.dtype.itemsize, room, work.width) if is_dense else 1
     count = work.width // width
-    vectors = (
-        2 if (mean < 2 or width == 1) and count > 1 and 2 * width * words <= _STATE_WORDS else 1
-    )
-    columns = min(power_of_two_above(ceil_div(count, vectors)), _MOST_COLUMNS)
-    rows = THREADS // columns
-    loads = 2 if mean < 2 else 4 if mean < 6 or width * vectors * words > 8 else 8
+    vectors = 2 if count > WARP and (mean < 2 or width == 1) and room > 1 else 1
+    columns = min(power_of_two_above(ceil_div(count, vectors)), WARP)
+    loads = 2 if mean < 2 else 4 if mean < 6 else 8
+    is_wide = count > WARP * vectors and mean >= 4 * THREADS // WARP * loads
+    rows = (THREADS if is_wide else WARP) // columns
     lanes = rows if mean >= rows * loads else 1
     return SegmentConfig(rows, columns, lanes, loads, vector_width=width, vectors=vectors)
 
 
 def _merging(work: SegmentWork) -> SegmentConfig:
     """One segment may have a state in every tile."""
-    wanted = power_of_two_above(work.tiles.number // (_MERGE_LOADS * _MERGE_ROUNDS))
-    columns = min(max(_MERGE_THREADS // wanted, 4), power_of_two_above(work.width), WARP)
-    return SegmentConfig(_MERGE_THREADS // columns, columns, 1, _MERGE_LOADS)
+    tiles = work.tiles
+    wanted = power_of_two_above(tiles.number // (_MERGE_LOADS * _MERGE_ROUNDS))
+    columns = min(max(_MERGE_THREADS // wanted, 4), power_of_two_above(work.width))
+    rows = _MERGE_THREADS // columns
+    lanes = rows if tiles.number > tiles.segments * ROUNDS_ALONE * _MERGE_LOADS else 1
+    return SegmentConfig(rows, columns, lanes, _MERGE_LOADS)
 
 
 def segment_config(work: SegmentWork) -> SegmentConfig:
@@ -93,4 +100,6 @@ def tiling(work: SegmentWork) -> tuple[int, int]:
     least = _TILE_BYTES // (config.strip * work.lead.dtype.itemsize)
     if config.batch > 1:
         least = max(least, int(_BATCHES * config.batch * (_mean_length(work) + weight)))
-    return weight, max(least, path * strips // _BLOCKS, 1)
+    return weight, max(
+        least, path * strips // (_TILES if config.threads == WARP else _WIDE_TILES), 1
+    )

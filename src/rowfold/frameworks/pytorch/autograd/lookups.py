@@ -167,7 +167,7 @@ class _Bags(Rule):
             # The transposed product: each row of the table is a bag of rows of the gradient.
             # Unused and bad ids sort to the end, past the last bag.
             keys = torch.where(used & (ids.long() >= 0), ids.long(), count)
-            order, starts = PYTORCH.grouped(keys, count)
+            order, starts = PYTORCH.grouped(keys, count).split([len(keys), count + 1])
             dtable = rf.embedding_bag(
                 grad, bag[order], starts, weights=None if weights is None else weights[order],
                 include_last_offset=True, out_dtype=table.dtype,
