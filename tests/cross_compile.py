@@ -126,6 +126,8 @@ WIDE = {
     "column scan": lambda: rf.cumulative_sum(empty(1 << 16, 64), 0, reverse=True),
     "walking scan": lambda: rf.cumulative_max(empty(4096, 4096, dtype=BF16), 1, reverse=True),
     "norm gradient": lambda: rf.layer_norm_backward(*[empty(999, 768)] * 2, *[empty(768)] * 2),
+    "segments": lambda: rf.nanmean(empty(99_999), rf.Segments(empty(999, dtype=int))),
+    "groups": lambda: rf.max(empty(9999, 64, dtype=BF16), rf.Groups(IDS, 999)),
     "lookup gradient": lambda: rf.get_rows_backward(torch.empty(999, 64), torch.arange(999), 5000),
 }
 OTHERS = {

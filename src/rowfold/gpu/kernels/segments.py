@@ -128,9 +128,10 @@ class _Block:
             share = (end - start + (lanes - 1)) // lanes
             first, gap, steps = start + lane * share, 1, (longest + (lanes - 1)) // lanes
             stop = primitive("minimum", first + share, end)
-        if run > 1:  # the axis may end within a vector
+        if config.has_rest:  # no vector may reach past the axis
             whole = self.params.tiles.positions & -run
-            stop = primitive("maximum", primitive("minimum", end, whole), start)
+            left = primitive("maximum", start, whole)
+            start, stop = (primitive("minimum", edge, whole) for edge in (start, end))
         with k.loop(0, select(longest > 0, steps, 0), gap * config.loads) as done:
             places = (first + done + n * gap for n in range(config.loads))
             tile = [row for place in places for row in self._elements(place, start, stop)]
@@ -138,7 +139,7 @@ class _Block:
         if config.has_rest:
             rest = Cursor.start(self.params.inputs).at(self.places[0][0])
             tile = [
-                rest.moved(-1, stop + n).elements(k, -1, (stop + n < end) & (lane == 0))
+                rest.moved(-1, left + n).elements(k, -1, (left + n < end) & (lane == 0))
                 for n in range(run - 1)
             ]
             state.set(array.combine(state.get(), array.reduce_tile(tile)))
