@@ -236,6 +236,15 @@ def test_gradients(device, random, name):
     assert_close(torch.autograd.grad(y, x, grad)[0], exact.grad, ulps=256)
 
 
+def test_a_second_derivative_is_refused():
+    x = torch.ones(4, requires_grad=True)
+    with pytest.raises(NotImplementedError, match="window has no derivative"):
+        (dx,) = torch.autograd.grad(
+            rf.sum(x * x, rf.Window(2)).square().sum(), x, create_graph=True
+        )
+        dx.sum().backward()
+
+
 def test_gradient_of_a_long_window_in_a_fused_function(device, random):
     size, values = 5000, draw(random, 6000)
     x = torch.tensor(values, device=device.torch_device, requires_grad=True)

@@ -14,10 +14,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import combinations_with_replacement, product
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from rowfold.codegen.arguments import Number, Operand, numbers, operand
 from rowfold.codegen.emitter import Cursor, is_fixed
@@ -25,6 +22,7 @@ from rowfold.cpu.codegen.emitter import LANES, lesser
 from rowfold.cpu.codegen.memory import Stack
 from rowfold.cpu.codegen.tables import Cpu
 from rowfold.cpu.kernels.rows import BUFFER_BYTES
+from rowfold.cpu.kernels.sheets import Sheet
 from rowfold.cpu.kernels.tasks import (
     Tiling,
     along,
@@ -40,10 +38,9 @@ from rowfold.planning.job import Job
 from rowfold.planning.views import ceil_div
 from rowfold.planning.windows import retyped
 from rowfold.planning.work import WindowWork
-from rowfold.scalars.complexes import flatten, unflatten
 from rowfold.scalars.tracing import Bound
 from rowfold.scalars.values import Scalar, Value, primitive, select
-from rowfold.support.dtypes import BOOL, INT32, INT64, UINT8, DType, computed, real_part
+from rowfold.support.dtypes import INT32, INT64, computed
 
 _LONGEST_PART = 128  # a longer one rounds more and needs more stack; a shorter one, more middles
 _LEAST_PANEL_VECTORS = 4  # narrower panels read memory in pieces that are too small
@@ -54,7 +51,6 @@ _RUN_ELEMENTS = 2048  # of a row; lanes that lie far apart prefetch better, but 
 _RUN_ROWS = 512  # the same, of a panel
 _ROWS_AHEAD = 4  # that a panel prefetches
 _CACHE_LINE = 64
-_BLOCK_BYTES = 32  # of a row in a block that is transposed in registers
 
 
 class WindowParams(NamedTuple):
@@ -246,54 +242,6 @@ def _prefetch_vector(k: Cpu, cursor: Cursor, axis: int) -> None:
             prefetch(k, cursor.part(n, n + 1), axis, line)
 
 
-def _transposed(k: Cpu, vectors: Sequence[Value]) -> list[Value]:
-    """Each round swaps one bit of a lane's number with that bit of its vector's number."""
-    vectors, order = list(vectors), np.arange(size := len(vectors))
-    for bit in 1 << np.arange(size.bit_length() - 1):
-        low = np.where(order & bit, size + order - bit, order)
-        for n in np.flatnonzero(order & bit == 0):
-            pair = vectors[n], vectors[n + bit]
-            vectors[n], vectors[n + bit] = k.shuffle(*pair, low), k.shuffle(*pair, low + bit)
-    return vectors
-
-
-class _Sheet:
-    """A stretch of one array for each lane. Transposed, it holds a vector for each step.
-
-    Until then, each square of `LANES` vectors holds one from each lane's stretch.
-    """
-
-    def __init__(self, k: Cpu, dtype: DType) -> None:
-        self._k, self._dtype = k, dtype
-        self._word = UINT8 if dtype == BOOL else real_part(dtype)  # single bits are slow to move
-        self._stack = Stack(k, [self._word] * (1 + (dtype.kind == "c")), _STRETCH)
-
-    def __getitem__(self, place: Scalar) -> Scalar:
-        parts = self._stack[place]
-        return parts[0] != 0 if self._dtype == BOOL else unflatten(parts, [self._dtype])[0]
-
-    def __setitem__(self, place: Scalar, value: Scalar) -> None:
-        self._stack[place] = [part.astype(self._word) for part in flatten([value])]
-
-    def clear(self, place: Scalar) -> None:
-        self._stack[place] = [self._k.constant(0, self._word)] * len(self._stack.bases)
-
-    def transpose(self, steps: Value) -> None:
-        """Blocks swap with their mirror images, since a whole square would not fit in registers."""
-        k, side = self._k, min(_BLOCK_BYTES // self._word.itemsize, LANES)
-        pairs = [*combinations_with_replacement(range(0, LANES, side), 2)]
-        with k.loop(0, steps * LANES, LANES * LANES) as square:
-            for base, (i, j) in product(self._stack.bases, pairs):
-                places = [
-                    [square + (row + n) * LANES + column for n in range(side)]
-                    for row, column in dict.fromkeys([(i, j), (j, i)])
-                ]
-                blocks = [[k.fetch(base, self._word, at, side) for at in own] for own in places]
-                for own, block in zip(places, blocks[::-1], strict=True):
-                    for at, vector in zip(own, _transposed(k, block), strict=True):
-                        k.put(base, at, vector)
-
-
 class _Lanes:
     """The strands of one piece, and the moves between their arrays and the sheets."""
 
@@ -311,11 +259,11 @@ class _Lanes:
         self._has_parts = bool(params.middles)
         self._read = (*params.inputs, *params.operands)
         self._sheets = {
-            n: _Sheet(k, computed(operand.dtype))
+            n: Sheet(k, computed(operand.dtype), _STRETCH)
             for n, operand in enumerate(self._read)
             if operand.kind == "memory"
         }
-        self._results: list[_Sheet] = []
+        self._results: list[Sheet] = []
         self.left, self.steps, self.steps_before, *self._offsets = self._table[0]
 
     def _cursor(self, lane: Value) -> Cursor:
@@ -376,7 +324,7 @@ class _Lanes:
         return found[0]
 
     def put(self, step: Value, results: Sequence[Scalar]) -> None:
-        self._results = [_Sheet(self._k, result.dtype) for result in results]
+        self._results = [Sheet(self._k, result.dtype, _STRETCH) for result in results]
         for sheet, result in zip(self._results, results, strict=True):
             sheet[step] = result
 
