@@ -10,7 +10,7 @@ from rowfold.operations.divisions import as_indices
 from rowfold.operations.segments import ORDERING, SNAPSHOT, ByGroup, BySegment, ordering_by_library
 from rowfold.runtime.calls import call, is_compiling
 from rowfold.runtime.devices import backend_for
-from rowfold.runtime.libraries import LIBRARIES, Redirect, device_of
+from rowfold.runtime.libraries import LIBRARIES, Redirect, device_of, is_lazy
 
 
 def _as_array(values: Any, argument: str) -> Any:
@@ -84,6 +84,8 @@ class Groups(ByGroup):
 def _count_of(labels: Any) -> int:
     if not is_compiling() and LIBRARIES[type(labels)].record:
         raise TypeError("count: got None in a fused function, expected the number of groups")
+    if not is_compiling() and is_lazy(labels):
+        raise TypeError("count: got None with lazy labels, expected the number of groups")
     if 0 in labels.shape or "int" not in str(labels.dtype):  # the snapshot refuses other types
         return 0
     return max(int(extremes.max(labels)) + 1, 0)

@@ -74,9 +74,13 @@ class CpuBackend:
             pool.borrow(runtime.openmp)
 
         def run(slots: list[int]) -> int:
-            if shared and pool.threads != settings.threads:
-                pool.resize()
+            block = control
+            if shared:
+                if settings.works_alone.get():
+                    block = pool.without_threads
+                elif pool.threads != settings.threads:
+                    pool.resize()
             call = pack(*slots) + steps
-            return enter(control, id(call) + _BYTES_HEADER, slot_count, use_openmp)
+            return enter(block, id(call) + _BYTES_HEADER, slot_count, use_openmp)
 
         return run

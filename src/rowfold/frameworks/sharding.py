@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rowfold.graph.operation import Node, Role
+from rowfold.graph.operation import Node, Operation, Role
 from rowfold.graph.program import INPUTS, Call, Program, Ref
 from rowfold.operations.program import as_results, lowered_call
 from rowfold.operations.rearranging import SLICE
+from rowfold.operations.subsets import OverSubsets
 from rowfold.planning.expressions import load
 from rowfold.planning.job import Job
 from rowfold.planning.tables import Encoded
 from rowfold.planning.views import View, ceil_div
+from rowfold.quantized import QuantizedTensor
 from rowfold.runtime.calls import MOST_PLANS
 
 
@@ -37,6 +39,29 @@ class Cut(NamedTuple):
 
     axis: int  # counted from the end, so that it holds for what broadcasts too
     size: int
+
+
+def plain(operation: Operation) -> Operation:
+    return operation.plain if isinstance(operation, OverSubsets) else operation
+
+
+def on_arrays(call: Call, values: dict[int, Sequence[Any]]) -> Node:
+    """`values` holds the results of each earlier call, and the inputs."""
+
+    def array(ref: Ref, _: Role) -> Any:
+        data = values[ref.call][ref.number]
+        return QuantizedTensor(data, ref.format, layout=ref.layout or "") if ref.format else data
+
+    return call.filled(array)
+
+
+def call_by_call(
+    program: Program, inputs: Sequence[Any], runner: Callable[[Node], Any]
+) -> tuple[Any, ...]:
+    values = {INPUTS: inputs}
+    for number, call in enumerate(program.calls):
+        values[number] = as_results(runner(on_arrays(call, values)))
+    return tuple(values[ref.call][ref.number] for ref in program.outputs)
 
 
 def _is_several(node: Node, name: str) -> bool:
@@ -65,7 +90,7 @@ def rank_of(node: Node) -> int:
     return max((len(np.shape(x)) for x in data), default=0)
 
 
-def _result_axes(node: Node, name: str, value: Any) -> list[int | None]:
+def result_axes(node: Node, name: str, value: Any) -> list[int | None]:
     shape = tuple(np.shape(value))
     if name == "operands":
         return [*range(-len(shape), 0)]
@@ -73,7 +98,7 @@ def _result_axes(node: Node, name: str, value: Any) -> list[int | None]:
 
 
 def _own_axis(node: Node, name: str, value: Any, result_axis: int) -> int | None:
-    found = _result_axes(node, name, value)
+    found = result_axes(node, name, value)
     # Where a reshape drops axes of length 1, the last is the one that holds the elements.
     return max((n for n, axis in enumerate(found) if axis == result_axis), default=None)
 
@@ -86,7 +111,7 @@ def axis_through(node: Node, name: str, value: Any, cut: Cut) -> int | None:
 
 def cut_of_results(node: Node, name: str, value: Any, axis: int, ranks: Ranks) -> Cut | None:
     """Where the array `name` is sharded along `axis`. None if its shards would have to meet."""
-    if name == "operands" or (result_axis := _result_axes(node, name, value)[axis]) is None:
+    if name == "operands" or (result_axis := result_axes(node, name, value)[axis]) is None:
         return None
     size = own_size = np.shape(value)[axis]
     if option := node.operation.shape_option:

@@ -14,7 +14,7 @@ import numpy as np
 
 from rowfold.fusion.dialects import JAX, TORCH, Dialect
 from rowfold.fusion.guards import layout_of
-from rowfold.runtime.libraries import Deferred
+from rowfold.runtime.libraries import Deferred, is_lazy
 
 _MOST_COPIED_BYTES = 1 << 18  # on every call; this many take less time than tracing one operation
 
@@ -51,6 +51,8 @@ class Constants:
         dialect = Dialect.of(array)
         if dialect is JAX:
             return array
+        if is_lazy(array):
+            return array.copy()
         if _has_memory(array) and array.nbytes <= _MOST_COPIED_BYTES:
             if dialect is not TORCH:
                 return array.copy(order="K")

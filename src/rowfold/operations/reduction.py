@@ -322,7 +322,8 @@ def reduced(
         sums_gradient, derivative=derivative,
     )  # fmt: skip
     if isinstance(axes, Subsets):
-        return axes.reduce(job, step, inputs, extras, fold.results)
+        reduce = axes.reduce if job.stage is None else partial(job.stage.by_subset, axes)
+        return reduce(job, step, inputs, extras, fold.results)
     if fold.needs_elements and 0 in (full[axis] for axis in axes):
         raise ValueError(f"x: got shape {full}, but this reduction has no result for an empty axis")
     results = collective_of(job)(step, inputs, extras, axes, fold.results)

@@ -15,6 +15,7 @@ from rowfold.planning import segments
 from rowfold.planning.expressions import Expression, load, mapped, sliced
 from rowfold.planning.job import Job
 from rowfold.planning.sources import OwnReduction, own_indices
+from rowfold.planning.subsets import Subsets
 from rowfold.planning.views import Shape, View, number, positions
 from rowfold.runtime.devices import backend_for
 from rowfold.runtime.libraries import HOST, LIBRARIES, Array, device_of
@@ -71,6 +72,10 @@ class BySegment(Division):
         edges = [self.along_axis(edge, len(shape)) for edge in edges]
         return mapped(bound(_distance), edges, INT64)
 
+    def part(self, start: int, stop: int) -> Subsets:
+        edges = [self.offsets, load(number(start)), load(number(stop))]
+        return self.with_arrays([mapped(bound(_within), edges, INT64)])
+
     def labelled(self, length: int) -> Expression:
         dtype = segments.position_type(self.number)
         return own_indices("segment labels", _plan_labels, [self.offsets], length, dtype)
@@ -84,6 +89,10 @@ class BySegment(Division):
 
 def _distance(start: Value, end: Value) -> tuple[Value]:
     return (end.astype(INT64) - start.astype(INT64),)
+
+
+def _within(offset: Value, start: Value, stop: Value) -> tuple[Value]:
+    return (primitive("minimum", primitive("maximum", offset.astype(INT64), start), stop) - start,)
 
 
 def _plan_segments(axis: int, job: Job, work: OwnReduction) -> None:
@@ -106,6 +115,13 @@ class ByGroup(Division):
     labels: Any
     ordering: Any
     count: int
+
+    @classmethod
+    def merges(cls, operation: Operation, arguments: Arguments) -> bool:
+        return operation.reduces
+
+    def part(self, start: int, stop: int) -> Subsets:
+        return self.with_arrays([sliced(self.labels, 0, start, stop), None])
 
     def fault(self, shape: Shape) -> IndexError | None:
         labels = np.asarray(self.labels)
@@ -180,6 +196,9 @@ class Snapshot(Operation):
 
     roles: ClassVar = {"labels": Role.DATA}
     options = ("count",)
+
+    def axes(self, arguments: Arguments, rank: int) -> Shape:
+        return ()
 
     def lower(self, job: Job, labels: Expression, count: int) -> Expression:
         _check_list(labels, "labels")

@@ -93,6 +93,10 @@ class Subsets:
         """The positions in each subset, broadcasting to the result. None if they must be counted."""
         return None
 
+    def part(self, start: int, stop: int) -> Subsets:
+        """The same subsets, of just these positions; if their states can be merged."""
+        raise NotImplementedError
+
     def spread(self, job: Job, y: Expression, shape: Shape) -> Expression:
         """For each element of data of this shape, its own subset's `y`; if subsets do not overlap."""
         raise NotImplementedError

@@ -38,8 +38,33 @@ class Redirect(TypeError):
 
     def __str__(self) -> str:
         return (
-            "got a DTensor or JAX array beside a plain tensor that requires grad, expected one kind"
+            "got a DTensor, JAX or Dask array beside a plain tensor that requires grad, expected one "
+            "kind"
         )
+
+
+class HoldsLazy(Redirect):
+    """NumPy would have to compute something of Dask's to convert an argument."""
+
+    def __init__(self, value: Any) -> None:
+        super().__init__(_ADAPTERS["dask"])
+        self._kind = type(value).__name__
+
+    def __str__(self) -> str:
+        return (
+            f"got a lazy {self._kind} where it would have to be computed; pass one Dask array "
+            "beside NumPy arrays (`.to_dask_array(lengths=True)`, `da.stack`), or compute it first"
+        )
+
+
+def is_lazy(value: Any) -> bool:
+    """Whether it is a collection of Dask's, or wraps one."""
+    return hasattr(type(value), "__dask_graph__") and value.__dask_graph__() is not None
+
+
+def refuse_lazy(value: Any, argument: str) -> None:
+    if is_lazy(value):
+        raise TypeError(f"{argument}: got a lazy value, which is needed now; compute it first")
 
 
 class Deferred(Exception):
@@ -217,6 +242,7 @@ NUMPY, SEQUENCES = NumPy(), Sequences()
 _ADAPTERS = {
     "torch": "rowfold.runtime.torch_arrays",
     "cupy": "rowfold.runtime.cupy_arrays",
+    "dask": "rowfold.frameworks.dask",
     "jax": "rowfold.frameworks.jax",
     "jaxlib": "rowfold.frameworks.jax",
 }
@@ -255,6 +281,8 @@ LIBRARIES = _Libraries()
 def _unmasked(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return value if {*map(type, value)} <= {bool, int, float} else [*map(_unmasked, value)]
+    if is_lazy(value):
+        raise HoldsLazy(value)
     array = np.asanyarray(value)  # `asarray` would drop a mask, as of a netCDF4 variable
     _refuse_mask(type(array))
     return array

@@ -4,6 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from rowfold.runtime.libraries import refuse_lazy
+
 
 def by_value(option: Any) -> Any:
     """With Python numbers in place of arrays and NumPy integers; the same object if it holds none."""
@@ -38,6 +40,7 @@ def real_number(value: Any, argument: str) -> float:
         raise NotImplementedError(
             f"{argument}: got a tensor that requires grad, but has no derivative"
         )
+    refuse_lazy(value, argument)
     if not hasattr(value, "__float__"):
         raise TypeError(f"{argument}: got {value!r}, expected a real number")
     return float(value)

@@ -2,6 +2,7 @@
 
 import operator
 import os
+from contextvars import ContextVar
 
 MOST_THREADS = 1024
 
@@ -15,6 +16,8 @@ def _default_threads() -> int:
 
 threads = min(_default_threads(), MOST_THREADS)
 forked = False
+# Set in the tasks of another scheduler, whose workers already fill the cores.
+works_alone = ContextVar("works_alone", default=False)
 
 
 def _note_fork() -> None:

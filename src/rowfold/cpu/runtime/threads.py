@@ -70,6 +70,8 @@ class Pool:
         pythonapi.Py_IncRef(py_object(self._words))
         self._words = self._words[-self._words.ctypes.data % 128 // 8 :]
         self.control: int = self._words.ctypes.data
+        self._unused = np.zeros(WORKERS // 8, np.int64)
+        self.without_threads: int = self._unused.ctypes.data  # a control block for working alone
         self.run = _builtin(scheduler.run, 4)
         self._forget_workers()
         if hasattr(os, "register_at_fork"):

@@ -18,14 +18,15 @@ import rowfold as rf
 from rowfold.frameworks import sharding
 from rowfold.frameworks.sharding import Cut, LocalProgram, Ranks
 from rowfold.graph.operation import Arguments, Node, Role
-from rowfold.graph.program import INPUTS, Program, Ref
+from rowfold.graph.program import Program
 from rowfold.operations.lookup import GET_ROWS, bad_id, stored
-from rowfold.operations.program import PROGRAM, as_results
+from rowfold.operations.program import PROGRAM
+from rowfold.planning.shards import Span
 from rowfold.planning.views import View, dense_strides
 from rowfold.quantized import QuantizedTensor
 from rowfold.runtime.calls import run, run_checked
 from rowfold.runtime.libraries import LIBRARIES, as_numpy
-from rowfold.runtime.pieces import Extent, Piece
+from rowfold.runtime.pieces import Piece
 from rowfold.runtime.torch_arrays import as_tensor
 from rowfold.runtime.trees import arrays_in, map_arrays
 from rowfold.support.dtypes import as_dtype
@@ -111,8 +112,8 @@ def _on_shards(node: Node, split: _Split, cut: Cut | None, runner: Runner) -> An
 
 def _across_ranks(node: Node, split: _Split, cut: Cut, runner: Runner) -> Any:
     """For a call that combines elements along the sharded axis, which is `cut` of the data."""
-    extent = Extent(cut.axis, *split.ranks.span(cut.size), cut.size, split.ranks.own)
-    reduces = node.operation.reduces
+    span = Span(cut.axis, *split.ranks.span(cut.size), cut.size)
+    reduces = sharding.plain(node.operation).reduces
 
     def local(name: str, role: Role, value: Any) -> Any:
         is_data, shape = role in (Role.DATA, Role.BROADCAST), np.shape(value)
@@ -123,7 +124,8 @@ def _across_ranks(node: Node, split: _Split, cut: Cut, runner: Runner) -> Any:
                 f"{name}: got shape {tuple(shape)}, which does not broadcast along the sharded axis"
             )
         shard = split.local(value, len(shape) + cut.axis if size == cut.size else None)
-        return Piece(shard, extent, split.gathered) if is_data and size == cut.size else shard
+        is_piece = is_data and size == cut.size
+        return Piece(shard, span, split.ranks.own, split.gathered) if is_piece else shard
 
     return split.wrap(runner(sharding.with_each(node, local)), None if reduces else cut)
 
@@ -192,19 +194,11 @@ def _whole_view(value: Any, slot: int) -> View | None:
 
 
 def _call_by_call(program: Program, inputs: list[Any], mesh: DeviceMesh) -> tuple[Any, ...]:
-    values = {INPUTS: inputs}
-
-    def array(ref: Ref, _: Role) -> Any:
-        data = values[ref.call][ref.number]
-        return QuantizedTensor(data, ref.format, layout=ref.layout or "") if ref.format else data
-
-    for number, call in enumerate(program.calls):
-        node = call.filled(array)
+    def runner(node: Node) -> Any:
         is_spread = arrays_in(node.arguments, DTensor)
-        values[number] = as_results(
-            _call(node, mesh, run_checked) if is_spread else run_checked(node)
-        )
-    return tuple(values[ref.call][ref.number] for ref in program.outputs)
+        return _call(node, mesh, run_checked) if is_spread else run_checked(node)
+
+    return sharding.call_by_call(program, inputs, runner)
 
 
 def _localized(node: Node, mesh: DeviceMesh) -> tuple[list[Any], _Split, LocalProgram | None]:
