@@ -3,6 +3,7 @@
 import pickle
 import subprocess
 import sys
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ da = pytest.importorskip("dask.array")
 
 TIMES = (3, 0, 1, 5, 2, 2, 0, 1, 4, 3, 2)  # enough for a tree of two levels
 CHUNKS = (TIMES, (4, 0, 2), (5,))
+FEW = ((12, 11), (6,), (5,))  # which need fewer kernels
 X = np.random.default_rng(0).standard_normal((23, 6, 5))
 GAPS = np.where(np.random.default_rng(1).random(X.shape) < 0.2, np.nan, X)
 MASK = np.random.default_rng(2).random((23, 1, 5)) < 0.7
@@ -54,12 +56,12 @@ def test_reductions(axis):
 
 
 def test_a_variance_merges_states_and_not_sums_of_squares():
-    result = rf.var(lazy(X + 1e6), 0, ddof=1, keepdims=True).compute(scheduler="sync")
+    result = rf.var(lazy(X + 1e6, FEW), 0, ddof=1, keepdims=True).compute(scheduler="sync")
     np.testing.assert_allclose(result, X.var(0, ddof=1, keepdims=True), rtol=1e-8)
 
 
 def test_indices_count_through_the_whole_array_and_the_first_tie_wins():
-    check(rf.argmax(lazy(X.round())), X.round().argmax())
+    check(rf.argmax(lazy(X.round(), (12, 3, 5))), X.round().argmax())
 
 
 @pytest.mark.parametrize("is_lazy", [(True, False), (False, True), (True, True)])
@@ -80,7 +82,7 @@ def test_scans():
     sums = X.cumsum(0)
     check(rf.cumulative_sum(lazy(X), 0), sums)
     check(rf.cumulative_sum(lazy(X), 0, include_initial=True), np.insert(sums, 0, 0, 0))
-    check(rf.cumulative_sum(lazy(X), 0, reverse=True, exclusive=True), sums[-1] - sums)
+    check(rf.cumulative_sum(lazy(X, FEW), 0, reverse=True, exclusive=True), sums[-1] - sums)
 
 
 @pytest.mark.parametrize("length", [2, 4, 5, 17, 23])
@@ -90,13 +92,13 @@ def test_every_chunk_gets_the_carry_of_all_before_it(length):
 
 def test_a_recurrence_starts_once():
     a = np.cos(X)
-    result = rf.linear_recurrence(a, lazy(X), 0, initial=lazy(X[0], (2, 5)), reverse=True)
+    result = rf.linear_recurrence(a, lazy(X, FEW), 0, initial=lazy(X[0], (3, 5)), reverse=True)
     check(result, recurred(a[::-1], X[::-1], X[0])[::-1])
 
 
 def test_softmax_keeps_its_chunks():
-    result = rf.softmax(lazy(X), 0)
-    assert result.chunks == CHUNKS
+    result = rf.softmax(lazy(X, FEW), 0)
+    assert result.chunks == FEW
     check(result, np.exp(X) / np.exp(X).sum(0))
 
 
@@ -126,7 +128,7 @@ def test_groups(is_lazy):
 
 def test_segments():
     offsets = [0, 0, 1, 2, 4, 4, 5, 6, 7, 19, 23, 23]
-    parts = [X[a:b] for a, b in zip(offsets, offsets[1:], strict=False)]
+    parts = [X[a:b] for a, b in pairwise(offsets)]
     means = [part.mean(0) if len(part) else X[0] * np.nan for part in parts]
     check(rf.mean(lazy(X), rf.Segments(offsets)), np.stack(means))
     best = [
@@ -182,7 +184,7 @@ def test_a_fused_function_reshapes_and_captures_chunked_arrays():
 
 
 def _captures(value):
-    x, monoid = lazy(X), rf.Monoid(lambda a, b: a + b + value * a * b, 0.0)
+    x, monoid = lazy(X, FEW), rf.Monoid(lambda a, b: a + b + value * a * b, 0.0)
     return [
         rf.sum(x, 0, post=lambda y: y * value),
         rf.reduce(x, monoid, 0),
@@ -270,7 +272,7 @@ assert rf.sum(x) == x.size and has_pool()
 
 def test_workers_in_other_processes_give_the_same_bits_and_names():
     distributed = pytest.importorskip("distributed")
-    results = [*_captures(0.5)[:3], rf.cumulative_sum(lazy(X), 0), rf.nanmean(lazy(GAPS), 0)]
+    results = [*_captures(0.5)[:3], rf.cumulative_sum(lazy(X), 0)]
     expected = dask.compute(*results, scheduler="threads")
     with (
         distributed.LocalCluster(

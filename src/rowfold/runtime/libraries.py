@@ -46,9 +46,9 @@ class Redirect(TypeError):
 class HoldsLazy(Redirect):
     """NumPy would have to compute something of Dask's to convert an argument."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, kind: type) -> None:
         super().__init__(_ADAPTERS["dask"])
-        self._kind = type(value).__name__
+        self._kind = kind.__name__
 
     def __str__(self) -> str:
         return (
@@ -282,7 +282,7 @@ def _unmasked(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return value if {*map(type, value)} <= {bool, int, float} else [*map(_unmasked, value)]
     if is_lazy(value):
-        raise HoldsLazy(value)
+        raise HoldsLazy(type(value))
     array = np.asanyarray(value)  # `asarray` would drop a mask, as of a netCDF4 variable
     _refuse_mask(type(array))
     return array

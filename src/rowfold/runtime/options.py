@@ -15,6 +15,7 @@ def by_value(option: Any) -> Any:
         return option if same else items
     if isinstance(option, np.integer):
         return int(option)
+    refuse_lazy(option, "an option")
     is_array = hasattr(option, "tolist") and not isinstance(option, np.generic | type)
     return by_value(option.tolist()) if is_array else option
 

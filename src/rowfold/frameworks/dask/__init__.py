@@ -40,7 +40,11 @@ class _DaskArrays(Redirecting):
 
 
 def library_for(kind: type) -> Library:
-    return _DaskArrays(__name__) if issubclass(kind, da.Array) else SEQUENCES
+    if issubclass(kind, da.Array):
+        return _DaskArrays(__name__)
+    if hasattr(kind, "__dask_graph__"):
+        raise TypeError(str(HoldsLazy(kind)))
+    return SEQUENCES
 
 
 def _check(array: Any) -> None:
@@ -64,7 +68,7 @@ def _check_beside(value: Any) -> None:
 def _unwrapped(value: Any) -> Any:
     """The Dask array of an xarray object."""
     if not is_dask(data := getattr(value, "data", None)):
-        raise HoldsLazy(value)
+        raise HoldsLazy(type(value))
     return data
 
 
@@ -97,8 +101,8 @@ def handle(node: Node) -> Any:
         return run(node, **map_arrays(_unwrapped, _is_wrapper, given))
     for name in given:
         is_list = type(given[name]) in (list, tuple) and name not in operation.groups
-        if is_list and name != "operands" and (lazy := arrays_in(given[name], da.Array)):
-            raise TypeError(f"{name}: {HoldsLazy(lazy[0])}")
+        if is_list and name != "operands" and arrays_in(given[name], da.Array):
+            raise TypeError(f"{name}: {HoldsLazy(da.Array)}")
     for value in arrays_in(given, object):
         _check_beside(value)
     if operation is PROGRAM:
