@@ -12,6 +12,7 @@ from rowfold.graph.operation import Node, Operation, Role
 from rowfold.graph.program import INPUTS, Call, Program, Ref
 from rowfold.operations.program import as_results, lowered_call
 from rowfold.operations.rearranging import SLICE
+from rowfold.operations.segments import Division
 from rowfold.operations.subsets import OverSubsets
 from rowfold.planning.expressions import load
 from rowfold.planning.job import Job
@@ -41,8 +42,11 @@ class Cut(NamedTuple):
     size: int
 
 
-def plain(operation: Operation) -> Operation:
-    return operation.plain if isinstance(operation, OverSubsets) else operation
+def reduces(operation: Operation) -> bool:
+    """Whether its results have no place for each element along its axes."""
+    if isinstance(operation, OverSubsets):
+        return operation.plain.reduces and issubclass(operation.kind, Division)
+    return operation.reduces
 
 
 def on_arrays(call: Call, values: dict[int, Sequence[Any]]) -> Node:

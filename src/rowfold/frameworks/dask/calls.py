@@ -82,19 +82,26 @@ def _call(node: Node) -> Any:
     if arguments.get("include_initial"):
         return _with_initial(node, grid)
     typed = grid.dimensions.node(grid.program.calls[0])
-    rank, kind = sharding.rank_of(typed), getattr(operation, "kind", None)
-    reduces = sharding.plain(operation).reduces
-    has_parts = kind is Windows or (kind is BySegment and reduces)
+    rank, kind = sharding.rank_of(typed), _kind_of(node)
+    # Indices count along the whole axis, which a chunk of whole segments does not know.
+    has_parts = kind in (Windows, BySegment) and not arguments.get("return_indices")
     axes = (operation.axes if has_parts else operation.merged_axes)(typed.arguments, rank)
     joined = {_joined(node, grid, axis - rank): axis - rank for axis in axes}
     along = {d: axis for d, axis in joined.items() if d in grid.given_chunks()}
     if not along:
         return grid.cut().mapped()
-    if has_parts:
-        ((dimension, axis),) = along.items()
-        exchange = exchanges.windows if kind is Windows else exchanges.segments
-        return exchange(node, grid, dimension, axis)
-    return exchanges.states(node, grid, along)
+    if not has_parts:
+        return exchanges.states(node, grid, along)
+    ((dimension, axis),) = along.items()
+    if kind is Windows:
+        return exchanges.windows(node, grid, dimension, axis)
+    if sharding.reduces(operation):
+        return exchanges.reduced_segments(node, grid, dimension, axis)
+    return exchanges.whole_segments(node, grid, dimension)
+
+
+def _kind_of(node: Node) -> Any:
+    return node.operation.kind if isinstance(node.operation, OverSubsets) else None
 
 
 def _joined(node: Node, grid: Grid, axis: int) -> Dimension:
@@ -103,10 +110,7 @@ def _joined(node: Node, grid: Grid, axis: int) -> Dimension:
     roles = (Role.DATA, Role.BROADCAST)
     refs = [ref for ref, _, role, x in numbered if role in roles and np.ndim(x) >= -axis]
     length = max(grid.dimensions.expression(ref).shape[axis] for ref in refs)
-    if (
-        getattr(node.operation, "kind", None) is Windows
-        or not sharding.plain(node.operation).reduces
-    ):
+    if not sharding.reduces(node.operation):
         refs += grid.program.outputs
     labels = [(ref, -1) for ref, name, _, _ in numbered if name == "labels"]
     return grid.dimensions.join([*((ref, axis) for ref in refs), *labels], length)
@@ -114,13 +118,11 @@ def _joined(node: Node, grid: Grid, axis: int) -> Dimension:
 
 def _check(node: Node, grid: Grid) -> None:
     operation, arguments = node
-    if isinstance(operation, OverSubsets) and issubclass(operation.kind, Division):
+    if (kind := _kind_of(node)) and issubclass(kind, Division):
         if is_dask(arguments.get("offsets")):
             raise TypeError("offsets: got a Dask array, which is needed now; compute it first")
         shape = np.shape(node.data[0] if operation.groups else node.data)
-        if not is_dask(arguments.get("labels")) and (
-            error := operation.kind.of(arguments).fault(shape)
-        ):
+        if not is_dask(arguments.get("labels")) and (error := kind.of(arguments).fault(shape)):
             raise error
     whole = grid.dimensions.whole() & grid.given_chunks().keys()
     for n, (name, role, _) in enumerate(node.arrays()):

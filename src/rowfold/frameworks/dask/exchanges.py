@@ -120,15 +120,40 @@ def states(node: Node, grid: Grid, along: dict[Dimension, int]) -> Any:
         number = numbers[tuple(place[d] for d in along)]
         return stages.task(tasks.finished, place, carries[key][number])
 
-    return grid.results(reduction if sharding.plain(node.operation).reduces else of_full_shape)
+    return grid.results(reduction if sharding.reduces(node.operation) else of_full_shape)
 
 
-def segments(node: Node, grid: Grid, dimension: Dimension, axis: int) -> Any:
-    """A reduction. Chunks are split so that each holds whole segments, or a part of just one.
+def _offsets(node: Node) -> tuple[int, np.ndarray]:
+    """With their place among the inputs."""
+    slot = [name for name, _, _ in node.arrays()].index("offsets")
+    return slot, np.array(node.arguments["offsets"], np.int64)
+
+
+def whole_segments(node: Node, grid: Grid, dimension: Dimension) -> Any:
+    """For a result of the full shape. Each chunk's end moves on to the end of its segment."""
+    slot, offsets = _offsets(node)
+    edges = np.cumsum([0, *grid.given_chunks()[dimension]])
+    firsts = np.unique(np.searchsorted(offsets, edges))
+    grid.cut({dimension: tuple(np.diff(offsets[firsts]).tolist())})
+    own = [
+        grid.add("offsets", np.asarray, offsets[a : b + 1] - offsets[a])
+        for a, b in pairwise(firsts)
+    ]
+
+    def task(place: Place) -> Any:
+        blocks = grid.blocks(place)
+        blocks[slot] = own[place.get(dimension, 0)]
+        return tasks.results, grid.work(place), *blocks
+
+    return grid.results(task)
+
+
+def reduced_segments(node: Node, grid: Grid, dimension: Dimension, axis: int) -> Any:
+    """Chunks are split so that each holds whole segments, or a part of just one.
 
     A run of chunks from one boundary to the next then gives one chunk of the result.
     """
-    offsets = np.array(node.arguments["offsets"], np.int64)
+    slot, offsets = _offsets(node)
     edges = np.cumsum([0, *grid.given_chunks()[dimension]])
     around = np.searchsorted(offsets, edges), np.searchsorted(offsets, edges, "right") - 1
     edges = np.unique([edges, *offsets[np.stack(around)]])
@@ -137,7 +162,6 @@ def segments(node: Node, grid: Grid, dimension: Dimension, axis: int) -> Any:
     outer = grid.dimensions.of(grid.program.outputs[0])[axis]
     grid.cut({dimension: tuple(np.diff(edges).tolist()), outer: tuple(np.diff(firsts).tolist())})
     stages = _Stages(node, grid, {dimension: axis})
-    slot = [name for name, _, _ in node.arrays()].index("offsets")
     own = [grid.add("offsets", np.asarray, offsets[a : b + 1]) for a, b in pairwise(firsts)]
 
     def task(place: Place) -> Any:

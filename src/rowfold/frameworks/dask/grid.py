@@ -48,10 +48,8 @@ class Grid:
 
     def __init__(self, program: Program, inputs: Sequence[Any]) -> None:
         read = {ref.number for call in program.calls for ref in call.refs if ref.call == INPUTS}
-        self.program, self.inputs = (
-            program,
-            [x if n in read else None for n, x in enumerate(inputs)],
-        )
+        self.program = program
+        self.inputs: list[Any] = [x if n in read else None for n, x in enumerate(inputs)]
         self.dimensions = Dimensions(program, [_view(x, n) for n, x in enumerate(self.inputs)])
         self._layer: dict[Any, Task] = {}
 

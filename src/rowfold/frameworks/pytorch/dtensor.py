@@ -113,7 +113,7 @@ def _on_shards(node: Node, split: _Split, cut: Cut | None, runner: Runner) -> An
 def _across_ranks(node: Node, split: _Split, cut: Cut, runner: Runner) -> Any:
     """For a call that combines elements along the sharded axis, which is `cut` of the data."""
     span = Span(cut.axis, *split.ranks.span(cut.size), cut.size)
-    reduces = sharding.plain(node.operation).reduces
+    reduces = sharding.reduces(node.operation)
 
     def local(name: str, role: Role, value: Any) -> Any:
         is_data, shape = role in (Role.DATA, Role.BROADCAST), np.shape(value)
