@@ -102,12 +102,22 @@ def test_softmax_keeps_its_chunks():
     check(result, np.exp(X) / np.exp(X).sum(0))
 
 
-def test_tasks_grow_linearly_and_each_reads_few_others():
-    for call in (rf.sum, rf.cumulative_sum, lambda x: rf.sum(x, rf.Window(50))):
-        graph = dict(call(da.ones(1000, chunks=1)).dask)
-        assert len(graph) < 4500
-        own = [task for key, task in graph.items() if key[0].startswith("rowfold")]
-        assert max(len(task.dependencies) for task in own) <= 6
+@pytest.mark.parametrize(
+    "call",
+    [
+        rf.sum,
+        rf.cumulative_sum,
+        rf.softmax,
+        lambda x: rf.sum(x, rf.Groups(np.arange(1000) % 3)),
+        lambda x: rf.sum(x, rf.Segments([0, 7, 1000])),
+        lambda x: rf.sum(x, rf.Window(3)),
+    ],
+)
+def test_tasks_grow_linearly_and_each_reads_few_others(call):
+    graph = dict(call(da.ones(1000, chunks=2)).dask)
+    own = [task for key, task in graph.items() if key[0].startswith("rowfold")]
+    assert 500 <= len(own) <= 1300
+    assert max(len(task.dependencies) for task in own) <= 6
 
 
 @pytest.mark.parametrize("size", [1, 3, 9, 40])
@@ -115,7 +125,9 @@ def test_windows_reach_over_any_number_of_chunks(size):
     least = min(size, 2)
     windows = [X[max(n - size + 1, 0) : n + 1] for n in range(len(X))]
     expected = [w.mean(0) + (0 if len(w) >= least else np.nan) for w in windows]
-    check(rf.mean(lazy(X), rf.Window(size, min_count=least)), np.stack(expected))
+    result = rf.mean(lazy(X), rf.Window(size, min_count=least))
+    assert max(result.chunks[0]) <= size + max(TIMES)
+    check(result, np.stack(expected))
 
 
 @pytest.mark.parametrize("is_lazy", [False, True])

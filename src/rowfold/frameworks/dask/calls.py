@@ -84,7 +84,7 @@ def _call(node: Node) -> Any:
     typed = grid.dimensions.node(grid.program.calls[0])
     rank, kind = sharding.rank_of(typed), _kind_of(node)
     # Indices count along the whole axis, which a chunk of whole segments does not know.
-    has_parts = kind in (Windows, BySegment) and not arguments.get("return_indices")
+    has_parts = issubclass(kind, Windows | BySegment) and not arguments.get("return_indices")
     axes = (operation.axes if has_parts else operation.merged_axes)(typed.arguments, rank)
     joined = {_joined(node, grid, axis - rank): axis - rank for axis in axes}
     along = {d: axis for d, axis in joined.items() if d in grid.given_chunks()}
@@ -93,7 +93,7 @@ def _call(node: Node) -> Any:
     if not has_parts:
         return exchanges.states(node, grid, along)
     ((dimension, axis),) = along.items()
-    if kind is Windows:
+    if issubclass(kind, Windows):
         return exchanges.windows(node, grid, dimension, axis)
     if sharding.reduces(operation):
         return exchanges.reduced_segments(node, grid, dimension, axis)
@@ -101,7 +101,7 @@ def _call(node: Node) -> Any:
 
 
 def _kind_of(node: Node) -> Any:
-    return node.operation.kind if isinstance(node.operation, OverSubsets) else None
+    return node.operation.kind if isinstance(node.operation, OverSubsets) else object
 
 
 def _joined(node: Node, grid: Grid, axis: int) -> Dimension:
@@ -118,7 +118,7 @@ def _joined(node: Node, grid: Grid, axis: int) -> Dimension:
 
 def _check(node: Node, grid: Grid) -> None:
     operation, arguments = node
-    if (kind := _kind_of(node)) and issubclass(kind, Division):
+    if issubclass(kind := _kind_of(node), Division):
         if is_dask(arguments.get("offsets")):
             raise TypeError("offsets: got a Dask array, which is needed now; compute it first")
         shape = np.shape(node.data[0] if operation.groups else node.data)
