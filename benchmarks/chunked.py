@@ -1,4 +1,4 @@
-"""Statistics of a (time, lat, lon) Dask array against Dask's and xarray's: `python -m benchmarks.chunked`.
+"""(time, lat, lon) statistics against those of Dask and xarray: `python -m benchmarks.chunked`.
 
 The chunks are in memory, and the threaded scheduler runs them. A time includes building the graph.
 With `--beyond-memory`, an array several times the workers' memory limit goes through `distributed`.
