@@ -148,9 +148,9 @@ def test_segments():
         for part, start in zip(parts, offsets, strict=False)
     ]
     check(rf.argmax(lazy(X), rf.Segments(offsets)), np.stack(best))
-    shares = rf.softmax(lazy(X), rf.Segments(offsets))
-    assert shares.chunks[0] == (4, 15, 4)
-    check(shares, np.concatenate([np.exp(part) / np.exp(part).sum(0) for part in parts]))
+    sums = rf.cumulative_sum(lazy(X), rf.Segments(offsets))
+    assert sums.chunks[0] == (4, 15, 4)
+    check(sums, np.concatenate([part.cumsum(0) for part in parts]))
 
 
 def test_a_norm_rechunks_its_own_axis_and_the_others_make_room():

@@ -10,9 +10,9 @@ import numpy as np
 
 from rowfold.graph.operation import Node, Operation, Role
 from rowfold.graph.program import INPUTS, Call, Program, Ref
+from rowfold.operations.divisions import Division
 from rowfold.operations.program import as_results, lowered_call
 from rowfold.operations.rearranging import SLICE
-from rowfold.operations.segments import Division
 from rowfold.operations.subsets import OverSubsets
 from rowfold.planning.expressions import load
 from rowfold.planning.job import Job

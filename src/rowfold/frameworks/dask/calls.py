@@ -17,9 +17,10 @@ from rowfold.graph.program import INPUTS, Call, Program, Ref
 from rowfold.operations import rearranging
 from rowfold.operations.bags import EMBEDDING_BAG
 from rowfold.operations.cross_entropy import CROSS_ENTROPY
+from rowfold.operations.divisions import Division
 from rowfold.operations.lookup import DEQUANTIZE, stored
 from rowfold.operations.program import PROGRAM, as_results
-from rowfold.operations.segments import BySegment, Division
+from rowfold.operations.segments import BySegment
 from rowfold.operations.subsets import OverSubsets
 from rowfold.operations.windows import Windows
 from rowfold.runtime.calls import execute
