@@ -39,7 +39,7 @@ CALLS = {
     "log_softmax": lambda x, other: rf.log_softmax(x, None, where=other > -1),
     "vecdot": lambda x, other: rf.vecdot(other[0], x),
     "linear": lambda x, other: rf.linear(x, other, other[:, 0]),
-    "groups": lambda x, other: rf.mean(x, rf.Groups(np.arange(len(x)) % 3 - 1, 2)),
+    "groups": lambda x, other: rf.sum(x, rf.Groups(np.arange(len(x)) % 3 - 1, 2)),
     "nanprod": lambda x, other: rf.nanprod(rf.math.log(x), 0),
     "nanargmax": lambda x, other: rf.nanargmax(rf.math.log(x), 0),
 }

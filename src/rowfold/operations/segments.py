@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from rowfold.graph.operation import Operation, Role
+from rowfold.graph.operation import Arguments, Operation, Role
 from rowfold.operations.divisions import Division, Line
 from rowfold.operations.pulls import each_element
 from rowfold.planning import segments
