@@ -17,6 +17,8 @@ import rowfold.nn
 from benchmarks import cases
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# A model pays once for each step to wake autograd's own thread, not once for each layer.
+torch.autograd.set_multithreading_enabled(False)
 PEERS = ("eager", "compile", "jax", "cupy", "numpy", "gguf", "liger")
 _BATCHES, _BATCH_SECONDS, _PATIENCE_SECONDS = 5, 0.004, 0.25
 

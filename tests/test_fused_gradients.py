@@ -130,14 +130,14 @@ def test_only_inputs_and_row_statistics_are_saved(device, random, monkeypatch):
 @pytest.mark.parametrize(
     ("shapes", "kernels"),
     [
-        ([(37, 50), (50,), (50,)], 1),  # down the columns
-        ([(3, 41, 24), (3, 1, 24), (3, 1, 24)], 1),  # down those of each sample
-        ([(5, 3, 40), (3, 1), ()], 3),  # along each row first
+        ([(37, 50), (50,), (50,)], 2),  # down the columns
+        ([(3, 41, 24), (3, 1, 24), (3, 1, 24)], 2),  # down those of each sample
+        ([(5, 3, 40), (3, 1), ()], 4),  # along each row first
     ],
 )
 def test_parameters_are_summed_in_the_same_pass(device, random, monkeypatch, shapes, kernels):
     def function(x, scale, shift):
-        return torch.tanh(x * scale + shift)
+        return torch.tanh(x * scale.exp() + (shift + 1))
 
     args = leaves(random, *shapes, dtype=torch.float32, device=device.torch_device)
     jobs, make_plan = [], calls.make_plan

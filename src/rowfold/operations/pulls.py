@@ -57,6 +57,8 @@ def each_element(function: Callable[..., Scalar], args: Sequence[Any], dtype: DT
     if all(x.dtype.kind != "c" for x in arrays):
         formula, used = formula.pruned()
         arrays = [arrays[n] for n in used]
+        if len(formula.nodes) == len(arrays) == 1 and arrays[0].inputs and arrays[0].dtype == dtype:
+            return arrays[0]
     return mapped(formula, arrays or [load(number(0))], dtype)
 
 

@@ -105,7 +105,7 @@ def _way_of(whole: Any, where: Any = None, restarts: Any = None) -> Way:
 
 
 def _derivative(
-    rule: Rule, is_masked: bool, restarts: bool, job: Job, whole: Collective, grads: Any
+    rule: Any, is_masked: bool, restarts: bool, job: Job, whole: Collective, grads: Any
 ) -> Any:
     inputs = [*whole.inputs]
     flags, where = inputs.pop() if restarts else None, inputs.pop() if is_masked else None
@@ -266,7 +266,9 @@ def _of_exponentials(job: Job, inputs: Sequence[Expression], way: Way, grads: An
 def _of_logarithm(job: Job, inputs: Sequence[Expression], way: Way, grads: Any) -> list[Any]:
     x, dtype = inputs[0], computed(grads[0].dtype)
     args = [x, *_running_exponentials(job, x, way._replace(exclusive=True), dtype)]
-    slopes = (each_element(partial(_share_of_exponentials, own), args, FLOAT64) for own in (0, 1))
+    slopes = (
+        each_element(partial(_share_of_exponentials, own), args, FLOAT64) for own in (False, True)
+    )
     return _chained(job, way, grads[0], *slopes)
 
 

@@ -13,13 +13,14 @@ from dataclasses import replace
 from typing import Any
 
 from rowfold.numerics.passes import is_ordered
-from rowfold.planning.expressions import Collective, Result, collective, load
+from rowfold.planning.expressions import Collective, Expression, Result, collective, load
 from rowfold.planning.fusion import Kernel, Target, alignments, fused
 from rowfold.planning.indexing import Coordinate, axes_in, view_at
 from rowfold.planning.job import Job
 from rowfold.planning.kernels import Stored, arrays_read
 from rowfold.planning.lineage import Lineage
 from rowfold.planning.normalize import fuses, repeated_axes
+from rowfold.planning.rebuilding import rebuilt
 from rowfold.planning.reduce import is_along_rows
 from rowfold.planning.views import View, outermost_first
 from rowfold.support.dtypes import computed
@@ -28,17 +29,34 @@ _SHORTEST = 16  # elements in a row, and rows in a sample; fewer do not repay st
 _MOST_COLUMN_SUMS = 4  # each takes a register for every element that a thread holds
 
 
-def gradient_sum_of(kernel: Kernel) -> Any:
-    """The collective, if the kernel stores nothing but such a sum, and no other waits for it."""
-    x = kernel.targets[0].expression
-    whole: Any = x.inputs[0] if isinstance(x, Result) and not kernel.makes else None
-    is_sum = whole and getattr(whole.step, "sums_gradient", False) and x.dtype.kind != "c"
-    return whole if is_sum and math.prod(whole.domain) else None
+def sums_gradient(kernel: Kernel) -> bool:
+    """Whether it stores just one such sum, or a map of it, and no other kernel waits for that."""
+    found: Any = [x for x, _ in kernel.computed(Collective)]
+    if kernel.makes or len(found) != 1 or not getattr(found[0].step, "sums_gradient", False):
+        return False
+    return (
+        found[0].dtype.kind != "c"
+        and found[0].length > 0
+        and kernel.targets[0].view.size == found[0].size
+    )
 
 
 def joined(job: Job, host: Kernel, guest: Kernel, stored: Stored) -> list[Kernel] | None:
-    """The host that also does the guest's sum, and any kernel that finishes it. None if it cannot."""
-    whole, view = gradient_sum_of(guest), guest.targets[0].view
+    """The host that also does the guest's sum, and the kernels that finish it. None if it cannot."""
+    (total, _), *others = guest.computed(Result)
+    x, _, view = guest.targets[0]
+    if x is total:
+        return _with_sum(job, host, guest, total, view, stored)
+    place = job.scratch(total.shape, computed(total.dtype))
+    last = _walked(Kernel.of(*rebuilt([x], {total: load(place)}), view, frozenset()), stored)
+    found = None if others or not last else _with_sum(job, host, guest, total, place, stored)
+    return found and [*found, last]
+
+
+def _with_sum(
+    job: Job, host: Kernel, guest: Kernel, total: Expression, view: View, stored: Stored
+) -> list[Kernel] | None:
+    whole: Any = total.inputs[0]
     (terms,) = whole.inputs
     apart = sum(len(arrays_read(kernel, stored)) for kernel in (host, guest))
 

@@ -23,7 +23,7 @@ from rowfold.planning.expressions import (
     Reshaped,
 )
 from rowfold.planning.fusion import Kernel, Target, alignments, fused
-from rowfold.planning.gradient_sums import gradient_sum_of, joined
+from rowfold.planning.gradient_sums import joined, sums_gradient
 from rowfold.planning.job import Job
 from rowfold.planning.kernels import arrays_read, plan_kernel
 from rowfold.planning.lineage import Lineage
@@ -155,7 +155,7 @@ class _Partition:
 
     def with_gradient_sums(self, kernels: list[Kernel]) -> list[Kernel]:
         """Merged and in order. A sum that no other kernel can do on its way is merged like the rest."""
-        guests = [kernel for kernel in kernels if gradient_sum_of(kernel)]
+        guests = [kernel for kernel in kernels if sums_gradient(kernel)]
         while True:
             others = [kernel for kernel in kernels if all(kernel is not g for g in guests)]
             hosts = self.in_order(self.merged(others))
@@ -169,7 +169,8 @@ class _Partition:
         near = [n for n, host in enumerate(hosts) if not arrays.isdisjoint(_arrays(host))]
         for n in sorted(near, key=lambda n: -len(arrays & _arrays(hosts[n])))[:_MOST_TRIES]:
             found = joined(self.job, hosts[n], guest, self.stored)
-            if found and all(m < n for x in found[0].reads for m in makers.get(x, ())):
+            waits = (m for kernel in found or () for x in kernel.reads for m in makers.get(x, ()))
+            if found and all(m < n for m in waits):
                 hosts[n : n + 1] = found
                 return True
         return False

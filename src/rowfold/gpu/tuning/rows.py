@@ -36,6 +36,7 @@ class Footprint(NamedTuple):
     states: int  # the most words of state in one pass
     arithmetic: int  # for each element, in the passes that reduce
     ordered: bool  # there are scans, or reductions that must keep the order
+    reduces: bool  # if not, no element is read twice
     dealt: bool = False  # vectors reach their lanes through shared memory
 
     @property
@@ -67,6 +68,7 @@ def footprint_of(work: Rows, schedule: Schedule) -> Footprint:
         states=max((accumulator_of(one).tuning_size for one in reducing), default=1),
         arithmetic=sum(one.cost for one in reducing),
         ordered=any(map(is_ordered, work.body.steps)),
+        reduces=bool(reducing),
     )
 
 
@@ -153,6 +155,9 @@ def _largest_group(vector_width: int, footprint: Footprint) -> int:
 
 def of_rows(vectors: int, vector_width: int, footprint: Footprint) -> RowConfig:
     itemsize, width, light = footprint.itemsize, vectors * vector_width, footprint.held == 1
+    if not (footprint.reduces or footprint.ordered):
+        lanes = min(_lanes(vectors, 4), THREADS)
+        return RowConfig(ThreadGroups.of_rows(lanes, THREADS), min(ceil_div(vectors, lanes), 4))
     lanes = _lanes(vectors, _most_elements(width, vector_width, footprint) // vector_width)
     lanes = max(lanes, _fewest_lanes(vectors, vector_width, footprint))
     # Rows that are loaded one element at a time take more for each lane, in a smaller group.
@@ -218,13 +223,7 @@ def with_column_sums(vectors: int, vector_width: int, footprint: Footprint, sums
     half = footprint.itemsize == 2  # whose sums are float32, in half the registers
     if vector_width == 1:
         return _odd_with_column_sums(vectors, half, sums)
-    most = (
-        (24 if sums == 1 else 28)
-        if footprint.held + sums <= 5
-        else 16
-        if footprint.held + sums <= 8
-        else 8
-    )
+    most = 8 if footprint.held + sums > 8 else 24 if sums == 1 else 28  # elements for each thread
     lanes, every = min(_lanes(vectors, most // vector_width), 512), power_of_two_above(vectors)
     wasteful = vectors * vector_width > 16 * lanes if sums == 1 else lanes > WARP
     if half and wasteful and vectors * vector_width <= 20 * lanes:

@@ -100,10 +100,10 @@ class Rule(torch.autograd.Function):
         """`apply`, whose Python part only serves `torch.func` and takes as long as a small kernel."""
         if is_transforming():
             return cls.apply(*args)
-        return super(torch.autograd.Function, cls).apply(*args)
+        return super(torch.autograd.Function, cls).apply(*args)  # type: ignore[misc]
 
     @classmethod
-    def vmap(cls, info: Any, axes: Sequence[Any], *args: Any) -> tuple[Tensor, int]:  # type: ignore[override]
+    def vmap(cls, info: Any, axes: Sequence[Any], *args: Any) -> tuple[Tensor, int]:
         pairs = [*zip(args, axes, strict=True)]
         samples = (
             cls.run(*(x.select(axis, n) if type(axis) is int else x for x, axis in pairs))

@@ -68,7 +68,7 @@ class _Linear(Rule):
         return None, dx, dtable, dbias, None, None
 
     @classmethod
-    def vmap(cls, info: Any, axes: Sequence[Any], *args: Any) -> tuple[Tensor, int]:  # type: ignore[override]
+    def vmap(cls, info: Any, axes: Sequence[Any], *args: Any) -> tuple[Tensor, int]:
         if axes[2] is not None or axes[3] is not None:
             return super().vmap(info, axes, *args)
         return cls.run(args[0], args[1].movedim(axes[1], 0), *args[2:]), 0

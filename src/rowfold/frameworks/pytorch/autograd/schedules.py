@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -91,7 +91,7 @@ def _new_schedule(asked: Program, inputs: Sequence[Any], is_composable: bool) ->
     )
 
 
-_known: dict[Hashable, Any] = {}
+_known: dict[Any, Any] = {}
 
 
 def remembered(key: tuple[Any, ...], inputs: Sequence[Any], make: Callable[[], _T]) -> _T:

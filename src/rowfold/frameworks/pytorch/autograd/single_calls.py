@@ -75,7 +75,7 @@ def differentiable(operation: Operation, arguments: Arguments) -> Any:
         arrays = [x for _, _, x in Node(operation, arguments).arrays()]
     else:
         arrays = [*operation.arrays_of(arguments), *operands]
-    inputs, formats = arrays, ()
+    inputs, formats = arrays, tuple[Any, ...]()
     if not {*map(type, arrays)} <= READY:
         inputs = _inputs(Node(operation, arguments), arrays)
         formats = tuple([(x.format, x.layout) for x in arrays if isinstance(x, QuantizedTensor)])

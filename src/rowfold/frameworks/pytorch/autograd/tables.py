@@ -31,7 +31,7 @@ class Lookup(Rule):
         return TableGradient.run(incoming(grad), *recalled(ctx)), None, None
 
     @classmethod
-    def vmap(cls, info: Any, axes: Sequence[Any], *args: Any) -> tuple[Tensor, int]:  # type: ignore[override]
+    def vmap(cls, info: Any, axes: Sequence[Any], *args: Any) -> tuple[Tensor, int]:
         (table, ids, padding_idx), size = args, info.batch_size
         table = table[None] if axes[0] is None else table.movedim(axes[0], 0)
         return cls.run(table, _batch_first(ids, axes[1], size)[..., None], padding_idx)[
@@ -67,7 +67,7 @@ class TableGradient(Rule):
         return rows, None, None, None
 
     @classmethod
-    def vmap(cls, info: Any, axes: Sequence[Any], *args: Any) -> tuple[Tensor, int]:  # type: ignore[override]
+    def vmap(cls, info: Any, axes: Sequence[Any], *args: Any) -> tuple[Tensor, int]:
         (*arrays, shape, padding_idx), size = args, info.batch_size
         grad, ids = (_batch_first(x, axis, size) for x, axis in zip(arrays, axes, strict=False))
         return cls.run(grad[..., None, :], ids[..., None], (size, *shape), padding_idx), 0
