@@ -166,9 +166,8 @@ def _reaching(
     dtype, adding = computed(grad.dtype), monoids.ADD.fold((computed(grad.dtype),), None)
     cuts = either(cuts and masked(way.where, cuts, False), way.restarts)
     if slope is None and cuts is None:
-        return _states(job, adding, [grad], Way(way.axis, not way.reverse, way.exclusive), _of_sum)[
-            0
-        ]
+        back = Way(way.axis, not way.reverse, way.exclusive)
+        return _states(job, adding, [grad], back, _of_sum)[0]
     # What a state passes back is scanned, so no factor has to move to its neighbour's place.
     slope, passed = slope and masked(way.where, slope, 1), grad
     if not way.exclusive:
@@ -243,10 +242,14 @@ def _of_length(job: Job, inputs: Sequence[Expression], way: Way, grads: Any) -> 
 
 
 def _share_of_exponentials(is_own: bool, x: Value, largest: Value, total: Value) -> Value:
-    top = m.maximum(largest, x)
-    carried = select(largest == -math.inf, 0, total * m.exp(largest - top)).astype(FLOAT64)
-    own = select(x == -math.inf, 0, m.exp(x - top)).astype(FLOAT64)
-    return select(top == -math.inf, 0, (own if is_own else carried) / (own + carried))
+    """Only the smaller of the two shares needs a division, and the other is 1 less it."""
+    leads = x > largest
+    ratio = select(x == -math.inf, 0, m.exp(select(leads, largest - x, x - largest)))
+    own, carried = select(leads, 1, ratio), select(leads, total * ratio, total)
+    is_smaller = own < carried
+    small = select(ratio == 0, 0, select(is_smaller, own, carried) / (own + carried))
+    small, is_small = small.astype(FLOAT64), is_smaller | (x == -math.inf)
+    return select(is_small == is_own, small, 1 - small)
 
 
 def _running_exponentials(job: Job, x: Expression, way: Way, dtype: DType) -> list[Expression]:
