@@ -19,6 +19,7 @@ from rowfold.frameworks.dask.grid import Grid, Place
 from rowfold.frameworks.dimensions import Dimension
 from rowfold.graph.operation import Node, Role
 from rowfold.operations.scan import Scan
+from rowfold.planning.expressions import Expression, Load
 from rowfold.planning.shards import Span
 from rowfold.planning.views import Shape
 from rowfold.runtime.pieces import Held
@@ -48,11 +49,19 @@ def _prefixes(merge: Merge, states: States) -> list[States]:
     return [[*carries[n // FAN_IN], *states[n - n % FAN_IN : n]] for n in range(len(states) + 1)]
 
 
+def _reads_positions(x: Expression) -> bool:
+    if isinstance(x, Load):
+        return x.view.kind == "position" and any(x.view.strides)
+    return any(map(_reads_positions, x.inputs))
+
+
 class _Stages:
     """Makes the tasks of a call that is cut `along` some of the axes that it combines."""
 
     def __init__(self, node: Node, grid: Grid, along: dict[Dimension, int]) -> None:
         self._grid, self._along = grid, along
+        results = map(grid.dimensions.expression, grid.program.outputs)
+        self._start_matters = "offsets" in node.arguments or any(map(_reads_positions, results))
         self._operands = [role is Role.PER_RESULT for _, role, _ in node.arrays()]
         self._cut = [
             (n, axis - len(grid.of(n)), dimension)
@@ -61,11 +70,15 @@ class _Stages:
             if dimension in along and not is_operand
         ]
 
-    def _held(self, span: Callable[[Dimension], tuple[int, int]]) -> tuple[Held, ...]:
-        length = self._grid.dimensions.length
-        return tuple(
-            Held(n, axis, Span(self._along[d], *span(d), length(d))) for n, axis, d in self._cut
-        )
+    def _held(self, place: Place | None) -> tuple[Held, ...]:
+        """Where it makes no difference, each chunk counts as the first, so that they share a plan."""
+
+        def span(dimension: Dimension) -> Span:
+            start, stop = (0, 0) if place is None else self._grid.span(dimension, place)
+            ends = (start, stop) if self._start_matters else (0, stop - start)
+            return Span(self._along[dimension], *ends, self._grid.dimensions.length(dimension))
+
+        return tuple(Held(n, axis, span(dimension)) for n, axis, dimension in self._cut)
 
     def task(
         self,
@@ -83,7 +96,7 @@ class _Stages:
             shape = [0 if d in self._along else grid.shape([d], place)[0] for d in grid.of(n)]
             blocks[n] = Task(None, np.empty, tuple(shape), grid.inputs[n].dtype)
         blocks = [(given or {}).get(n, block) for n, block in enumerate(blocks)]
-        held = self._held(lambda d: grid.span(d, place) if reads else (0, 0))
+        held = self._held(place if reads else None)
         return function, grid.work(place), held, List(*states), *blocks
 
     def state(self, place: Place, given: dict[int, Any] | None = None) -> TaskRef:
