@@ -92,7 +92,7 @@ def test_every_chunk_gets_the_carry_of_all_before_it(length):
 
 def test_a_recurrence_starts_once():
     a = np.cos(X)
-    result = rf.linear_recurrence(a, lazy(X, FEW), 0, initial=lazy(X[0], (3, 5)), reverse=True)
+    result = rf.linear_recurrence(a, lazy(X, FEW), 0, initial=lazy(X[0], (6, 5)), reverse=True)
     check(result, recurred(a[::-1], X[::-1], X[0])[::-1])
 
 
@@ -125,7 +125,7 @@ def test_windows_reach_over_any_number_of_chunks(size):
     least = min(size, 2)
     windows = [X[max(n - size + 1, 0) : n + 1] for n in range(len(X))]
     expected = [w.mean(0) + (0 if len(w) >= least else np.nan) for w in windows]
-    result = rf.mean(lazy(X), rf.Window(size, min_count=least))
+    result = rf.mean(lazy(X, (TIMES, 6, 5)), rf.Window(size, min_count=least))
     assert max(result.chunks[0]) <= size + max(TIMES)
     check(result, np.stack(expected))
 
@@ -142,13 +142,13 @@ def test_segments():
     offsets = [0, 0, 1, 2, 4, 4, 5, 6, 7, 19, 23, 23]
     parts = [X[a:b] for a, b in pairwise(offsets)]
     means = [part.mean(0) if len(part) else X[0] * np.nan for part in parts]
-    check(rf.mean(lazy(X), rf.Segments(offsets)), np.stack(means))
+    check(rf.mean(lazy(X, (TIMES, 6, 5)), rf.Segments(offsets)), np.stack(means))
     best = [
         part.argmax(0) + start if len(part) else np.full((6, 5), -1)
         for part, start in zip(parts, offsets, strict=False)
     ]
-    check(rf.argmax(lazy(X), rf.Segments(offsets)), np.stack(best))
-    sums = rf.cumulative_sum(lazy(X), rf.Segments(offsets))
+    check(rf.argmax(lazy(X, (TIMES, 6, 5)), rf.Segments(offsets)), np.stack(best))
+    sums = rf.cumulative_sum(lazy(X, (TIMES, 6, 5)), rf.Segments(offsets))
     assert sums.chunks[0] == (4, 15, 4)
     check(sums, np.concatenate([part.cumsum(0) for part in parts]))
 
@@ -248,6 +248,7 @@ REFUSED = {
     "axis": (lambda: rf.sum(ROWS, IDS[0]), "axis: got a lazy"),
     "axis of a plain call": (lambda: rf.sum(X, IDS[0]), "lazy"),
     "a window's size": (lambda: rf.Window(IDS[1]), "size: got a lazy"),
+    "an ignored id": (lambda: rf.cross_entropy(X[0], [0] * 6, ignore_index=IDS[0]), "lazy"),
     "no count": (lambda: rf.Groups(IDS), "count: got None"),
     "lazy offsets": (lambda: rf.sum(X[0, :5], rf.Segments(IDS)), "offsets: got a Dask"),
     "bad offsets": (lambda: rf.sum(ROWS, rf.Segments([0, 5])), "expected 0 to the axis's length"),

@@ -21,7 +21,7 @@ from rowfold.planning.segments import arranged, reduce_groups
 from rowfold.planning.sources import OwnReduction
 from rowfold.planning.tables import Encoded, Table
 from rowfold.planning.views import View, positions, regroup
-from rowfold.runtime.libraries import HOST, LIBRARIES, Array, as_numpy, device_of
+from rowfold.runtime.libraries import HOST, LIBRARIES, Array, as_numpy, device_of, refuse_lazy
 from rowfold.runtime.options import real_number
 from rowfold.scalars.casts import check_cast
 from rowfold.scalars.complexes import choose
@@ -136,6 +136,7 @@ class LookupGradient(Operation):
         grad, ids, num_rows = arguments["grad"], arguments["ids"], arguments["num_rows"]
         if not hasattr(num_rows, "__index__"):
             raise TypeError(f"num_rows: got {num_rows!r}, expected an int")
+        refuse_lazy(num_rows, "num_rows")
         if num_rows < 0:
             raise ValueError(f"num_rows: got {num_rows}, expected a number that is not negative")
         num_rows = int(num_rows) if isinstance(num_rows, np.integer) else num_rows

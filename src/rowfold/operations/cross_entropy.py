@@ -28,7 +28,7 @@ from rowfold.planning.expressions import (
 from rowfold.planning.job import Job
 from rowfold.planning.tables import Encoded
 from rowfold.planning.views import checked_axes, number, positions, same_shape
-from rowfold.runtime.libraries import Redirect
+from rowfold.runtime.libraries import Redirect, refuse_lazy
 from rowfold.runtime.options import real_number
 from rowfold.scalars.tracing import bound
 from rowfold.scalars.values import Scalar, Value, select
@@ -52,6 +52,7 @@ class CrossEntropy(Operation):
         for name in ("axis", "ignore_index"):
             if isinstance(arguments[name], bool) or not hasattr(arguments[name], "__index__"):
                 raise TypeError(f"{name}: got {arguments[name]!r}, expected an int")
+            refuse_lazy(arguments[name], name)
             arguments[name] = operator.index(arguments[name])
         smoothing = real_number(arguments["label_smoothing"] or 0, "label_smoothing")
         if not 0 <= smoothing <= 1:

@@ -52,8 +52,8 @@ class HoldsLazy(Redirect):
 
     def __str__(self) -> str:
         return (
-            f"got a lazy {self._kind} where it would have to be computed; pass one Dask array "
-            "beside NumPy arrays (`.to_dask_array(lengths=True)`, `da.stack`), or compute it first"
+            f"got a lazy {self._kind} where it would have to be computed; make it one Dask array (by "
+            "`.data`, `.to_dask_array` or `da.stack`) beside NumPy arrays only, or compute it first"
         )
 
 
