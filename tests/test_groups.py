@@ -285,3 +285,8 @@ def test_traced_labels_and_offsets_take_effect():
         for labels, cut, expected in [([0, 1, 1], 2, [-0.5, -2]), ([1, -1, 0], 1, [5, -3])]:
             by = rf.Segments(torch.tensor([0, cut, 3]))
             assert function(x, torch.tensor(labels), by).tolist() == expected
+
+
+def test_vecdot(device):
+    a, b = device.floats([1, 2, 3]), device.floats([4, 5, 6])
+    assert host(rf.vecdot(a, b, rf.Segments([0, 2, 3]))).tolist() == [14, 18]

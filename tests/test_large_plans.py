@@ -95,7 +95,7 @@ def test_scans_with_large_states(gpu, random, shape, axis):
 def test_many_ids_are_sorted_by_the_library(gpu, random, monkeypatch):
     ids, grad = gpu(random.integers(50, size=700)), gpu(draw(random, (700, 5)))
     counted = host(rf.get_rows_backward(grad, ids, 60))
-    monkeypatch.setattr("rowfold.gpu.tuning._MOST_PAIRS", 0)
+    monkeypatch.setattr("rowfold.gpu.kernels.orderings.GpuSegmenting.longest_sort", 0)
     assert_close(rf.get_rows_backward(grad, ids, 60), counted, ulps=0)
 
 

@@ -70,7 +70,8 @@ class Groups(ByGroup):
         if self.count < 0:
             raise ValueError(f"count: got {count}, expected a number that is not negative")
         self.labels, self.ordering, self.axis = labels, None, integer(axis, "axis")
-        if is_compiling() or not LIBRARIES[type(labels)].record:  # a stand-in cannot change
+        # A stand-in cannot change, nor can a list in a compiled graph.
+        if hasattr(labels, "shape") and (is_compiling() or not LIBRARIES[type(labels)].record):
             self.labels = call(SNAPSHOT, labels=labels, count=self.count)
         if device is not None and backend_for(device).segments.keeps_ordering:
             self.ordering = ordering_by_library(self.labels, self.count)
@@ -86,6 +87,8 @@ def _count_of(labels: Any) -> int:
         raise TypeError("count: got None in a fused function, expected the number of groups")
     if not is_compiling() and is_lazy(labels):
         raise TypeError("count: got None with lazy labels, expected the number of groups")
+    if not hasattr(labels, "shape"):
+        return max([-1, *labels]) + 1
     if 0 in labels.shape or "int" not in str(labels.dtype):  # the snapshot refuses other types
         return 0
     return max(int(extremes.max(labels)) + 1, 0)

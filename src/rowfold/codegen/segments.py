@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from rowfold.codegen.arguments import Number, Operand, operand
 from rowfold.codegen.emitter import Cursor, Emitter
-from rowfold.planning.segments import Tiles
+from rowfold.planning.segments import Covers, Tiles
 from rowfold.planning.views import View
 from rowfold.scalars.values import Scalar, Value, primitive, select
 from rowfold.support.dtypes import FLOAT32, INT32, INT64, UINT64
@@ -104,6 +104,12 @@ class KernelTiles(Tiles):
         offset = entry(k, self.offsets, segment).astype(INT64)
         inside = offset.view(UINT64) <= self.positions.astype(UINT64)
         return select(inside, k.index(offset), -1)
+
+    def has_good_ends(self, k: Emitter, covers: Covers) -> Value:
+        first, last = (self._bounded(k, n) for n in (k.index(0), self.segments))
+        return (first == 0 if covers[0] else first >= 0) & (
+            last == self.positions if covers[1] else last >= 0
+        )
 
     def store_cut(self, k: Emitter, tile: Value, mask: Any = None) -> None:
         place = tile * self.size

@@ -16,6 +16,7 @@ import numpy as np
 
 from rowfold.graph.operation import Arguments, Operation, Role
 from rowfold.numerics.bodies import Reduce
+from rowfold.operations.dot import Vecdot
 from rowfold.operations.pulls import masked, zeros
 from rowfold.operations.reduction import Reduction, summed
 from rowfold.operations.scan import Scan
@@ -59,7 +60,7 @@ class Division(Subsets):
 
     @classmethod
     def serves(cls, operation: Operation) -> bool:
-        return isinstance(operation, Reduction | Softmax | Scan)
+        return isinstance(operation, Reduction | Softmax | Scan | Vecdot)
 
     @classmethod
     def checked(cls, operation: Operation, arguments: Arguments) -> Arguments:
@@ -112,9 +113,9 @@ class Division(Subsets):
         return job.shared[key]
 
     def lower(self, job: Job, operation: Operation, /, **arguments: Any) -> Any:
-        data = arguments[next(iter(operation.roles))]
-        self.check(shape := (data[0] if operation.groups else data).shape)
         if isinstance(operation, Scan):
+            data = arguments[next(iter(operation.roles))]
+            self.check(shape := (data[0] if operation.groups else data).shape)
             return self._scanned(job, operation, shape, arguments)
         found = super().lower(job, operation, **arguments)
         return found if operation.reduces else self.unless_skipped(found, math.nan)

@@ -11,6 +11,7 @@ from rowfold.graph.operation import Arguments, Operation, Role
 from rowfold.operations.reduction import summed
 from rowfold.planning.expressions import Expression, converted, mapped, reshaped, transposed
 from rowfold.planning.job import Job
+from rowfold.planning.subsets import Subsets
 from rowfold.planning.views import Shape, checked_axes
 from rowfold.scalars.casts import cast, check_cast
 from rowfold.scalars.complexes import Complex
@@ -44,6 +45,8 @@ class Vecdot(Operation):
         self, job: Job, a: Expression, b: Expression, axis: Any, keepdims: bool, dtype: Any
     ) -> Expression:
         rank = max(len(a.shape), len(b.shape))
+        subsets = axis if isinstance(axis, Subsets) else None
+        axis = subsets.axis if subsets else axis
         axes = vector_axes(a.shape, b.shape, axis)
         (common,) = checked_axes(axis, rank)
         a, b = (_aligned(x, own, common, rank) for x, own in zip((a, b), axes, strict=True))
@@ -51,7 +54,9 @@ class Vecdot(Operation):
         if dtype is not None and computed(result) != result:
             a, b = (x if x.dtype == result else converted(x, result) for x in (a, b))
         casts = (computed(result),) * 2
-        return summed(job, mapped(bound(_product, *casts), [a, b], result), (common,), keepdims)
+        return summed(
+            job, mapped(bound(_product, *casts), [a, b], result), subsets or (common,), keepdims
+        )
 
 
 def product_type(a: DType, b: DType, chosen: Any) -> DType:

@@ -96,9 +96,7 @@ def _within(offset: Value, start: Value, stop: Value) -> tuple[Value]:
 
 
 def _plan_segments(axis: int, job: Job, work: OwnReduction) -> None:
-    if not job.backend.segments.checks_as_it_reduces:
-        segments.check_offsets(job, work.indices[0], work.inputs[0].shape[axis])
-    segments.reduce_segments(job, segments.arranged(work, axis), work.indices[0])
+    segments.reduce_checked(job, segments.arranged(work, axis), work.indices[0])
 
 
 def _plan_labels(job: Job, offsets: View, labels: View) -> None:

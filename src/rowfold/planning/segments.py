@@ -20,6 +20,9 @@ from rowfold.planning.views import View, ceil_div, number, outermost_first, regr
 from rowfold.scalars.tracing import Bound
 from rowfold.support.dtypes import INT32, INT64, DType
 
+# Whether it is a fault if the first offset is not 0, and if the last is short of the length.
+Covers = tuple[bool, bool]
+
 
 class Tiles(NamedTuple):
     """Position p of segment s lies at p + weight * s along the path. See `codegen/segments.py`."""
@@ -50,8 +53,7 @@ class SegmentWork(NamedTuple):
     outputs: Sequence[View]
     lead: View  # the input whose layout decided the order of the axes
     order: View | None = None  # where each position is in the inputs
-    # Whether it is a fault if the first offset is not 0, and if the last is not the length.
-    covers: tuple[bool, bool] = (True, True)
+    covers: Covers = (True, True)
     tiles: Any = None
     parts: Sequence[View] = ()  # the states of long segments' parts
     merges: bool = False  # the inputs are such states
@@ -115,14 +117,21 @@ def tiles_of(job: Job, offsets: View, positions: int, weight: int, size: int) ->
     return job.shared[tiles]
 
 
-def check_offsets(job: Job, offsets: View, positions: int, from_zero: bool = True) -> None:
-    if (key := ("check", offsets, positions)) not in job.shared:
-        job.shared[key] = job.backend.segments.check(job, offsets, positions, from_zero)
+def check_offsets(job: Job, offsets: View, positions: int, covers: Covers = (True, True)) -> None:
+    if (key := ("check", offsets, positions, covers)) not in job.shared:
+        job.shared[key] = job.backend.segments.check(job, offsets, positions, covers)
+
+
+def reduce_checked(job: Job, work: SegmentWork, offsets: View) -> None:
+    """For a caller's offsets."""
+    if not job.backend.segments.checks_as_it_reduces:
+        check_offsets(job, offsets, work.lead.shape[-1], work.covers)
+    reduce_segments(job, work, offsets)
 
 
 def mark_boundaries(from_zero: bool, job: Job, offsets: View, flags: View) -> None:
     """`flags` has one for each position and one for the end."""
-    check_offsets(job, offsets, flags.size - 1, from_zero)
+    check_offsets(job, offsets, flags.size - 1, (from_zero, True))
     clear(job, flags)
     job.backend.segments.put(job, offsets, number(1).broadcast(offsets.shape), flags)
 
@@ -185,7 +194,7 @@ class Segmenting:
         """The form that is accurate enough for a whole tile."""
         return accumulator
 
-    def check(self, job: Job, offsets: View, positions: int, from_zero: bool) -> None:
+    def check(self, job: Job, offsets: View, positions: int, covers: Covers) -> None:
         raise NotImplementedError
 
     def cut(self, job: Job, tiles: Tiles) -> None:

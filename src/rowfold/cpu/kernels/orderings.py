@@ -24,7 +24,7 @@ from rowfold.cpu.codegen.emitter import LANES, lesser
 from rowfold.cpu.codegen.tables import Cpu
 from rowfold.cpu.kernels.tasks import Tiling, along, each_piece, submit
 from rowfold.planning.job import Job
-from rowfold.planning.segments import Tiles
+from rowfold.planning.segments import Covers, Tiles
 from rowfold.planning.views import View, ceil_div
 from rowfold.scalars.values import Scalar, Value
 from rowfold.support.dtypes import BOOL, INT64
@@ -34,21 +34,16 @@ _SCATTERED_BYTES = 32  # that take as long to read in order as one access at a r
 _MOST_CHUNKS, _LEAST_CHUNK = 8, 1 << 14  # each chunk of a sort has a counter for every label
 
 
-def plan_check(job: Job, offsets: View, positions: int, from_zero: bool) -> None:
-    if from_zero:  # the others come from the sort, which checks its labels
-        submit(
-            job,
-            find_bad_offsets,
-            offsets.shape,
-            _PIECE,
-            INT64.itemsize,
-            KernelTiles.single(offsets, positions),
-        )
+def plan_check(job: Job, offsets: View, positions: int, covers: Covers) -> None:
+    params = KernelTiles.single(offsets, positions), covers
+    submit(job, find_bad_offsets, offsets.shape, _PIECE, INT64.itemsize, params)
 
 
-def find_bad_offsets(k: Cpu, task: Value, tiling: Tiling, tiles: KernelTiles) -> Scalar:
-    first, last = (entry(k, tiles.offsets, n).astype(INT64) for n in (0, tiles.segments))
-    found = k.variable(k.splat((first != 0) | (last != tiles.positions)))
+def find_bad_offsets(
+    k: Cpu, task: Value, tiling: Tiling, params: tuple[KernelTiles, Covers]
+) -> Scalar:
+    tiles, covers = params
+    found = k.variable(k.splat(~tiles.has_good_ends(k, covers)))
     with each_piece(k, task, tiling) as ((segment,), count):
 
         def check(starts: list[Value], mask: Value | None) -> None:

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 from rowfold.codegen.arguments import Number, Operand
 from rowfold.codegen.emitter import Cursor, Fields, is_fixed
 from rowfold.codegen.segments import KernelTiles, Span, Tile, clamped, entry, listed
-from rowfold.codegen.tables import PREFETCH_BYTES
 from rowfold.cpu import tuning
 from rowfold.cpu.codegen.emitter import LANES, lesser
 from rowfold.cpu.codegen.memory import FIXED_STEPS, Stack
@@ -46,6 +45,7 @@ _TILE_ROWS, _TILE_ELEMENTS = (256, 4096), (1 << 14, 1 << 16)
 _RESULT_ELEMENTS = 4  # that take as long along a row as finding and finishing a segment
 # Up to so many elements a segment gets one lane, if its state is one word and if it is more.
 _LANE_LENGTHS = 48, 128
+_AHEAD_ROW_BYTES = 8192  # of a panel's rows, which may lie anywhere
 _SHORT_MEAN = 4  # rows in a segment
 _AHEAD_BYTES = 2048  # of a row, for segments that have a lane each
 
@@ -72,6 +72,8 @@ def by_columns(work: SegmentWork) -> bool:
 
 def _panel(work: SegmentWork) -> int:
     """Lanes that lie far apart each keep a cache line in use from one segment to the next."""
+    if work.lies_across and work.lead.shape[-1] > _TILE_ROWS[1]:  # then tiles make enough tasks
+        return min(work.width, tuning.panel_vectors(work.accumulator) * LANES)
     return tuning.reduce_panel_width(work.accumulator, work.width, not work.lies_across)
 
 
@@ -89,14 +91,24 @@ def tiling(work: SegmentWork) -> tuple[int, int]:
     return weight, min(max(path * work.rows // (columns * _TASKS), least), most)
 
 
+def _looking(source: Operand, rows: int) -> Operand:
+    """If ids along the axis pick its rows, it prefetches those so many `rows` ahead."""
+    if not (source.table and source.table.ids and source.strides[-1]):
+        return source
+    step = source.strides[-1][-1]
+    ids = source.table.ids._replace(ahead=Number(rows * getattr(step, "value", step)))
+    return source._replace(table=source.table._replace(ids=ids))
+
+
 def plan(job: Job, work: SegmentWork) -> None:
     tiles, across = work.tiles, by_columns(work)
     lane_axis, panel = (-2, _panel(work)) if across else (-1, 1)
     row_bytes = min(panel, work.width) * work.lead.dtype.itemsize
+    ahead = max(ceil_div(_AHEAD_ROW_BYTES, max(row_bytes, 128)), 2 * TILE)
     params = SegmentParams(
         accumulator=work.accumulator,
         finish=work.finish,
-        inputs=operands(work.inputs, lane_axis),
+        inputs=tuple(_looking(x, ahead) for x in operands(work.inputs, lane_axis)),
         operands=operands(work.operands, lane_axis),
         outputs=operands(work.outputs, lane_axis),
         parts=operands(work.parts, -2),
@@ -104,7 +116,7 @@ def plan(job: Job, work: SegmentWork) -> None:
         tiles=KernelTiles.of(tiles),
         merges=work.merges,
         height=_height(work),
-        ahead=Number(max(ceil_div(PREFETCH_BYTES, max(row_bytes, 64)), TILE)),
+        ahead=Number(ahead),
     )
     steps = (tiles.positions + tiles.segments) / tiles.number
     steps = 1 + tiles.number / tiles.segments if work.merges else steps

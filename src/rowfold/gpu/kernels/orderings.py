@@ -28,7 +28,7 @@ from rowfold.gpu.tuning import THREADS, WARP
 from rowfold.gpu.tuning import segments as tuning
 from rowfold.planning.elementwise import clear
 from rowfold.planning.job import Job
-from rowfold.planning.segments import Segmenting, Tiles, tiles_of
+from rowfold.planning.segments import Covers, Segmenting, Tiles, tiles_of
 from rowfold.planning.views import View, ceil_div
 from rowfold.scalars.values import Value, primitive, select
 from rowfold.support.dtypes import INT64
@@ -63,10 +63,10 @@ def _cut(k: GpuEmitter, tile: Value, exists: Value, tiles: KernelTiles) -> None:
 
 
 def _check(
-    k: GpuEmitter, n: Value, exists: Value, tiles: KernelTiles, from_zero: bool, alarm: Value
+    k: GpuEmitter, n: Value, exists: Value, tiles: KernelTiles, covers: Covers, alarm: Value
 ) -> None:
     rises = entry(k, tiles.offsets, primitive("maximum", n - 1, 0)) <= entry(k, tiles.offsets, n)
-    raise_alarm(k, alarm, ~(rises & segments.covered(k, tiles, (from_zero, True))))
+    raise_alarm(k, alarm, ~(rises & tiles.has_good_ends(k, covers)))
 
 
 def label_positions(k: GpuEmitter, tiles: KernelTiles, labels: Operand) -> None:
@@ -153,10 +153,10 @@ class GpuSegmenting(Segmenting):
     tiling = staticmethod(tuning.tiling)
     reduce = staticmethod(segments.plan)
 
-    def check(self, job: Job, offsets: View, positions: int, from_zero: bool) -> None:
+    def check(self, job: Job, offsets: View, positions: int, covers: Covers) -> None:
         job.indexed, tiles = True, KernelTiles.single(offsets, positions)
         _for_each(
-            job, _check, offsets.size, [offsets], tiles, from_zero, alarm_of(job), reach=positions
+            job, _check, offsets.size, [offsets], tiles, covers, alarm_of(job), reach=positions
         )
 
     def cut(self, job: Job, tiles: Tiles) -> None:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from rowfold.codegen.arguments import Number, Operand
 from rowfold.codegen.emitter import Cursor
-from rowfold.codegen.segments import KernelTiles, Span, entry, listed
+from rowfold.codegen.segments import KernelTiles, Span, listed
 from rowfold.gpu.codegen.thread_groups import GpuEmitter, ThreadGroups
 from rowfold.gpu.kernels.id_checks import alarm_of, raise_alarm
 from rowfold.gpu.kernels.indexing import IndexSpace, index_space
@@ -22,11 +22,11 @@ from rowfold.gpu.kernels.states import StateArray
 from rowfold.gpu.tuning.segments import MERGE_BLOCKS, ROUNDS_ALONE, SegmentConfig, segment_config
 from rowfold.numerics.accumulators import Accumulator, Element, State
 from rowfold.planning.job import Job
-from rowfold.planning.segments import SegmentWork
+from rowfold.planning.segments import Covers, SegmentWork
 from rowfold.planning.views import ceil_div
 from rowfold.scalars.tracing import Bound
 from rowfold.scalars.values import Scalar, Value, primitive, select
-from rowfold.support.dtypes import INT32, INT64, unsigned
+from rowfold.support.dtypes import INT32, unsigned
 
 
 class SegmentParams(NamedTuple):
@@ -39,7 +39,7 @@ class SegmentParams(NamedTuple):
     order: Operand | None
     tiles: KernelTiles
     merges: bool
-    covers: tuple[bool, bool]
+    covers: Covers
     config: SegmentConfig
     blocks: IndexSpace  # (*outer kept axes, tiles, strips)
     per_strip: Any  # blocks
@@ -213,11 +213,14 @@ def reduce_segments(k: GpuEmitter, params: SegmentParams) -> None:
             block.store(span, block.batch(span, span.good), span.good)
         return
     tile = tiles.tile(k, block.number)
-    sound = k.variable(k.splat(covered(k, tiles, params.covers)))
+    sound = k.variable(k.splat(tiles.has_good_ends(k, params.covers)))
+    opens = tiles.offset(k, k.index(0)) == 0
     count = k.block_max(k.splat(tile.stop - tile.first))
     with k.loop(0, count, config.batch) as done:
         live = tile.first + done + own < tile.stop
         span = tiles.span(k, tile, select(live, tile.first + done + own, tile.first))
+        if params.order is None:
+            span = span._replace(good=span.good & (opens | (span.segment != 0)))
         sound.set([sound.get()[0] & span.good])
         state = block.batch(span, live)
         block.store(span, state, live)
@@ -225,8 +228,3 @@ def reduce_segments(k: GpuEmitter, params: SegmentParams) -> None:
             with k.when((done == 0) | (done + config.batch >= count)):
                 block.store_parts(span, state, live & span.is_part)
     raise_alarm(k, params.alarm, ~sound.get()[0])
-
-
-def covered(k: GpuEmitter, tiles: KernelTiles, covers: tuple[bool, bool]) -> Value:
-    first, last = (entry(k, tiles.offsets, n).astype(INT64) for n in (0, tiles.segments))
-    return ((first == 0) | (not covers[0])) & ((last == tiles.positions) | (not covers[1]))

@@ -16,6 +16,7 @@ from rowfold.planning.views import ceil_div, power_of_two_above, power_of_two_be
 
 ROUNDS_ALONE = 4  # a segment that its own lanes read in so many never takes the whole block
 _ROUND_SHARE = 1.0  # of the mean length that a round reads; more idles lanes, less waits more often
+_LONG_SHARE = 8  # positions for each lane, from which sharing a segment repays merging the lanes
 _STATE_WORDS = 10  # of a thread; a larger state takes narrower vectors
 # Smaller tiles balance the processors better, but long segments then store and merge more states.
 _TILE_BYTES, _TILES, _WIDE_TILES = 1 << 14, 1 << 14, 1 << 11
@@ -70,10 +71,10 @@ def _across_columns(work: SegmentWork) -> SegmentConfig:
     count = work.width // width
     vectors = 2 if count > WARP and (mean < 2 or width == 1) and room > 1 else 1
     columns = min(power_of_two_above(ceil_div(count, vectors)), WARP)
-    loads = 2 if mean < 2 else 4 if mean < 6 else 8
-    is_wide = count > WARP * vectors and mean >= 4 * THREADS // WARP * loads
+    loads = 2 if mean < 2 else 4 if mean < 6 or width * vectors > 2 else 8
+    is_wide = count > WARP * vectors and mean >= THREADS // WARP * _LONG_SHARE * ROUNDS_ALONE
     rows = (THREADS if is_wide else WARP) // columns
-    lanes = rows if mean >= rows * loads else 1
+    lanes = rows if mean >= rows * _LONG_SHARE else 1
     return SegmentConfig(rows, columns, lanes, loads, vector_width=width, vectors=vectors)
 
 
