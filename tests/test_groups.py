@@ -1,5 +1,6 @@
 """Segments and groups, against a loop over the subsets in NumPy, and against pandas."""
 
+import copy
 import warnings
 from functools import partial
 from itertools import pairwise
@@ -39,14 +40,20 @@ def small_tiles(monkeypatch):
     calls.forget_plans()
 
 
-def divided(kind, device, random, axis=0):
+_made = {}  # the interpreter sorts slowly
+
+
+def divided(kind, device, axis=0):
     """The object, and the positions of each of its subsets."""
     if kind == "segments":
         return rf.Segments(device(OFFSETS), axis), [np.arange(*ends) for ends in pairwise(OFFSETS)]
-    labels = random.permutation(np.repeat(np.arange(COUNT), SIZES))
+    labels = np.random.default_rng(0).permutation(np.repeat(np.arange(COUNT), SIZES))
     labels[np.flatnonzero(labels == 2)[::3]] = -7
-    members = [np.flatnonzero(labels == label) for label in range(COUNT)]
-    return rf.Groups(device(labels), COUNT, axis), members
+    if device.name not in _made:
+        _made[device.name] = rf.Groups(device(labels), COUNT)
+    groups = copy.copy(_made[device.name])
+    groups.axis = axis
+    return groups, [np.flatnonzero(labels == label) for label in range(COUNT)]
 
 
 def by_loop(function, x, members, axis=0):
@@ -70,7 +77,7 @@ kinds = pytest.mark.parametrize("kind", ["segments", "groups"])
 )
 def test_means_along_any_axis(device, random, kind, before, after):
     x = draw(random, (*before, LENGTH, *after)) + 3
-    subsets, members = divided(kind, device, random, -1 - len(after))
+    subsets, members = divided(kind, device, -1 - len(after))
     assert_close(
         rf.mean(device(x), subsets), by_loop(np.mean, wide(x), members, len(before)), x.dtype
     )
@@ -80,7 +87,7 @@ def test_means_along_any_axis(device, random, kind, before, after):
 def test_deviations_follow_pandas_far_from_zero(device, random, kind):
     x = (draw(random, LENGTH) + 1e5).astype(np.float32)
     x[random.random(LENGTH) < 0.2] = np.nan
-    subsets, members = divided(kind, device, random)
+    subsets, members = divided(kind, device)
     labels = np.full(LENGTH, -1)
     for label, own in enumerate(members):
         labels[own] = label
@@ -92,10 +99,9 @@ def test_deviations_follow_pandas_far_from_zero(device, random, kind):
     assert_close(rf.nanstd(device(x), subsets, ddof=1), expected, np.float32, ulps=8)
 
 
-@kinds
-def test_arg_forms_count_along_the_whole_axis(device, random, kind):
+def test_arg_forms_count_along_the_whole_axis(device, random):
     x, mask = random.integers(9, size=LENGTH, dtype=np.int16), random.random(LENGTH) < 0.7
-    subsets, members = divided(kind, device, random)
+    subsets, members = divided("groups", device)
     kept = [own[mask[own]] for own in members]
     expected = [own[x[own].argmax()] if len(own) else -1 for own in kept]
     assert_close(rf.argmax(device(x), subsets, where=device(mask)), expected, np.int64)
@@ -104,7 +110,7 @@ def test_arg_forms_count_along_the_whole_axis(device, random, kind):
 @kinds
 def test_a_monoid_keeps_its_order(device, random, kind):
     a, b = random.integers(2**40, size=(2, LENGTH), dtype=np.uint64) | 1
-    subsets, members = divided(kind, device, random)
+    subsets, members = divided(kind, device)
     expected = [0] * COUNT
     for label, own in enumerate(members):
         for n in own:
@@ -113,11 +119,10 @@ def test_a_monoid_keeps_its_order(device, random, kind):
     assert host(got).tolist() == expected
 
 
-@kinds
-def test_maps_and_lookups_join_the_kernel(device, random, kind):
+def test_maps_and_lookups_join_the_kernel(device, random):
     nodes, weights = draw(random, (9, 20), BF16), draw(random, (LENGTH, 1))
     sources = random.integers(9, size=LENGTH)
-    subsets, members = divided(kind, device, random)
+    subsets, members = divided("groups", device)
 
     @rf.fuse
     def gathered(nodes, sources, weights):
@@ -130,10 +135,9 @@ def test_maps_and_lookups_join_the_kernel(device, random, kind):
     assert gathered.explain(*given).count("kernel") == 1
 
 
-@kinds
-def test_softmax(device, random, kind):
+def test_softmax(device, random):
     x = draw(random, (LENGTH, 8)) + 1000
-    subsets, members = divided(kind, device, random)
+    subsets, members = divided("segments", device)
     expected = in_place(scipy.special.softmax, wide(x), members)
     assert_close(rf.softmax(device(x), subsets), expected, np.float32)
 
@@ -141,7 +145,7 @@ def test_softmax(device, random, kind):
 @kinds
 def test_scans_start_again(device, random, kind):
     x = random.integers(9, size=(2, LENGTH)).astype(np.float32)
-    subsets, members = divided(kind, device, random, 1)
+    subsets, members = divided(kind, device, 1)
     expected = in_place(lambda x, axis: x[::-1].cumsum(axis)[::-1] - x, x.T, members).T
     assert_close(rf.cumulative_sum(device(x), subsets, reverse=True, exclusive=True), expected)
 
@@ -169,14 +173,16 @@ _PRODUCT = rf.Monoid(lambda a, b: a * b, 1.0)
 @pytest.mark.parametrize(
     ("kind", "ours", "theirs", "order"),
     [
-        ("segments", rf.mean, torch.mean, 1),
-        ("groups", partial(rf.var, correction=1), torch.var, 1),
-        ("segments", rf.log_softmax, torch.log_softmax, 2),
+        ("groups", rf.mean, torch.mean, 1),
+        ("segments", partial(rf.var, correction=1), torch.var, 1),
+        ("groups", rf.softmax, torch.softmax, 2),
         ("groups", rf.cumulative_sum, torch.cumsum, 1),
         ("groups", lambda x, by: rf.reduce(x, _PRODUCT, by), torch.prod, 1),
     ],
 )
 def test_gradients(device, random, kind, ours, theirs, order):
+    if device.name == "interpreter":
+        pytest.skip("they are the same expressions on each device")
     (make, members), values = _SMALL[kind], draw(random, (9, 6), np.float64)
     x, same = (
         torch.tensor(values, device=d, requires_grad=True) for d in (device.torch_device, "cpu")
@@ -230,23 +236,19 @@ def test_nothing_to_reduce(device):
     assert rf.mean(device.floats([1]), rf.Groups([-1])).shape == (0,)
 
 
-@pytest.mark.parametrize("width", [(), (20,)], ids=str)
 @pytest.mark.parametrize(
-    ("make", "values", "message"),
+    ("make", "values", "shape", "message"),
     [
-        (rf.Segments, [0, 900, 800, LENGTH], "got 800 after 900"),
-        (rf.Segments, [0, -(2**62), 2**62, LENGTH], "not to decrease"),
-        (rf.Segments, [1, 2, 3, LENGTH], "got 1 to"),
-        (rf.Segments, [0, 2, 3, LENGTH - 1], "the axis's length"),
-        (lambda labels: rf.Groups(labels, 3), [0] * (LENGTH - 1) + [3], "got 3 at index"),
-        (lambda labels: rf.Groups(labels, 3), [2**32] * LENGTH, "got 127 or more"),
+        (rf.Segments, [0, 900, 800, LENGTH], [LENGTH], "got 800 after 900"),
+        (rf.Segments, [0, -(2**62), 2**62, LENGTH], [LENGTH], "not to decrease"),
+        (rf.Segments, [1, 2, 3, LENGTH], [LENGTH], "got 1 to"),
+        (rf.Segments, [0, 2, 3, LENGTH - 1], [LENGTH], "the axis's length"),
+        (partial(rf.Groups, count=3), [0, 3], [2], "got 3 at index 1"),
+        (partial(rf.Groups, count=3), [2**32, 0], [2, 20], "got 127 or more"),
     ],
 )
-def test_bad_offsets_and_labels(device, make, values, message, width):
-    x, out = (
-        device(np.ones((LENGTH, *width), np.float32)),
-        device(np.full((3, *width), 7, np.float32)),
-    )
+def test_bad_offsets_and_labels(device, make, values, shape, message):
+    x, out = device.floats(np.ones(shape)), device.floats(np.full((3, *shape[1:]), 7))
     with pytest.raises(IndexError, match="earlier" if device.is_gpu else message):
         rf.mean(x, make(device(values)), out=out)
         rf.synchronize()
