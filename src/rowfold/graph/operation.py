@@ -102,6 +102,10 @@ class Operation:
         """What it measures of each row and its gradient reads. `lower` then takes `statistics`."""
         return []
 
+    def keeps_statistics(self, arguments: Arguments) -> bool:
+        """Whether those of the forward pass may serve the backward one, whose rounding differs."""
+        return True
+
     def pulls_back(self, arguments: Arguments) -> bool:
         """Whether this call's gradient can share kernels. If not, it runs between fused parts."""
         return self.lowers

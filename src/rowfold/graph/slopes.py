@@ -45,6 +45,7 @@ Terms = tuple[Bound, Sequence[Any]]  # formula(x, *operands), and the operands
 class Slope(NamedTuple):
     terms: Callable[[Reduced], Terms]
     of_last_extra: Callable[[Reduced], Terms] | None = None  # the other extras count as constants
+    seeks_result: bool = False  # it looks for the elements that equal it
     is_linear: bool = False  # and so holds for complex numbers too
 
 
@@ -119,8 +120,12 @@ def _power(p: float, root: bool, x: Scalar, y: Scalar) -> Scalar:
     return m.where(x == 0, 0, sign(x) * (1 if p == 1 else m.pow(size, p - 1)) * (1 if root else p))
 
 
-def _above_floor(slope: Bound, x: Scalar, raw: Scalar, y: Scalar, *operands: Scalar) -> Scalar:
-    return m.where(raw < y, 0, slope(x, *operands))
+def _above_floor(
+    power: float, slope: Bound, x: Scalar, raw: Scalar, eps: Scalar, *operands: Scalar
+) -> Scalar:
+    """`eps` is a floor under `raw` to this `power`."""
+    floor = eps if power == 1 else m.pow(eps, 1 / power)
+    return m.where(raw < floor, 0, slope(x, *operands))
 
 
 def _vector_norm(call: Reduced) -> Terms:
@@ -129,17 +134,18 @@ def _vector_norm(call: Reduced) -> Terms:
     if math.isinf(p):
         raw, share = call.again(eps=0, share=True)
         terms = bound(_shared, True), (raw, share)
-    elif eps_mode:
+    elif eps_mode == "max":
         raw = call.again(eps=0)
-    if eps_mode == "add":
+    if eps_mode != "max":
         return terms
-    return bound(_above_floor, terms[0]), (raw, call.y, *terms[1])
+    power = p if root and 0 < p < math.inf else 1
+    return bound(_above_floor, power, terms[0]), (raw, call.arguments["eps"], *terms[1])
 
 
 OF_SUM = Slope(lambda call: (bound(_constant), [1.0]), is_linear=True)
 OF_MEAN = Slope(lambda call: (bound(_constant), [call.share()]), is_linear=True)
 OF_PRODUCT = Slope(_product)
-OF_EXTREME = Slope(lambda call: (bound(_shared, False), (call.y, *call.extras)))
+OF_EXTREME = Slope(lambda call: (bound(_shared, False), (call.y, *call.extras)), seeks_result=True)
 OF_LOGSUMEXP = Slope(
     lambda call: (bound(of_logarithm), call.extras),
     lambda call: (bound(of_reciprocal), call.extras),

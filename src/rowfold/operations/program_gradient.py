@@ -229,6 +229,7 @@ class KeepingProgram(RunProgram):
             x
             for step in forward.steps
             for x in step.statistics
+            if step.node.operation.keeps_statistics(step.node.arguments)
             if step.node.data.size >= _LEAST_ELEMENTS * sum(s.size for s in step.statistics)
         }
         read = small & reached(forward.any_gradients(), small)

@@ -51,6 +51,9 @@ class OverSubsets(Operation):
         subsets, rest = self._parted(arguments)
         return subsets.statistics(job, self.plain, **rest)
 
+    def keeps_statistics(self, arguments: Arguments) -> bool:
+        return self.plain.keeps_statistics(arguments)
+
     def pulls_back(self, arguments: Arguments) -> bool:
         return self.kind.pulls_back(self.plain, arguments)
 
