@@ -179,7 +179,14 @@ def test_hard_cases(device):
     assert grad.tolist() == [1, 0]
 
 
+def test_a_norm_above_its_floor_keeps_its_gradient(device, random):
+    values = random.standard_normal((64, 1000))
+    got = gradient(device, lambda x: rf.vector_norm(x, 1, eps=1e-6), values)
+    assert_close(got, values / np.linalg.norm(values, axis=1, keepdims=True), np.float32)
+
+
 def test_ties_follow_torch(device):
+    assert gradient(device, m.hardswish, [-3, 3]).tolist() == [0, 1]
     values = [1, 3, 3, 0, 3]
     for ours, theirs in [
         (rf.max, torch.amax),
@@ -272,6 +279,11 @@ def test_results_that_are_no_real_numbers_need_no_gradient():
         (lambda x: rf.prod(x * 1j), NotImplementedError, "complex"),
         (lambda x: rf.scan(x * 1j, EITHER), NotImplementedError, "complex"),
         (lambda x: rf.cross_entropy(x, 0, weight=x), NotImplementedError, "weight"),
+        (
+            lambda x: rf.linear_cross_entropy(x, torch.eye(3), torch.tensor(0), weight=x),
+            NotImplementedError,
+            "weight",
+        ),
         (lambda x: rf.rms_norm_backward(x, x), NotImplementedError, "no derivative"),
         (lambda x: rf.rms_norm(x, out=torch.empty(3)), ValueError, "out"),
         (lambda x: rf.rms_norm(x.detach(), out=x), ValueError, "out"),

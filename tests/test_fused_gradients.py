@@ -149,6 +149,14 @@ def test_parameters_are_summed_in_the_same_pass(device, random, monkeypatch, sha
     assert sum(reads) < 2.2 * args[0].nbytes  # x and the incoming gradient
 
 
+def test_the_largest_is_found_again_among_recomputed_values(device, random):
+    def function(x):
+        return F.layer_norm(x, (24,)).amax(1)
+
+    args = leaves(random, (16, 100, 24), dtype=torch.float32, device=device.torch_device)
+    torch.testing.assert_close(gradients(rf.fuse(function), args), gradients(function, args))
+
+
 def test_checkpointing_and_autocast(random):
     args = leaves(random, (6, 256), (6, 256), 256, dtype=torch.bfloat16)
     with torch.autocast(DEVICE, torch.bfloat16):

@@ -323,3 +323,10 @@ class Attention(nn.Module):
 )
 def test_lookalikes_are_left_alone(layer):
     assert patch(layer) == []
+
+
+def test_a_second_loss_in_a_tuple_stays():
+    plain, ids = tiny_model("Qwen3Moe"), batch()["input_ids"]
+    options = {"labels": ids, "return_dict": False, "output_router_logits": True}
+    got = patched(plain, keep_logits=False)(ids, **options)
+    torch.testing.assert_close(got[:3], (*plain(ids, **options)[:2], None))

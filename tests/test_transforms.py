@@ -65,6 +65,7 @@ def test_hessians_and_later_calls_of_a_vjp(random):
     ("ours", "theirs"),
     [
         (rf.prod, lambda x: x[0] * x[1] * x[2]),
+        (lambda x: rf.prod(x, rf.Segments([0, 3])).sum(), lambda x: x[0] * x[1] * x[2]),
         (rf.vector_norm, lambda x: x.square().sum().sqrt()),
         (lambda x: rf.math.expm1(x).square().sum(), lambda x: x.expm1().square().sum()),
     ],

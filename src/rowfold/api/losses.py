@@ -35,7 +35,7 @@ def cross_entropy(
     Args:
         logits: A NumPy, PyTorch, CuPy or JAX array, or a list. The result has its library and device.
         target: Integers, in the shape of `logits` without `axis`. One out of range is a bad id.
-        axis: The axis of the classes.
+        axis: The axis of the classes. PyTorch takes axis 1.
 
     Example:
         >>> rf.cross_entropy([[0.0, 0.0], [9.0, 1.0]], [1, -100], reduction="none").round(3)

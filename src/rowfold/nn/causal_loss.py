@@ -199,9 +199,10 @@ def recognize(model: nn.Module, keep_logits: bool) -> Reading:
 
 
 def _without_logits(output: Any) -> Any:
-    """Transformers' tuples begin with the loss and the logits."""
+    """Transformers' tuples begin with the losses, of which there may be several, and the logits."""
     if isinstance(output, tuple):
-        return output[0], None, *map(_formed, output[2:])
+        place = next(n for n, y in enumerate(output) if isinstance(y, _Logits) or y.ndim > 1)
+        return *output[:place], None, *map(_formed, output[place + 1 :])
     return type(output)(**{name: _formed(y) for name, y in output.items() if name != "logits"})
 
 

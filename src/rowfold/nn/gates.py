@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import rowfold as rf
-from rowfold.frameworks.pytorch.autograd.common import Rule
+from rowfold.frameworks.pytorch.autograd.common import Direct, incoming
 from rowfold.nn.sealed import Guards, SealedRuns
 from rowfold.nn.serving import (
     child,
@@ -78,7 +78,7 @@ def _gradients(
     return (*grads, value * up) if with_product else grads
 
 
-class _Gate(Rule):
+class _Gate(Direct):
     """With a `weight`, it includes the linear layer that follows."""
 
     @staticmethod
@@ -92,7 +92,7 @@ class _Gate(Rule):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        first, second, weight = ctx.saved_tensors
+        grad, (first, second, weight) = incoming(grad), ctx.saved_tensors
         (activation, gate_first), dweight, dbias = ctx.how, None, None
         if weight is None:
             grads = _gradients(grad, first, second, activation, gate_first, False)

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
 import rowfold as rf
-from rowfold.frameworks.pytorch.autograd.common import Rule
+from rowfold.frameworks.pytorch.autograd.common import Direct, incoming
 from rowfold.nn.serving import is_compiling, serves_eagerly
 from rowfold.nn.terms import UnrecognizedError
 
@@ -46,7 +46,7 @@ def _rotated(
     return y.transpose(1, 2).contiguous().transpose(1, 2) if heads_inside else y.contiguous()
 
 
-class _Rotation(Rule):
+class _Rotation(Direct):
     """It is linear in `x`, and so does not keep it."""
 
     @staticmethod
@@ -59,7 +59,7 @@ class _Rotation(Rule):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        return _rotate(grad, *ctx.saved_tensors, *ctx.reverse), *[None] * 5
+        return _rotate(incoming(grad), *ctx.saved_tensors, *ctx.reverse), *[None] * 5
 
 
 def _rotate(x: Tensor, *arguments: Any) -> Tensor:

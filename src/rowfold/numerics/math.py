@@ -280,7 +280,8 @@ def mish(x: Scalar) -> Scalar:
 
 @_formula
 def hardsigmoid(x: Scalar, alpha: Scalar = 1 / 6, beta: Scalar = 0.5) -> Scalar:
-    return clip(alpha * x + beta, 0, 1)
+    line = alpha * x + beta
+    return choose(line <= 0, 0, choose(line >= 1, 1, line))  # unlike `clip`, flat at its corners
 
 
 @_formula

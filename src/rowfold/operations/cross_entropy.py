@@ -227,7 +227,9 @@ def _check(logits: Expression, target: Expression, weight: Any, shape: Any, clas
     if target.dtype.kind not in "iu":
         raise TypeError(f"target: got dtype {target.dtype}, expected class indices as integers")
     if not same_shape(target.shape, shape):
-        raise ValueError(f"target: got shape {target.shape}, expected {shape} for these logits")
+        raise ValueError(
+            f"target: got shape {target.shape}, expected the logits' less axis, {shape}"
+        )
     if weight is not None and not same_shape(weight.shape, (classes,)):
         raise ValueError(f"weight: got shape {weight.shape}, expected ({classes},)")
     if classes == 0:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -93,18 +92,6 @@ def _product(of_a: DType, of_b: DType, a: Scalar, b: Scalar) -> tuple[Scalar]:
     a, b = cast(a, of_a), cast(b, of_b)
     a = Complex(a.real, -a.imag) if isinstance(a, Complex) else a
     return (a & b if of_a == BOOL else a * b,)
-
-
-def repeated_axes(shape: Sequence[int], full: Sequence[int]) -> Shape:
-    """Those of `full` along which `shape` is broadcast."""
-    extra = len(full) - len(shape)
-    return tuple(a for a in range(len(full)) if a < extra or shape[a - extra] != full[a])
-
-
-def summed_to(job: Job, grad: Expression, shape: Shape) -> Expression:
-    """The gradient of what was broadcast from `shape`."""
-    axes = repeated_axes(shape, grad.shape)
-    return reshaped(summed(job, grad, axes, keepdims=True, sums_gradient=True), shape)
 
 
 VECDOT = Vecdot("vecdot")

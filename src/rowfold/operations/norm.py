@@ -12,9 +12,8 @@ from rowfold.numerics.accumulators import total_of
 from rowfold.numerics.bodies import Measure
 from rowfold.numerics.norm_gradients import Backward
 from rowfold.numerics.norms import Factors, Norm, normalized_by
-from rowfold.operations.dot import summed_to
 from rowfold.operations.pulls import Pull, added, each_element, product
-from rowfold.operations.reduction import summed
+from rowfold.operations.reduction import summed, summed_to
 from rowfold.planning.expressions import (
     Collective,
     Expression,

@@ -22,6 +22,7 @@ from rowfold.operations.pulls import Pull, added, each_element, masked, refuse_c
 from rowfold.planning.expressions import (
     Collective,
     Expression,
+    Load,
     broadcast,
     converted,
     load,
@@ -119,21 +120,23 @@ class Reduction(Operation):
         found = self.with_extras.lower(job, **arguments)
         return found if isinstance(found, list) else [found]
 
+    def keeps_statistics(self, arguments: Arguments) -> bool:
+        return isinstance(arguments["x"], Load) or not (self.slope and self.slope.seeks_result)
+
     def pull_back(self, job: Job, pull: Pull, **arguments: Any) -> Any:
         assert self.slope is not None  # or its result would be no float
         x, y = arguments["x"], pull.statistics[0]
         grad = reshaped(pull.grad, y.shape)
         if not self.slope.is_linear:
             refuse_complex(x, y)
-        is_plain = not isinstance(arguments["axis"], Subsets)
-        if self.slope is not slopes.OF_PRODUCT or job.is_final or not is_plain:
+        if self.slope is not slopes.OF_PRODUCT or job.is_final:
             return {"x": self._sloped(job, self.slope.terms, grad, pull.statistics, arguments)}
         # That slope tells zeros apart, and so does not follow them.
         where = arguments["where"] and as_mask(arguments["where"], x.shape, "where")
         if self.skips_nan:
             where = masked(where, each_element(bound(slopes.is_counted, True), [x], BOOL), False)
-        rule, axes = scanning.RULES[MULTIPLY], self.axes(arguments, len(x.shape))
-        return {"x": scanning.through_last(job, rule, [x], where, axes, [grad])[0]}
+        axes = axes_or_subsets(arguments["axis"], len(x.shape))
+        return {"x": _through_last(job, scanning.RULES[MULTIPLY], [x], where, axes, [grad])[0]}
 
     def _sloped(
         self, job: Job, terms: Any, grad: Expression, statistics: Any, arguments: Arguments
@@ -272,8 +275,10 @@ class MonoidReduction(Reduction):
 def _of_monoid(fold: Fold, job: Job, whole: Collective, grads: Any) -> list[Any]:
     count = len(fold.elements)
     inputs, where = whole.inputs[:count], next(iter(whole.inputs[count:]), None)
-    rule = partial(scanning.of_monoid, fold)
-    axes: Any = whole.axes
+    return _through_last(job, partial(scanning.of_monoid, fold), inputs, where, whole.axes, grads)
+
+
+def _through_last(job: Job, rule: Any, inputs: Any, where: Any, axes: Any, grads: Any) -> list[Any]:
     if isinstance(axes, Subsets):
         return axes.through_last(job, rule, inputs, where, grads)
     return scanning.through_last(job, rule, inputs, where, axes, grads)
@@ -354,6 +359,13 @@ def summed(
         return x
     fold = ADD.fold((x.dtype,), x.dtype)
     return reduced(job, fold, [x], where, False, [], axes, keepdims, _of_sum, sums_gradient)[0]
+
+
+def summed_to(job: Job, grad: Expression, shape: Shape) -> Expression:
+    """The gradient of what was broadcast from `shape`."""
+    extra = len(grad.shape) - len(shape)
+    axes = tuple(a for a, size in enumerate(grad.shape) if a < extra or shape[a - extra] != size)
+    return reshaped(summed(job, grad, axes, keepdims=True, sums_gradient=True), shape)
 
 
 def _prepare(dtypes: tuple[DType, ...], masked: bool, skips_nan: bool, element: Element) -> Element:

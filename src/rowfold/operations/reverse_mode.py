@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from rowfold.graph import derivatives
-from rowfold.operations.dot import summed_to
 from rowfold.operations.pulls import added, each_element, is_inexact, padded, typed
+from rowfold.operations.reduction import summed_to
 from rowfold.planning import expressions as e
 from rowfold.planning.elementwise import unchanged
 from rowfold.planning.expressions import Expression

@@ -20,6 +20,7 @@ from torch.nn import functional
 import rowfold as rf
 from rowfold.frameworks.pytorch.autograd.common import (
     differentiated_anew,
+    incoming,
     is_recorded,
     working_type,
 )
@@ -180,7 +181,7 @@ class _LinearLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-        x, table, bias, target, weight, lift, *sums = ctx.saved_tensors
+        grad, (x, table, bias, target, weight, lift, *sums) = incoming(grad), ctx.saved_tensors
         (options, reduction, needs), inputs = ctx.settings, (x, table, bias)
         if is_recorded() or not _is_plain(grad):
 
@@ -249,7 +250,8 @@ def handle(node: Node) -> Tensor:
     device, shape = x.device.type, target.shape
     if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
         x = x if x.dtype == torch.float64 else x.to(torch.get_autocast_dtype(device))
-    weight = None if weight is None else weight.detach()
+    if weight is not None and weight.requires_grad and torch.is_grad_enabled():
+        raise NotImplementedError("weight: got a tensor that requires grad, but has no derivative")
     arrays = x.reshape(shape.numel(), x.shape[-1]), data, bias, target.reshape(-1), weight
     if _is_plain(*arrays):
         needs = [torch.is_grad_enabled() and getattr(a, "requires_grad", False) for a in arrays[:3]]

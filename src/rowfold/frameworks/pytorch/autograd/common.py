@@ -92,15 +92,17 @@ def differentiated_anew(
     return [next(found) if need else None for need in needs]
 
 
-class Rule(torch.autograd.Function):
-    """One with one result, whose backward pass is made of differentiable calls."""
-
+class Direct(torch.autograd.Function):
     @classmethod
     def run(cls, *args: Any) -> Any:
         """`apply`, whose Python part only serves `torch.func` and takes as long as a small kernel."""
         if is_transforming():
             return cls.apply(*args)
         return super(torch.autograd.Function, cls).apply(*args)  # type: ignore[misc]
+
+
+class Rule(Direct):
+    """One with one result, whose backward pass is made of differentiable calls."""
 
     @classmethod
     def vmap(cls, info: Any, axes: Sequence[Any], *args: Any) -> tuple[Tensor, int]:
