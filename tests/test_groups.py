@@ -99,6 +99,13 @@ def test_deviations_follow_pandas_far_from_zero(device, random, kind):
     assert_close(rf.nanstd(device(x), subsets, ddof=1), expected, np.float32, ulps=8)
 
 
+def test_deviations_by_group_keep_their_digits_and_their_range():
+    groups = rf.Groups([0, 1, 0, 1, 0])
+    for offset, unit in [(2.0**50, 1), (0, 1e200), (0, 1e-200)]:
+        x = offset + unit * np.array([1, 0, 2, 3, 4])
+        np.testing.assert_allclose(rf.std(x, groups), np.sqrt([14 / 9, 2.25]) * unit, rtol=1e-15)
+
+
 def test_arg_forms_count_along_the_whole_axis(device, random):
     x, mask = random.integers(9, size=LENGTH, dtype=np.int16), random.random(LENGTH) < 0.7
     subsets, members = divided("groups", device)

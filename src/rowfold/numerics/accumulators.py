@@ -91,8 +91,11 @@ class Accumulator:
         """The form to use where many rounding errors would pile up in one state."""
         return self
 
-    def one_by_one(self) -> Accumulator:
-        """The form to use where a state takes in any number of elements, with no tiles."""
+    def one_by_one(self, guarded: bool) -> Accumulator:
+        """The form to use where a state takes in any number of elements, with no tiles.
+
+        Unless `guarded`, it may be wrong where it raises overflow or underflow.
+        """
         return self.for_long_runs()
 
     def as_usual(self, state: State) -> State:
@@ -175,8 +178,8 @@ class Prepared(_Wrapper):
     def for_long_runs(self) -> Accumulator:
         return replace(self, inner=self.inner.for_long_runs())
 
-    def one_by_one(self) -> Accumulator:
-        return replace(self, inner=self.inner.one_by_one())
+    def one_by_one(self, guarded: bool) -> Accumulator:
+        return replace(self, inner=self.inner.one_by_one(guarded))
 
     def as_usual(self, state: State) -> State:
         return self.inner.as_usual(state)
@@ -226,8 +229,8 @@ class Both(Accumulator):
     def for_long_runs(self) -> Accumulator:
         return Both(self.first.for_long_runs(), self.second.for_long_runs())
 
-    def one_by_one(self) -> Accumulator:
-        return Both(self.first.one_by_one(), self.second.one_by_one())
+    def one_by_one(self, guarded: bool) -> Accumulator:
+        return Both(self.first.one_by_one(guarded), self.second.one_by_one(guarded))
 
     def as_usual(self, state: State) -> State:
         first, second = self.parts(state)

@@ -122,8 +122,10 @@ class ScaledWelford(Accumulator):
         squares = fma(left[4] * a, a, fma(right[4] * b, b, gap * gap * (left[0] * share)))
         return count, exponent, moved, fma(tail_gap, share, tail + correction), squares
 
-    def one_by_one(self) -> Accumulator:
-        return self if self.dtype == FLOAT64 else WideWelford()
+    def one_by_one(self, guarded: bool) -> Accumulator:
+        if self.dtype != FLOAT64:
+            return WideWelford()
+        return self if guarded or self.in_two_parts else PivotedWelford()
 
 
 @dataclass(frozen=True)
@@ -146,6 +148,28 @@ class WideWelford(Accumulator):
     def as_usual(self, state: State) -> State:
         count, mean, squares = state
         return count, count.scope.constant(0, signed(8)), mean, count * 0, squares
+
+
+@dataclass(frozen=True)
+class PivotedWelford(Accumulator):
+    """The first of some float64 elements, then `WideWelford` of their distances from it."""
+
+    @property
+    def identity(self) -> tuple[Any, ...]:
+        return (FLOAT64.type(0),) * 4
+
+    def lift(self, *values: Scalar) -> State:
+        count, x, zero = WideWelford().lift(*values)
+        return x, count, zero, zero
+
+    def combine(self, left: State, right: State) -> State:
+        pivot = select(left[1] == 0, right[0], left[0])
+        moved = right[1], (right[0] - pivot) + right[2], right[3]
+        return pivot, *WideWelford().combine(left[1:], moved)
+
+    def as_usual(self, state: State) -> State:
+        pivot, count, mean, squares = state
+        return count, count.scope.constant(0, signed(8)), pivot, mean, squares
 
 
 @dataclass(frozen=True)

@@ -73,13 +73,16 @@ def _finished(accumulator: Accumulator, finish: Bound, state: State, *operands: 
 
 def plan(job: Job, work: SegmentWork, labels: View) -> bool:
     accumulator, length, groups = (
-        work.accumulator.one_by_one(),
+        work.accumulator.one_by_one(guarded=True),
         labels.size,
         work.outputs[0].shape[-1],
     )
     is_narrow = work.rows <= max(FIXED_STEPS) or (not work.lies_across and length > _CACHED_ROW)
     if not is_narrow or work.decodes or accumulator.absorbs_small_terms or groups > _MOST_GROUPS:
         return False
+    cheaper = work.accumulator.one_by_one(guarded=False)
+    if cheaper != accumulator and job.tries_unguarded("overflow", "underflow"):
+        accumulator = cheaper
     repaid = max(length // (groups * _ELEMENTS_PER_ENTRY), 2 if length > groups else 1)
     chunks = max(min(length // _LEAST_CHUNK, ceil_div(_MOST_CHUNKS, work.rows), repaid), 1)
     table_bytes = groups * sum(part.itemsize for part in accumulator.identity)
