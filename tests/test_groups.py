@@ -99,6 +99,13 @@ def test_deviations_follow_pandas_far_from_zero(device, random, kind):
     assert_close(rf.nanstd(device(x), subsets, ddof=1), expected, np.float32, ulps=8)
 
 
+def test_one_long_segment_among_very_short_ones(device, random):
+    offsets = np.cumsum([0, *random.integers(4, size=300), 300, 1, 0])
+    x = draw(random, (offsets[-1], 20))
+    expected = [wide(x)[slice(*ends)].sum(0) for ends in pairwise(offsets)]
+    assert_close(rf.sum(device(x), rf.Segments(device(offsets))), expected, np.float32)
+
+
 def test_deviations_by_group_keep_their_digits_and_their_range():
     groups = rf.Groups([0, 1, 0, 1, 0])
     for offset, unit in [(2.0**50, 1), (0, 1e200), (0, 1e-200)]:

@@ -147,7 +147,10 @@ def across_columns(k: Cpu, task: Value, tiling: Tiling, params: SegmentParams) -
         def each_vector(body: Callable[[Value, Value | None], None]) -> None:
             along(k, count, 1, lambda starts, mask: body(starts[0], mask))
 
-        def absorb(first: Value, end: Value) -> None:
+        def keep(start: Value, mask: Value | None, state: State) -> None:
+            states[start // LANES] = state
+
+        def absorb(first: Value, end: Value, then: Callable[..., None]) -> None:
             """Rows past the end repeat the last, and count for nothing."""
             steps = [first + n for n in range(height)]
             rows = [inputs.moved(-1, located(lesser(step, end - 1))) for step in steps]
@@ -162,21 +165,27 @@ def across_columns(k: Cpu, task: Value, tiling: Tiling, params: SegmentParams) -
                     prefetch(k, row.moved(-2, start), -2)
                 values = (row.moved(-2, start).read(k, -2, mask)[0] for row in rows)
                 tile = accumulator.reduce_tile(list(map(Element, values, valid)))
-                states[start // LANES] = accumulator.combine(states[start // LANES], tile)
+                then(start, mask, accumulator.combine(states[start // LANES], tile))
 
             each_vector(vector)
 
         def reduce(span: Span) -> None:
-            def finish(start: Value, mask: Value | None) -> None:
+            def finish(start: Value, mask: Value | None, state: State) -> None:
                 (extra,) = extras.at([start, span.segment], -2).read(k, -2, mask)
-                results = params.finish(states[start // LANES], *extra)
                 states[start // LANES] = identity
+                results = params.finish(state, *extra)
                 outputs.at([start, span.segment], -2).write(k, -2, [results], mask)
 
-            with k.loop(span.start, span.end, height) as first:
-                absorb(first, span.end)
-            with k.when(~span.is_part):
-                each_vector(finish)
+            # Where segments are short, the last rows go straight to the results.
+            is_direct = ~span.is_part & (span.end > span.start) & (height < TILE)
+            last = select(is_direct, span.end - 1 - (span.end - 1 - span.start) % height, span.end)
+            with k.loop(span.start, last, height) as first:
+                absorb(first, span.end, keep)
+            if height < TILE:
+                with k.when(is_direct):
+                    absorb(last, span.end, finish)
+            with k.when(~span.is_part & ~is_direct):
+                each_vector(lambda start, mask: finish(start, mask, states[start // LANES]))
             if params.parts:
                 with k.when(span.is_part):
                     part = parts.moved(-1, tiles.part(k, number, span.segment))
