@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,8 @@ from rowfold.fusion.guards import layout_of
 from rowfold.planning.subsets import Subsets
 from rowfold.quantized import QuantizedTensor
 from rowfold.runtime.libraries import LIBRARIES, SEQUENCES
+from rowfold.runtime.shortcuts import Draft
 
-Reader = Callable[[Any], tuple[Hashable, int]]
 _OPTIONS = (bool, np.bool_, str, bytes, type(None), type(...), np.dtype, enum.Enum, range)
 
 
@@ -73,34 +73,34 @@ def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
     return with_parts(value, [map_leaves(change, part) for part in found[1]])
 
 
-def flatten(
-    values: Iterable[Any], key: list[Hashable], leaves: list[Any], slots: list[int]
-) -> None:
-    """Adds to the lists: all that a trace and its plan depend on, each leaf, and its slot."""
+def flatten(values: Iterable[Any], key: list[Hashable], leaves: list[Any]) -> None:
+    """Adds to the lists: all that a trace depends on, and each leaf."""
     for value in values:
         if (found := parts_of(value)) is not None:
             key.append(found[0])
-            flatten(found[1], key, leaves, slots)
+            flatten(found[1], key, leaves)
             continue
         if is_input(value):
-            layout, slot = layout_of(value)
-            READERS[type(value)] = LIBRARIES[type(value)].read
-        else:
-            layout, slot = _option(value) if is_option(value) else _other(value)
-            if not isinstance(value, tuple):
-                READERS[type(value)] = _option if is_option(value) else _other
-        key.append(layout)
+            key.append(layout_of(value))
+        else:  # the guards check what is read from one that is no option
+            key.append((type(value), value) if is_option(value) else type(value))
         leaves.append(value)
-        slots.append(slot)
 
 
-def _option(value: Any) -> tuple[Any, int]:
-    return (type(value), value), 0
-
-
-def _other(value: Any) -> tuple[Any, int]:
-    """The guards check what is read from it."""
-    return type(value), 0
-
-
-READERS: dict[type, Reader] = {}  # for each type of leaf that `flatten` has met
+def named_leaves(draft: Draft, name: str, values: Iterable[Any]) -> Iterator[str]:
+    """`flatten` for a shortcut, which requires what that adds to the key. `name` gives `values`."""
+    values = [*values]
+    for part, value in zip(draft.unpack(name, len(values)), values, strict=True):
+        if (found := parts_of(value)) is not None:
+            draft.require_type(part, value)
+            parts = draft.let(f"{draft.constant(parts_of)}({part})")
+            draft.require_equal(f"{parts}[0]", found[0])
+            yield from named_leaves(draft, f"{parts}[1]", found[1])
+            continue
+        if is_input(value):
+            draft.slot(part, value)
+        else:
+            draft.require_type(part, value)
+            if is_option(value):
+                draft.require_equal(part, value)
+        yield part

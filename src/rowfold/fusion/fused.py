@@ -8,15 +8,18 @@ from sys import modules
 from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar
 
 from rowfold.api.docstrings import public
-from rowfold.fusion.arguments import READERS, flatten
+from rowfold.fusion.arguments import flatten, is_input, named_leaves
 from rowfold.fusion.explanation import explanation
 from rowfold.fusion.guards import Binder
 from rowfold.fusion.tracing import TRACING, TracedFunction, traced
-from rowfold.planning.job import NeedsCopy
-from rowfold.runtime.calls import FUSED_PLANS, for_dynamo, make_plan, make_room, run
-from rowfold.runtime.libraries import LIBRARIES, Deferred, Redirect
-from rowfold.runtime.plans import Plan
+from rowfold.runtime.calls import FUSED_PLANS, for_dynamo, make_room, run_checked, write_node
+from rowfold.runtime.libraries import Deferred, Irregular
+from rowfold.runtime.shortcuts import BY_GLANCE, Draft, Name, Shortcut, Shortcuts, new_shortcuts
+from rowfold.support.source import listed
 
+_ARRAYS: set[type] = (
+    set()
+)  # those that shortcuts have taken; a call's glance is the first one's shape
 _MOST_VARIANTS = 32  # of one function and layout, which differ in what their guards require
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -24,7 +27,7 @@ _Result = TypeVar("_Result")
 
 class _Variant(NamedTuple):
     bind: Binder
-    plan: Plan | None  # None if the inputs need more than kernels
+    bind_unchecked: Binder  # leaves the layouts of the inputs to a shortcut
     traced: TracedFunction
 
 
@@ -40,48 +43,42 @@ class Fused(Generic[_Parameters, _Result]):
     def __call__(self, /, *args: _Parameters.args, **options: _Parameters.kwargs) -> _Result:
         if "torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling():
             return for_dynamo().handle_fused(self.function, args, options)
-        leaves: Any = (*args, *options.values()) if options else args
-        key: list[Any] = [self._identity, *options]
-        slots = []
-        try:
-            for leaf in leaves:
-                layout, slot = READERS[type(leaf)](leaf)
-                key.append(layout)
-                slots.append(slot)
-        except (KeyError, ValueError, Redirect, Deferred):
-            given, key, leaves, slots = leaves, [self._identity, *options], [], []
-            try:
-                flatten(given, key, leaves, slots)
-            except Deferred:
-                return self._run_deferred(args, options)
-        for bind, plan, function in FUSED_PLANS.get(frozen := tuple(key), ()):  # noqa: B007
-            if (bound := bind(self.function, leaves)) is not None:
+        for first in args:
+            if type(first) in _ARRAYS:
                 break
         else:
-            if TRACING.get():
-                return self.function(*args, **options)
-            function, trace = traced(self.function, args, options)
-            if not trace.guards.reusable:
-                return _run(function, trace.inputs)
-            bind, plan = (
-                trace.guards.binder(trace.names[len(leaves) :]),
-                _plan(function, trace.inputs),
-            )
+            first = None
+        try:
+            shortcuts = BY_GLANCE.get(glance := (self._identity, getattr(first, "shape", None)))
+        except RuntimeError:  # a nested tensor, which gets its error below
+            shortcuts = BY_GLANCE.get(glance := (self._identity, None))
+        for shortcut in (shortcuts := shortcuts or new_shortcuts(glance)).functions:
+            if (result := shortcut(self.function, args, options)) is not NotImplemented:
+                return result
+        return self._long_way(args, options, shortcuts)
+
+    def _long_way(self, args: Any, options: Any, shortcuts: Shortcuts) -> Any:
+        key: list[Any] = [self._identity, *options]
+        leaves: list[Any] = []
+        try:
+            flatten((*args, *options.values()), key, leaves)
+        except Deferred:
+            return self._run_deferred(args, options)
+        for variant in FUSED_PLANS.get(frozen := tuple(key), ()):
+            if (bound := variant.bind(self.function, leaves)) is not None:
+                result = _run(variant.traced, inputs := (*leaves, *bound))
+                if shortcuts.is_due():
+                    shortcuts.add(_shortcut, variant, args, options, inputs)
+                return result
+        if TRACING.get():
+            return self.function(*args, **options)
+        function, trace = traced(self.function, args, options)
+        if trace.guards.reusable:
+            binder, further = trace.guards.binder, trace.names[len(leaves) :]
+            variant = _Variant(binder(further), binder(further, checks_inputs=False), function)
             make_room()
-            variants = [_Variant(bind, plan, function), *FUSED_PLANS.get(frozen, ())]
-            FUSED_PLANS[frozen] = variants[:_MOST_VARIANTS]
-            if (bound := bind(self.function, leaves)) is None:  # what it read has changed since
-                return _run(function, trace.inputs)
-        if plan is not None:
-            arrays = []
-            slots += bound[1]
-            for allocate in plan.allocators:
-                array, slot = allocate()
-                arrays.append(array)
-                slots.append(slot)
-            if not plan.run(slots):
-                return function.assemble(plan.pick(arrays), (*leaves, *bound[0]))
-        return _run(function, (*leaves, *bound[0]))
+            FUSED_PLANS[frozen] = [variant, *FUSED_PLANS.get(frozen, ())][:_MOST_VARIANTS]
+        return _run(function, trace.inputs)
 
     def _run_deferred(self, args: Any, options: Any) -> Any:
         """For arguments that another tracer stands behind."""
@@ -122,18 +119,30 @@ class _Method(partial[Any]):
 
 
 def _run(function: TracedFunction, inputs: Any) -> Any:
-    return function.assemble(run(function.node(inputs)) if function.program.outputs else (), inputs)
+    outputs = run_checked(function.node(inputs)) if function.program.outputs else ()
+    return function.assemble(outputs, inputs)
 
 
-def _plan(function: TracedFunction, inputs: list[Any]) -> Plan | None:
+def _shortcut(variant: _Variant, args: Any, options: Any, inputs: Any) -> Shortcut:
+    draft, function = Draft(), variant.traced
     if not function.program.outputs or function.travelling(inputs):
-        return None
-    try:
-        for n in function.read:
-            LIBRARIES[type(inputs[n])].read(inputs[n])
-        return make_plan(function.node(inputs))[0]
-    except (Redirect, NeedsCopy):
-        return None
+        raise Irregular
+    draft.require(f"len(args) == {len(args)}")
+    draft.require(f"[*options] == {[*options]}" if options else "not options")
+    names = [*named_leaves(draft, "args", args)]
+    if options:
+        names += named_leaves(draft, "options.values()", options.values())
+    bound = draft.let(f"{draft.constant(variant.bind_unchecked)}(function, [{listed(names)}])")
+    draft.require(f"{bound} is not None")
+    given, names = len(names), names + draft.unpack(bound, len(inputs) - len(names))
+    for name, value in zip(names[given:], inputs[given:], strict=True):
+        draft.slot(name, value)
+    node = function.node(inputs)
+    taken = (Name(name) if n in function.read else None for n, name in enumerate(names))
+    outputs = write_node(draft, node, node.with_arrays(taken))
+    _ARRAYS.update(type(x) for x in args if is_input(x) and getattr(x, "shape", None))
+    result = f"{draft.constant(function.assemble)}({outputs}, ({listed(names)}))"
+    return draft.function(["function", "args", "options"], result)
 
 
 @public({})

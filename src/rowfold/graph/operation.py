@@ -6,7 +6,7 @@ its class, and what each argument is by its role.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 from operator import itemgetter
@@ -53,6 +53,7 @@ class Operation:
         if OPERATIONS.setdefault(self.name, self) is not self:
             raise ValueError(f"name: another operation is already called {self.name!r}")
         self.arrays_of, self.options_of = _getter(self.roles), _getter(self.options)
+        self._lead = "ids" if "ids" in self.roles else next(iter(self.roles))
 
     def __repr__(self) -> str:
         return f"<operation {self.name}>"
@@ -82,10 +83,15 @@ class Operation:
             found = []
         return [found[n] if -n <= len(found) else None for n in range(-len(shape), 0)]
 
-    def checked(self, arguments: Arguments) -> Arguments:
-        """The arguments in the form that `lower` takes. This runs on every call.
+    def glance(self, arguments: Arguments) -> Hashable:
+        """What tells most of its calls apart, and is quick to find in unchecked arguments."""
+        return getattr(arguments[self._lead], "shape", None)
 
-        It changes `arguments` only in ways that may be repeated.
+    def checked(self, arguments: Arguments) -> Arguments:
+        """The arguments in the form that `lower` takes.
+
+        It changes `arguments` only in ways that may be repeated. Unless it replaces an array, it
+        depends on their layouts alone, and calls like an earlier one skip it.
         """
         return arguments
 

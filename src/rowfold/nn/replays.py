@@ -54,12 +54,8 @@ def replayer(recipe: NormRecipe, result_type: Callable[..., Any]) -> Callable[..
         if not found:
             return None
         plan, fixed, x_slot, weight_slot, bias_slot = found
-        arrays, slots = [], fixed.copy()
+        slots = fixed.copy()
         slots[x_slot], slots[weight_slot], slots[bias_slot] = at_x, at_weight, at_bias
-        for allocate in plan.allocators:
-            array, slot = allocate()
-            arrays.append(array)
-            slots.append(slot)
-        return None if plan.run(slots) else plan.pick(arrays)
+        return None if type(y := plan.launch((), slots)) is int else y
 
     return replay

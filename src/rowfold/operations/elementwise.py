@@ -99,6 +99,9 @@ class Apply(Operation):
     groups = ("args",)
     options = ("function", "names", "literals", "common")
 
+    def glance(self, arguments: Arguments) -> Any:
+        return arguments["function"], *[getattr(x, "shape", None) for x in arguments["args"]]
+
     def axes(self, arguments: Arguments, rank: int) -> tuple[int, ...]:
         return ()
 

@@ -14,6 +14,7 @@ from rowfold.planning.tables import LAYOUTS, plan_repacking
 from rowfold.planning.views import Shape, View
 from rowfold.runtime.calls import call
 from rowfold.runtime.libraries import LIBRARIES, Array, Device, Library
+from rowfold.support.source import Source
 
 
 class _Repack(Operation):
@@ -148,6 +149,12 @@ class _QuantizedTensors(Library):
     def read(self, array: Array) -> tuple[Hashable, int]:
         layout, address = LIBRARIES[type(array._data)].read(array._data)
         return (layout, array._format, array._layout), address
+
+    def guard(self, source: Source, name: str, array: Array) -> str:
+        source.require_type(name, array)
+        source.require_equal(f"{name}._format", array._format)
+        source.require_equal(f"{name}._layout", array._layout)
+        return self.owner(array).guard(source, source.let(f"{name}._data"), array._data)
 
     def owner(self, array: Array) -> Library:
         return LIBRARIES[type(array._data)]

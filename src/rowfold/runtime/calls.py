@@ -2,11 +2,13 @@
 
 An argument that plain kernels cannot serve, such as a tensor that requires grad, raises `Redirect`
 when it is read. The module that it names then takes the whole call, so plain calls pay nothing for it.
+
+What a call has found out, it leaves as a shortcut for those like it; see `rowfold.runtime.shortcuts`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from sys import modules
 from typing import Any
@@ -18,11 +20,22 @@ from rowfold.planning.job import OUT_OF_RANGE, Job, NeedsCopy
 from rowfold.planning.subsets import Subsets
 from rowfold.runtime.devices import backend_for
 from rowfold.runtime.jobs import build_job, common_place, with_sequences_converted
-from rowfold.runtime.libraries import LIBRARIES, Deferred, Redirect, slot_of
+from rowfold.runtime.libraries import LIBRARIES, Deferred, Irregular, Redirect, slot_of
 from rowfold.runtime.options import by_value, is_integral
 from rowfold.runtime.plans import Plan
+from rowfold.runtime.shortcuts import (
+    BY_GLANCE,
+    Draft,
+    Name,
+    Shortcut,
+    Shortcuts,
+    forget_shortcuts,
+    named_arguments,
+    new_shortcuts,
+)
 from rowfold.scalars.tracing import Formula
 from rowfold.support import forks
+from rowfold.support.source import listed
 
 MOST_PLANS = 4096
 _NO_OPERANDS = ()
@@ -62,11 +75,13 @@ def forget_plans() -> None:
     _library_plans.clear()
     _post_arguments.clear()
     FUSED_PLANS.clear()
+    forget_shortcuts()
 
 
 @cache
-def _handler(module: str) -> Callable[..., Any]:
-    return forks.import_module(module).handle
+def _handler(module: str) -> Any:
+    """It has `handle(node)`, and may have `prepared(node)`; see `write_node`."""
+    return forks.import_module(module)
 
 
 def is_compiling() -> bool:
@@ -83,15 +98,84 @@ def for_dynamo() -> Any:
 
 def call(operation: Operation, /, **arguments: Any) -> Any:
     """What every public function does, with all of its arguments."""
-    if isinstance(arguments.get("axis"), Subsets):
-        operation, arguments = arguments["axis"].applied(operation, arguments)
     if "torch._dynamo" in modules and modules["torch"].compiler.is_dynamo_compiling():
+        if isinstance(arguments.get("axis"), Subsets):
+            operation, arguments = arguments["axis"].applied(operation, arguments)
         return for_dynamo().handle(operation, arguments)
     try:
-        return execute(operation, operation.checked(arguments))
+        shortcuts = BY_GLANCE.get(glance := (operation, operation.glance(arguments)))
+    except Exception:  # an argument has no plain shape; if that is an error, it is named below
+        shortcuts = BY_GLANCE.get(glance := (operation, None))
+    for shortcut in (shortcuts := shortcuts or new_shortcuts(glance)).functions:
+        if (result := shortcut(arguments)) is not NotImplemented:
+            return result
+    if isinstance(arguments.get("axis"), Subsets):
+        operation, arguments = arguments["axis"].applied(operation, arguments)
+        return call(operation, **arguments)
+    given = Node(operation, arguments.copy()) if shortcuts.is_due() else None
+    try:
+        result, module = execute(operation, operation.checked(arguments)), None
     except Redirect as redirect:
         module = redirect.module
-    return _handler(module)(Node(operation, arguments))
+    if module is not None:
+        result = _handler(module).handle(Node(operation, arguments))
+    if given is not None:
+        shortcuts.add(_shortcut_of_call, given)
+    return result
+
+
+def _shortcut_of_call(given: Node) -> Shortcut:
+    draft = Draft()
+    return draft.function(["arguments"], write_node(draft, *named_arguments(draft, given)))
+
+
+def write_node(draft: Draft, node: Node, named: Node) -> str:
+    """The expression of its result: by its plan, or by what another module has `prepared` for it.
+
+    `named` is the same node, with a `Name` for each array that the shortcut is given.
+    """
+    arrays, slots = draft.arrays(node, named)
+    try:
+        key = _key(*node, *_arrays_of(*node), guarded=False)[0]
+    except Redirect as redirect:
+        prepared = getattr(_handler(redirect.module), "prepared", None)
+        if prepared is None or (function := prepared(node)) is None:
+            raise Irregular from None
+        return f"{draft.constant(function)}({listed(arrays)})"
+    if (plan := _plans.get(key)) is None or node.arguments.get("post") is not None:
+        raise Irregular
+    failed = draft.constant(lambda status, *own: _after_failure(*named.with_arrays(own), status))
+    return plan.write(draft, arrays, slots, f"{failed}(status, {listed(arrays)})")
+
+
+class Site(Shortcuts):
+    """Calls of one operation that differ only in their arrays, and so need no arguments by name.
+
+    `node_of` places its arguments in a checked node without looking at them. `long_way` runs that.
+    """
+
+    def __init__(
+        self, node_of: Callable[..., Node], long_way: Callable[[Node], Any] | None = None
+    ) -> None:
+        self._node_of, self._long_way = node_of, long_way
+
+    def run(self, *values: Any) -> Any:
+        for shortcut in self.functions:
+            if (result := shortcut(*values)) is not NotImplemented:
+                return result
+        node = self._node_of(*values)
+        result = execute(*node) if self._long_way is None else self._long_way(node)
+        if self.is_due():
+            self.add(self._shortcut, node, values)
+        return result
+
+    def _shortcut(self, node: Node, values: Sequence[Any]) -> Shortcut:
+        draft, names = Draft(), [Name(f"a{n}") for n in range(len(values))]
+        for name, x in zip(names, values, strict=True):
+            if x is None:
+                draft.require_same(name, None)
+        named = self._node_of(*(None if x is None else names[n] for n, x in enumerate(values)))
+        return draft.function(names, write_node(draft, node, named))
 
 
 def run(node: Node, **changes: Any) -> Any:
@@ -104,30 +188,38 @@ def run_checked(node: Node) -> Any:
         return execute(*node)
     except Redirect as redirect:
         module = redirect.module
-    return _handler(module)(node)
+    return _handler(module).handle(node)
+
+
+def _arrays_of(operation: Operation, arguments: Arguments) -> tuple[list[Any], Hashable]:
+    """In the order of their slots, and what tells how they are grouped."""
+    operands = arguments.get("operands", _NO_OPERANDS)
+    if type(operands) is not tuple and type(operands) is not list:
+        raise TypeError(f"operands: got {type(operands).__name__}, expected a tuple")
+    if operation.groups:
+        return [array for _, _, array in Node(operation, arguments).arrays()], len(operands)
+    return [*operation.arrays_of(arguments), *operands], None
+
+
+def _key(
+    operation: Operation, arguments: Arguments, arrays: list[Any], counts: Hashable, guarded: bool
+) -> tuple[Any, list[int], tuple[Any, ...]]:
+    """Of the plan, but for the formula of `post`; the slots; and the options."""
+    (layouts, slots), options = _READERS[len(arrays)](arrays), operation.options_of(arguments)
+    key = layouts, counts, operation, options, arguments.get("post") is None, guarded
+    return key, slots, options
 
 
 def execute(operation: Operation, arguments: Arguments, guarded: bool = False) -> Any:
     """For checked arguments. See `Job.tries_unguarded` for `guarded`."""
-    options, post = operation.options_of(arguments), arguments.get("post")
-    operands = arguments.get("operands", _NO_OPERANDS)
-    if operands is _NO_OPERANDS and not operation.groups:
-        arrays, counts = [*operation.arrays_of(arguments)], None
-    elif type(operands) is not tuple and type(operands) is not list:
-        raise TypeError(f"operands: got {type(operands).__name__}, expected a tuple")
-    elif not operation.groups:
-        arrays, counts = [*operation.arrays_of(arguments), *operands], None
-    else:
-        arrays = [array for _, _, array in Node(operation, arguments).arrays()]
-        counts = len(operands)
+    (arrays, counts), post = _arrays_of(operation, arguments), arguments.get("post")
     try:
-        layouts, slots = _READERS[len(arrays)](arrays)
+        key, slots, options = _key(operation, arguments, arrays, counts, guarded)
     except (Deferred, Redirect) as reason:
         records = (LIBRARIES[type(array)].record for array in arrays)
         if (record := next(filter(None, records), getattr(reason, "record", None))) is None:
             raise
         return record(Node(operation, arguments))
-    key: Hashable = (layouts, counts, operation, options, post is None, guarded)
 
     traced = None
     try:
@@ -163,7 +255,7 @@ def execute(operation: Operation, arguments: Arguments, guarded: bool = False) -
 
     if traced is not None:
         if traced.narrowed:
-            traced.check_integers(operands)
+            traced.check_integers(arguments["operands"])
         slots += map(slot_of, traced.constants)
     if plan.outs:
         overlapping = plan.overlapping(slots)
@@ -173,17 +265,16 @@ def execute(operation: Operation, arguments: Arguments, guarded: bool = False) -
             return _with_copy(Node(operation, arguments), overlapping)
         for slot in plan.outs:
             LIBRARIES[type(arrays[slot])].before_writing(arrays[slot])
-    for allocate in plan.allocators:
-        array, slot = allocate()
-        arrays.append(array)
-        slots.append(slot)
-    if status := plan.run(slots):
-        if status == OUT_OF_RANGE:
-            return execute(operation, arguments, guarded=True)
-        if values := bad_values(status):
-            raise ValueError(f"x: got {values}")
-        raise operation.bad_indices(arguments)
-    return plan.pick(arrays)
+    result = plan.launch(arrays, slots)
+    return _after_failure(operation, arguments, result) if type(result) is int else result
+
+
+def _after_failure(operation: Operation, arguments: Arguments, status: int) -> Any:
+    if status == OUT_OF_RANGE:
+        return execute(operation, arguments, guarded=True)
+    if values := bad_values(status):
+        raise ValueError(f"x: got {values}")
+    raise operation.bad_indices(arguments)
 
 
 def _plainer(node: Node, options: tuple[Any, ...]) -> Node | None:

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rowfold.planning.job import NeedsCopy, Runtime
-from rowfold.planning.views import View
+from rowfold.planning.views import View, dense_strides
 from rowfold.support.dtypes import BOOL, FLOAT64, INT32, INT64, UINT8, UINT64, DType, as_dtype
 from rowfold.support.forks import import_module
+from rowfold.support.source import Source
 
 Array = Any
 Allocator = Callable[[], tuple[Array, int]]
@@ -74,6 +75,10 @@ class Deferred(Exception):
         self.record = record
 
 
+class Irregular(Exception):
+    """No shortcut can be written for this call."""
+
+
 class Library(Runtime):
     # Set for the stand-ins of a fused function, which take a call whatever else is in it.
     record: Callable[..., Any] | None = None
@@ -81,6 +86,14 @@ class Library(Runtime):
     def read(self, array: Array) -> tuple[Hashable, int]:
         """All that a plan depends on, and the array's slot. This runs on every call."""
         raise NotImplementedError
+
+    def guard(self, source: Source, name: str, array: Array) -> str:
+        """`read`, for a shortcut: requires the layout of `array`, and gives the slot's expression."""
+        layout = self.read(array)[0]
+        source.require_type(name, array)
+        found, slot = source.unpack(f"{source.constant(self.read)}({name})", 2)
+        source.require_equal(found, layout)
+        return slot
 
     def view(self, array: Array, slot: int, argument: str) -> View:
         raise NotImplementedError
@@ -150,6 +163,14 @@ class NumPy(Library):
     def read(self, array: Array) -> tuple[Hashable, int]:
         return (array.shape, array.strides, array.dtype), _DATA[id(array) >> 3]
 
+    def guard(self, source: Source, name: str, array: Array) -> str:
+        source.require_type(name, array)
+        for field in ("shape", "strides"):
+            source.require_equal(f"{name}.{field}", getattr(array, field))
+        dtype = source.constant(array.dtype)
+        source.require(f"{name}.dtype is {dtype} or {name}.dtype == {dtype}")
+        return f"{source.constant(_DATA)}[id({name}) >> 3]"
+
     def view(self, array: Array, slot: int, argument: str) -> View:
         dtype = as_dtype(array.dtype, argument)
         steps = [s if size > 1 else 0 for size, s in zip(array.shape, array.strides, strict=True)]
@@ -161,8 +182,12 @@ class NumPy(Library):
         shape, dtype, size = view.shape, view.dtype, view.size * view.dtype.itemsize
         strides = tuple(stride * dtype.itemsize for stride in view.strides)
 
+        is_c_order = bool(size) and view.strides == dense_strides(shape)
+
         def small() -> tuple[Array, int]:
-            array = np.ndarray(shape, dtype, None, 0, strides)
+            array = (
+                np.empty(shape, dtype) if is_c_order else np.ndarray(shape, dtype, None, 0, strides)
+            )
             return array, _DATA[id(array) >> 3]
 
         def aligned() -> tuple[Array, int]:
@@ -207,6 +232,16 @@ class Scalars(Library):
         if not 0 <= number < 2**64:
             raise ValueError(f"got the integer {number}, expected one that fits 64 bits")
         return (self, "unsigned"), number - 2**64
+
+    def guard(self, source: Source, name: str, array: Array) -> str:
+        source.require_type(name, array)
+        if not self._integral:
+            return f"{source.constant(_int_of)}({source.constant(_float_bytes)}({name}))[0]"
+        if self.read(array)[0] is not self:
+            raise Irregular
+        number = name if self.kind is int else source.let(f"int({name})")
+        source.require(f"-(2**63) <= {number} < 2**63")
+        return number
 
     def view(self, array: Array, slot: int, argument: str) -> View:
         dtype = UINT64 if type(array) is int and array >= 2**63 else self._dtype

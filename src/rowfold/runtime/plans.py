@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 from rowfold.planning.job import Job
 from rowfold.planning.views import View
-from rowfold.runtime.libraries import Array, Device, Library
+from rowfold.runtime.libraries import LIBRARIES, Device, Library
 from rowfold.runtime.options import integers_in
+from rowfold.support.source import Source, listed
 
 
 class Slice(NamedTuple):
@@ -30,17 +30,56 @@ class Plan:
         options: tuple[Any, ...],
     ) -> None:
         self.integers = integers_in(options)
-        self.run = job.backend.link(job, library)
-        self.allocators = [
+        self._run = job.backend.link(job, library)
+        self._allocators = [
             library.scratch(job.scratch_bytes, device)
             if view.slot == job.scratch_slot
             else library.allocator(view, device)
             for view in reversed(job.buffers)
         ]
         self.may_fail = bool(job.watched)
-        self.pick = _picker(returned, library)
+        self._returned, self._library = returned, library
         self.outs = [out.slot for out in job.outs]
         self.hazards = [hazard for out in job.outs for hazard in _hazards(job, out, views)]
+        source = Source()
+        result = self._write_launch(source, "arrays[{}]".format, ["*slots"], "status")
+        # Of the arguments and their slots: the call's result, or as an `int` what a kernel failed with.
+        self.launch = source.function(["arrays", "slots"], result)
+
+    def write(
+        self, source: Source, arrays: Sequence[str], slots: Sequence[str], failed: str
+    ) -> str:
+        """Into a shortcut; returns the result's expression. `failed` gives it for a bad `status`."""
+        if self.hazards:
+            slots = [slot if slot.isalnum() else source.let(slot) for slot in slots]
+            source.require(f"{source.constant(self.overlapping)}([{listed(slots)}]) is None")
+        for out in (arrays[slot] for slot in self.outs):
+            source.let(f"{source.constant(LIBRARIES)}[type({out})].before_writing({out})")
+        return self._write_launch(source, arrays.__getitem__, slots, failed)
+
+    def _write_launch(
+        self, source: Source, argument: Callable[[int], str], slots: Sequence[str], failed: str
+    ) -> str:
+        new = [source.unpack(f"{source.constant(allocate)}()", 2) for allocate in self._allocators]
+        every = listed([*slots, *(slot for _, slot in new)])
+        source.lines.append(f"status = {source.constant(self._run)}([{every}])")
+
+        def picked(item: Any) -> str:
+            if item is None:
+                return "None"
+            if isinstance(item, Slice):
+                if item.stack.slot not in slices:  # all at once, which is faster
+                    slices[item.stack.slot] = source.let(f"[*{picked(item.stack)}]")
+                return f"{slices[item.stack.slot]}[{item.number}]"
+            if not isinstance(item, View):
+                return ("[{}]" if type(item) is list else "({})").format(listed(map(picked, item)))
+            if item.slot >= 0:
+                return argument(item.slot)
+            array, finish = new[item.slot][0], self._library.finisher(item)
+            return array if finish is None else f"{source.constant(finish)}({array})"
+
+        slices: dict[int, str] = {}
+        return f"({failed} if status else {picked(self._returned)})"
 
     def overlapping(self, slots: list[int]) -> int | None:
         """An argument that could be overwritten before it is read."""
@@ -67,22 +106,3 @@ def _hazards(job: Job, out: View, views: Sequence[View | None]) -> Iterator[tupl
             alike = alike and view.broadcast(view.shape).strides == out.broadcast(out.shape).strides
             safe = alike and view.slot in job.in_place and not job.watched  # a second try rereads
             yield out.slot, view.slot, out_low - high, out_high - low, safe
-
-
-def _picker(returned: Any, library: Library) -> Callable[[list[Array]], Any]:
-    if returned is None:
-        return lambda arrays: None
-    if isinstance(returned, list) and returned and isinstance(returned[0], Slice):
-        stacks = {stack.slot for stack, _ in returned}
-
-        def unstacked(arrays: list[Array]) -> list[Array]:
-            slices = {slot: [*arrays[slot]] for slot in stacks}  # at once, which is faster
-            return [slices[stack.slot][number] for stack, number in returned]
-
-        return unstacked
-    if not isinstance(returned, View):
-        pickers, kind = [_picker(item, library) for item in returned], type(returned)
-        return lambda arrays: kind([pick(arrays) for pick in pickers])
-    slot = returned.slot
-    finish = library.finisher(returned) if slot < 0 else None
-    return itemgetter(slot) if finish is None else lambda arrays: finish(arrays[slot])

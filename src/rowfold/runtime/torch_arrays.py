@@ -23,6 +23,7 @@ from rowfold.runtime.libraries import (
     Allocator,
     Array,
     Device,
+    Irregular,
     Library,
     Redirect,
     Redirecting,
@@ -30,12 +31,16 @@ from rowfold.runtime.libraries import (
 )
 from rowfold.support.dtypes import DType, as_dtype, is_beyond_numpy, unsigned
 from rowfold.support.forks import import_module
+from rowfold.support.source import Source
 
 GPUS = ("cuda", "xpu")  # PyTorch calls AMD's GPUs "cuda" too
 _HUGE_FROM = 1 << 22
 _BEYOND_OFFSETS = 1 << 46  # 64 TiB: no slice starts that far in, and most real addresses are higher
 _grad_enabled, _dispatch_modes = torch.is_grad_enabled, torch._C._len_torch_dispatch_stack
 is_transforming = torch._C._are_functorch_transforms_active
+# Dynamo's check of a tensor's type, dtype, device, shape, strides, `requires_grad` and dispatch keys, in
+# one call. Those keys tell views that are negated, conjugated or wrapped.
+_TensorGuards = torch._C._dynamo.guards.TensorGuards
 _AUTOGRAD = "rowfold.frameworks.pytorch.autograd"
 # A subclass that overrides one of these may stand for other values than its memory holds.
 _TRUSTED = (
@@ -53,6 +58,13 @@ def refuse_functionalize() -> None:
 def _lacks_storage(array: torch.Tensor) -> bool:
     """A slice of no memory has its offset for an address."""
     return array.data_ptr() == array.storage_offset() * array.dtype.itemsize
+
+
+def _has_memory(array: torch.Tensor) -> bool:
+    try:
+        return not array.is_nested and not _lacks_storage(array)
+    except RuntimeError:
+        return False
 
 
 def _not_dense(array: torch.Tensor) -> Exception:
@@ -133,6 +145,27 @@ class PyTorch(Library):
             address & 15 if address else None,
             array.is_neg() or (dtype.is_complex and array.is_conj()),
         ), address
+
+    def guard(self, source: Source, name: str, array: Array) -> str:
+        is_watched = _dispatch_modes() or is_transforming() or forward_ad._current_level >= 0
+        if is_watched or self is not PYTORCH or not _has_memory(array):
+            raise Irregular
+        check = _TensorGuards(array, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        source.require_once(f"{source.constant(forward_ad)}._current_level < 0")
+        for is_active in (_dispatch_modes, is_transforming):
+            source.require_once(f"not {source.constant(is_active)}()")
+        source.require_type(name, array)
+        # The check aborts the process where a tensor has no strides.
+        source.require(
+            f"{name}.layout is {source.constant(torch.strided)} and not {name}.is_nested"
+        )
+        source.require(f"{source.constant(check)}({name})")
+        if array.requires_grad:
+            source.require_once(f"{source.constant(_grad_enabled)}() is {_grad_enabled()}")
+        address, lacks = source.let(f"{name}.data_ptr()"), source.constant(_lacks_storage)
+        source.require(f"{address} & 15 == {array.data_ptr() & 15}")
+        source.require(f"{address} >= {_BEYOND_OFFSETS} or not {lacks}({name})")
+        return address
 
     def view(self, array: Array, slot: int, argument: str) -> View:
         dtype, address = as_dtype(array.dtype, argument), array.data_ptr()

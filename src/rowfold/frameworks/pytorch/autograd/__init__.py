@@ -24,6 +24,9 @@ _OWN_RULES: dict[type, Callable[..., Any]] = {
     Linear: linear.differentiable,
     RunProgram: programs.differentiable,
 }
+_PREPARERS: dict[Any, Callable[[Node], Any]] = {
+    module.differentiable: module.prepared for module in (norms, programs, single_calls)
+}
 
 
 @cache
@@ -47,3 +50,9 @@ def handle(node: Node) -> Any:
             "out: given where a gradient is needed; leave it out or use torch.no_grad()"
         )
     return rule(operation, arguments)
+
+
+def prepared(node: Node) -> Callable[..., Any] | None:
+    """What handles calls with these layouts and options outside `torch.func`, given their arrays."""
+    prepare = _PREPARERS.get(_rule(node.operation))
+    return None if prepare is None else prepare(node)

@@ -13,7 +13,7 @@ from rowfold.runtime.libraries import as_numpy
 from rowfold.runtime.torch_arrays import as_tensor, concrete, is_transforming
 
 READY = {Tensor, torch.nn.Parameter, type(None)}
-_unwrapped = torch._C._functorch.unwrap_if_dead  # of a transform that has ended, as `vjp` leaves it
+unwrapped = torch._C._functorch.unwrap_if_dead  # of a transform that has ended, as `vjp` leaves it
 
 
 def incoming(grad: Any) -> Any:
@@ -22,7 +22,7 @@ def incoming(grad: Any) -> Any:
         return None
     if grad.is_sparse:
         return grad.to_dense()
-    return grad.clone() if grad._is_zerotensor() else _unwrapped(grad)
+    return grad.clone() if grad._is_zerotensor() else unwrapped(grad)
 
 
 def tensors(*values: Any, beside: Sequence[Any] = ()) -> list[Any]:
@@ -49,7 +49,7 @@ def remember(ctx: Any, args: Sequence[Any]) -> None:
 
 def recalled(ctx: Any) -> tuple[Any, ...]:
     pairs = zip(ctx.saved_tensors, ctx.others, strict=True)
-    return tuple([other if tensor is None else _unwrapped(tensor) for tensor, other in pairs])
+    return tuple([other if tensor is None else unwrapped(tensor) for tensor, other in pairs])
 
 
 def _is_float8(dtype: torch.dtype) -> bool:

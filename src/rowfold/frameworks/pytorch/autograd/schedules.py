@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rowfold.graph.operation import Node
 from rowfold.graph.program import INPUTS, Call, Program, Ref
-from rowfold.operations.program_gradient import Forward, reached
+from rowfold.operations.program_gradient import KEEPING_PROGRAM, PROGRAM_GRADIENT, Forward, reached
 from rowfold.operations.pulls import is_inexact
 from rowfold.planning.expressions import Expression, Load, load
 from rowfold.planning.job import Job
 from rowfold.planning.views import View, dense_strides
-from rowfold.runtime.calls import MOST_PLANS
+from rowfold.runtime.calls import MOST_PLANS, Site
 from rowfold.runtime.libraries import LIBRARIES
 from rowfold.support.dtypes import as_dtype
 
@@ -24,26 +26,43 @@ _T = TypeVar("_T")
 
 
 @dataclass
-class Unread:
-    """In place of an input of which the gradient needs only the shape."""
-
-    shape: Sequence[int]
-    dtype: torch.dtype
-
-    def on(self, device: torch.device) -> Tensor:
-        return torch.empty((), dtype=self.dtype, device=device).expand(self.shape)
-
-
-class Whole(NamedTuple):
+class Whole:
     """A program that is one node of autograd's graph."""
 
     program: Program  # with each computed output once, and no call that they do not need
     picks: list[int] | None  # the outputs asked for, among the inputs and these, unless the same
+    count: int  # of inputs
     read: set[int]  # the inputs that it takes
-    trained: tuple[int, ...]
-    unread: list[tuple[int, Unread]]  # the inputs that need not be saved
+    trained: dict[int, Sequence[int]]  # the shape of each
+    saved: list[int]  # the tensors that its gradient reads
+    others: list[int]  # the inputs that are no tensors
+    unread: dict[int, Callable[[], Tensor]]  # stand-ins for those whose shape is all that it needs
     constant: list[int]  # the outputs that depend on no trained input
     lookups: list[tuple[int, Program]]  # each one's table, and what gives its ids
+
+    def __post_init__(self) -> None:
+        self.forward = Site(self._keeping)  # of the inputs: the outputs, then what is kept
+        self.backward = Site(
+            self._gradient
+        )  # of `others`, `saved`, what is kept, and the gradients
+
+    def inputs(self, values: Sequence[Any]) -> list[Any]:
+        """Given values that start with `others` and `saved`."""
+        known = dict(zip((*self.others, *self.saved), values, strict=False))
+        return [self.unread[n]() if n in self.unread else known.get(n) for n in range(self.count)]
+
+    def _keeping(self, *inputs: Any) -> Node:
+        options = {"program": self.program, "trained": tuple(self.trained)}
+        return Node(KEEPING_PROGRAM, {"inputs": inputs, **options})
+
+    def _gradient(self, *values: Any) -> Node:
+        start, stop = len(self.others) + len(self.saved), len(values) - len(self.program.outputs)
+        given = self._keeping(*self.inputs(values)).arguments
+        return Node(PROGRAM_GRADIENT, given | {"grads": values[stop:], "kept": values[start:stop]})
+
+
+def _stand_in(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty((), dtype=dtype, device=device).expand(shape)
 
 
 class Cut(NamedTuple):
@@ -80,12 +99,16 @@ def _new_schedule(asked: Program, inputs: Sequence[Any], is_composable: bool) ->
     if not (is_composable or lookups):
         loads = (x.view for x in reached(forward.any_gradients()) if isinstance(x, Load))
         needed = {view.slot for view in loads if view.kind == "memory"}
+    unread = {n: inputs[n] for n in floats if n not in needed}
     return Whole(
         program=program,
         picks=None if picks == [*range(count, count + len(made))] else picks,
+        count=count,
         read=read,
-        trained=trained,
-        unread=[(n, Unread(inputs[n].shape, inputs[n].dtype)) for n in floats if n not in needed],
+        trained={n: inputs[n].shape for n in trained},
+        saved=[n for n in sorted(read) if isinstance(inputs[n], Tensor) and n not in unread],
+        others=[n for n in sorted(read) if not isinstance(inputs[n], Tensor)],
+        unread={n: partial(_stand_in, x.shape, x.dtype, x.device) for n, x in unread.items()},
         constant=[n for n, ref in enumerate(program.outputs) if ref not in forward.varying],
         lookups=[(table.number, program.only([ids])) for table, ids, *_ in lookups],
     )
@@ -97,7 +120,7 @@ _known: dict[Any, Any] = {}
 def remembered(key: tuple[Any, ...], inputs: Sequence[Any], make: Callable[[], _T]) -> _T:
     """For this key and inputs of these types and shapes."""
     kinds = [
-        (x.dtype, x.requires_grad, x.shape)
+        (x.dtype, x.requires_grad, x.shape, x.device)
         if isinstance(x, Tensor)
         else (type(x), getattr(x, "shape", None))
         for x in inputs

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from rowfold.frameworks.pytorch.autograd.common import READY, tensors
-from rowfold.frameworks.pytorch.autograd.programs import results_of, stays
+from rowfold.frameworks.pytorch.autograd.programs import results_of, runner, stays
 from rowfold.frameworks.pytorch.autograd.schedules import expression_of, remembered
 from rowfold.graph.operation import Arguments, Node, Operation, Role
 from rowfold.graph.program import INPUTS, Call, Program, Ref
@@ -66,8 +66,8 @@ def _inputs(node: Node, arrays: Sequence[Any]) -> list[Any]:
     return inputs
 
 
-def differentiable(operation: Operation, arguments: Arguments) -> Any:
-    arguments = operation.checked(arguments)
+def _as_program(operation: Operation, arguments: Arguments) -> tuple[Program, list[Any], Any]:
+    """With its inputs, and the container of its results."""
     post, operands = arguments.get("post"), arguments.get("operands", ())
     if type(operands) is not tuple and type(operands) is not list:
         raise TypeError(f"operands: got {type(operands).__name__}, expected a tuple")
@@ -97,5 +97,18 @@ def differentiable(operation: Operation, arguments: Arguments) -> Any:
             post, inputs = traced.formula, [*inputs, *traced.constants]
         program = _with_post(single, post, range(len(arrays), len(inputs)))
         container = container if program.outputs[1:] else None
+    return program, inputs, container
+
+
+def differentiable(operation: Operation, arguments: Arguments) -> Any:
+    program, inputs, container = _as_program(operation, operation.checked(arguments))
     results = results_of(program, inputs)
     return results[0] if container is None else container(results)
+
+
+def prepared(node: Node) -> Callable[..., Any] | None:
+    program, inputs, container = _as_program(*node)
+    if any(x is not y for x, (_, _, y) in zip(inputs, node.arrays(), strict=True)):
+        return None
+    run = runner(program, inputs)
+    return (lambda *own: run(*own)[0]) if container is None else lambda *own: container(run(*own))

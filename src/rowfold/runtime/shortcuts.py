@@ -1,0 +1,176 @@
+"""Functions that repeat a call, written out for its layouts and options.
+
+A shortcut checks that its arguments are like those of the call that it was written from. Then it
+allocates and launches, or hands the arrays to autograd. For other arguments it returns `NotImplemented`.
+
+It is written only from a call that has just succeeded, so it has nothing to convert and no error to
+report. All of that stays with `rowfold.runtime.calls`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+from rowfold.graph.operation import Arguments, Node, Operation
+from rowfold.runtime.libraries import LIBRARIES, SEQUENCES, Deferred, Irregular, Scalars, slot_of
+from rowfold.runtime.options import by_value
+from rowfold.support.source import Source
+
+_MOST_ALIKE = 8  # shortcuts that are tried in turn; each that does not fit costs 0.2 us
+_MOST_KEPT = 4096
+# Calls go the long way for a while after a try that failed or pushed another shortcut out, since a try
+# takes as long as some twenty of them. With it, the count is a prime, so all calls of a loop get a turn.
+_LONGEST_WAIT = 250
+_PLAIN = (type(None), bool, int, float, str, type, np.dtype, np.integer, np.floating)
+
+Shortcut = Callable[..., Any]
+BY_GLANCE: dict[Hashable, Shortcuts] = {}
+_filled: list[Shortcuts] = []
+
+
+class Shortcuts:
+    """For calls that a glance cannot tell apart. The newest comes first."""
+
+    functions: tuple[Shortcut, ...] = ()
+    _wait = 1  # many layouts are seen only once
+    _patience = 1
+
+    def is_due(self) -> bool:
+        """Counts a call that none of them served."""
+        self._wait -= 1
+        return self._wait < 0
+
+    def add(self, write: Callable[..., Shortcut], *arguments: Any) -> None:
+        try:
+            shortcut = write(*arguments)
+        except (Irregular, Deferred, TypeError, ValueError):  # as reading a foreign array raises
+            return self._back_off()
+        if len(_filled) >= _MOST_KEPT:
+            forget_shortcuts()
+        if not self.functions:
+            _filled.append(self)
+        if len(self.functions) == _MOST_ALIKE:
+            self._back_off()
+        self.functions = (shortcut, *self.functions[: _MOST_ALIKE - 1])
+
+    def _back_off(self) -> None:
+        self._wait = self._patience = min(2 * self._patience, _LONGEST_WAIT)
+
+
+def new_shortcuts(glance: Hashable) -> Shortcuts:
+    if len(BY_GLANCE) >= _MOST_KEPT:
+        BY_GLANCE.clear()
+    return BY_GLANCE.setdefault(glance, Shortcuts())
+
+
+def forget_shortcuts() -> None:
+    BY_GLANCE.clear()
+    for shortcuts in _filled.copy():
+        shortcuts.functions = ()
+    _filled.clear()
+
+
+class Name(str):
+    """In place of an array: what the shortcut calls it."""
+
+    __slots__ = ()
+
+
+class Draft(Source):
+    """The source of a shortcut."""
+
+    def __init__(self) -> None:
+        super().__init__(NotImplemented)
+        self._slots: dict[str, str] = {}
+
+    def slot(self, name: str, array: Any) -> str:
+        """Of an array or number, whose layout it requires."""
+        if name not in self._slots:
+            self._slots[name] = LIBRARIES[type(array)].guard(self, name, array)
+        return self._slots[name]
+
+    def arrays(self, node: Node, named: Node) -> tuple[list[str], list[str]]:
+        """Expressions for each array and for its slot. Those without a `Name` never change."""
+        arrays, slots = list[str](), []
+        for (_, _, array), (_, _, name) in zip(node.arrays(), named.arrays(), strict=True):
+            arrays.append(name if type(name) is Name else self.constant(name))
+            if type(name) is Name:
+                slots.append(self.slot(name, array))
+            else:
+                fixed = 0 if name is None else LIBRARIES[type(name)].read(name)[1]
+                slots.append(self.constant(fixed))
+        return arrays, slots
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(LIBRARIES[type(value)], Scalars)
+
+
+def _require_value(source: Source, name: str, value: Any, is_option: bool) -> None:
+    """An option is part of a plan's key. Any other object might change unnoticed."""
+    if value is None or type(value) is bool:
+        return source.require_same(name, value)
+    is_keyed = is_option and type(value).__hash__ is not None and by_value(value) is value
+    if not (is_keyed or type(value) is tuple or isinstance(value, _PLAIN)):
+        raise Irregular
+    known, kind = source.constant(value), source.constant(type(value))
+    if type(value) is tuple and value:
+        source.require(f"type({name}) is tuple and len({name}) == {len(value)}")
+        for part, item in zip(source.unpack(name, len(value)), value, strict=True):
+            _require_value(source, part, item, is_option)
+    elif isinstance(value, float | np.floating):  # by its bits, for the sign of zero
+        bits = f"{source.constant(slot_of)}({name}) == {source.constant(slot_of(value))}"  # type: ignore[arg-type]
+        equal = f"{name} == {known}" if value else bits
+        source.require(f"{name} is {known} or (type({name}) is {kind} and {equal})")
+    else:
+        source.require(f"{name} is {known} or (type({name}) is {kind} and {name} == {known})")
+
+
+def named_arguments(source: Source, given: Node) -> tuple[Node, Node]:
+    """Requires all `arguments` but the arrays. Returns the checked node, and the same with `Name`s.
+
+    `checked` may look at a number, which is therefore fixed, and must leave the arrays as they are.
+    """
+    operation, roles = given.operation, given.roles
+    is_checked, arrays = type(operation).checked is not Operation.checked, dict[str, Any]()
+
+    def named(name: str, value: Any, is_fixed: bool) -> Any:
+        if value is None or (is_fixed and _is_number(value)):
+            _require_value(source, name, value, False)
+            return value
+        if LIBRARIES[type(value)] is SEQUENCES:
+            raise Irregular
+        return Name(name)
+
+    source.require(f"len(arguments) == {len(given.arguments)}")
+    source.lines += ["try:", *(f" _{key} = arguments[{key!r}]" for key in given.arguments)]
+    source.lines.append(f"except KeyError: return {source.refusal}")
+    for key, value in given.arguments.items():
+        name = f"_{key}"
+        if key not in roles:
+            _require_value(source, name, value, key in operation.options)
+        elif key != "operands" and key not in operation.groups:
+            arrays[key] = named(name, value, is_checked)
+        elif type(value) in (tuple, list):
+            source.require_type(name, value)
+            source.require(f"len({name}) == {len(value)}" if value else f"not {name}")
+            parts = zip(source.unpack(name, len(value)) if value else (), value, strict=True)
+            arrays[key] = [named(n, x, is_checked and key != "operands") for n, x in parts]
+        else:
+            raise Irregular
+    node = Node(operation, operation.checked(dict(given.arguments)))
+    kept: Arguments = {}
+    for key, name in arrays.items():
+        before, after = given.arguments[key], node.arguments[key]
+        if type(name) is Name or type(name) is list:
+            pairs = [(before, after)] if type(name) is Name else zip(before, after, strict=True)
+            if any(x is not y for x, y in pairs):
+                raise Irregular
+            kept[key] = name
+    named_node = node.replace(**kept)
+    if not all(x is None or type(x) is Name or _is_number(x) for _, _, x in named_node.arrays()):
+        raise Irregular
+    return node, named_node

@@ -1,0 +1,153 @@
+"""A call that repeats an earlier one takes a shortcut. Any other call must not."""
+
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from devices import GPU, assert_close, assert_same_bits, host
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import rowfold as rf
+from rowfold.runtime import calls
+
+PLACE = "cuda" if GPU == "cuda" else "cpu"
+
+
+def counting(*shape, **options):
+    return torch.arange(1.0, np.prod(shape) + 1, device=PLACE).reshape(shape).to(**options)
+
+
+@pytest.fixture
+def warm(monkeypatch):
+    """Repeats a call, and checks that it then no longer goes the long way."""
+
+    def repeated(call):
+        calls.forget_plans()
+        first, *_ = (call() for _ in range(5))
+        with monkeypatch.context() as patch:
+            patch.setattr(calls, "execute", None)
+            last = call()
+        torch.testing.assert_close(last, first, rtol=0, atol=0)
+        return last
+
+    return repeated
+
+
+def test_other_layouts_and_options_get_their_own_results(device, warm):
+    room = np.arange(80, dtype=np.float32)
+    square = room[:16].reshape(4, 4)
+    arrays = [square, square.T, room[1:17].reshape(4, 4), room.reshape(4, 20)[:, :4]]
+    for x in [*arrays, square.astype(np.float64), square.view(np.int32) & 0xF00000]:
+        for axis, keepdims in ((0, False), (1, False), (1, True), ((0, 1), False)):
+            warm(lambda: rf.sum(device(square), 1))
+            assert_close(rf.sum(device(x), axis, keepdims=keepdims), x.sum(axis, keepdims=keepdims))
+
+
+def test_numbers_are_read_on_each_call(warm):
+    x, scaled = np.ones(4, np.float32), rf.fuse(lambda x, factor: x * factor)
+    for first, later in ((2.0, [3.0, -0.0, 5, 2**63, 2**70]), (2, [-7, 2**63, 2**70, 0.5])):
+        warm(lambda first=first: scaled(x, first))
+        for factor in later:
+            assert_same_bits(scaled(x, factor), x * np.float32(factor))
+    warm(lambda: rf.rms_norm(x, eps=3.0))
+    assert_close(rf.rms_norm(x, eps=15.0), x / 4)
+    with pytest.raises(ValueError, match="eps"):
+        rf.rms_norm(x, eps=-3.0)
+
+
+@pytest.mark.filterwarnings("ignore:.*(nested tensors|Sparse CSR|torch.jit.script)")
+@pytest.mark.parametrize("function", [lambda v: rf.sum(v, 1), rf.fuse(lambda v: rf.sum(v * 1, 1))])
+def test_tensors_of_the_same_shape_that_are_not_plain(warm, function):
+    x, freed = counting(4, 8), counting(4, 8)
+    freed.untyped_storage().resize_(0)
+    y = warm(lambda: function(x))
+    assert torch.equal(function(torch._neg_view(x)), -y)
+    assert function(x.clone().requires_grad_()).grad_fn is not None
+    assert torch.equal(torch.func.vmap(function)(x.expand(2, 4, 8))[1], y)
+    assert torch.equal(make_fx(lambda v: function(v))(x)(x * 2), y * 2)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError):
+        function(forward_ad.make_dual(x, x))
+    nested = torch.nested.nested_tensor([*x])
+    for odd in (freed, x.to("meta"), x.to_sparse(), x.to_sparse_csr(), nested):
+        with pytest.raises((TypeError, ValueError), match="got a"):
+            function(odd)
+
+
+def test_out_is_checked_on_each_call(warm):
+    room, out = np.arange(9, dtype=np.float32), np.empty(8, np.float32)
+    warm(lambda: rf.cumulative_sum(room[:8], out=out))
+    assert_close(rf.cumulative_sum(room[:8], out=room[1:]), np.arange(8.0).cumsum())
+    out.flags.writeable = False
+    with pytest.raises(ValueError, match="read-only"):
+        rf.cumulative_sum(room[:8], out=out)
+    x, y = counting(8), counting(8)
+    version = warm(lambda: rf.cumulative_sum(x, out=y))._version
+    assert rf.cumulative_sum(x, out=y)._version > version
+
+
+def test_a_kernel_that_fails_is_heeded(warm):
+    table = np.ones((3, 4), np.float32)
+    for function in (rf.get_rows, rf.fuse(lambda table, ids: rf.get_rows(table, ids) * 2)):
+        warm(lambda function=function: function(table, np.array([2])))
+        with pytest.raises(IndexError, match="got 3"):
+            function(table, np.array([3]))
+    for function in (rf.mean, rf.fuse(lambda x: rf.mean(x))):
+        warm(lambda function=function: function(table))
+        assert_close(function(table * 3e38), np.float32(3e38))
+
+
+def test_captures_are_read_on_each_call(warm):
+    x, captured = counting(4, 8), SimpleNamespace()
+    scaled = rf.fuse(lambda x: x * captured.factor)
+    for other in (counting(8) * 2, counting(4, 1), counting(8).double(), 3.0):
+        captured.factor = counting(8)
+        warm(lambda: scaled(x))
+        captured.factor = other
+        torch.testing.assert_close(scaled(x), x * other)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (lambda x, w: rf.rms_norm(x, w), lambda x, w: F.rms_norm(x, (32,), w, 1e-6)),
+        (lambda x, w: rf.vecdot(x, w), lambda x, w: x @ w),
+        (rf.fuse(lambda x, w: rf.softmax(x + w)), lambda x, w: (x + w).softmax(-1)),
+        (rf.fuse(lambda x, w: x + w), torch.add),
+    ],
+)
+def test_gradients_follow_what_is_trained(warm, ours, theirs):
+    def results(function, trained, scale=1.0, create_graph=False):
+        x, w = counting(2, 32).sin() * scale, counting(32).cos()
+        leaves = [(x, w)[n].requires_grad_() for n in trained]
+        y = function(x, w)
+        return y, torch.autograd.grad(y, leaves, y.detach().cos(), create_graph=create_graph)
+
+    for trained in ([0, 1], [0], [1]):
+        for options in ({"scale": 2.0}, {"create_graph": True}):
+            warm(lambda: results(ours, [0, 1]))
+            got, expected = (results(f, trained, **options) for f in (ours, theirs))
+            torch.testing.assert_close(got, expected)
+    with torch.no_grad():
+        assert not ours(counting(2, 32).requires_grad_(), counting(32).requires_grad_()).grad_fn
+
+
+def test_new_threads_share_a_shortcut(warm):
+    arrays = [counting(4, 8) + n for n in range(8)]
+    warm(lambda: rf.sum(arrays[0], 1))
+    with ThreadPoolExecutor(4) as pool:
+        for x, y in zip(arrays * 50, pool.map(lambda x: rf.sum(x, 1), arrays * 50), strict=True):
+            assert_close(y, host(x).sum(1), ulps=0)
+
+
+def test_a_graph_replays_a_shortcut(cuda, warm):
+    x, graph = counting(4, 8), torch.cuda.CUDAGraph()
+    warm(lambda: rf.sum(x, 1))
+    with torch.cuda.graph(graph):
+        y = rf.sum(x, 1)
+    x += 1
+    graph.replay()
+    assert torch.equal(y, x.sum(1))
