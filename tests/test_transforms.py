@@ -1,6 +1,7 @@
 """Second derivatives and `torch.func`. ROWFOLD_TEST_SEEDS checks all cases."""
 
 import os
+from functools import partial
 
 import pytest
 import torch
@@ -90,3 +91,32 @@ def test_per_sample_gradients_of_a_table(random):
     (table,), ids = leaves(random, (5, 3)), torch.tensor([[1, 1], [0, 4]], device=DEVICE)
     found = [vmap(grad(energy(f)), (None, 0))(table, ids) for f in (rf.get_rows, lambda t, i: t[i])]
     torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("name", ["residual", "sum", "get_rows", "linear"])
+def test_many_gradients_through_one_graph(random, name):
+    shapes, function = CASES[name]
+    args = leaves(random, *shapes)
+    y = y[0] if type(y := function(*args)) is tuple else y
+    (pulls,) = leaves(random, (2, *y.shape))
+
+    def pulled(pull, **options):
+        return torch.autograd.grad(y, args, pull.detach(), retain_graph=True, **options)
+
+    expected = tuple(map(torch.stack, zip(*map(pulled, pulls), strict=True)))
+    torch.testing.assert_close(vmap(pulled)(pulls), expected)
+    torch.testing.assert_close(pulled(pulls, is_grads_batched=True), expected)
+
+
+@pytest.mark.parametrize("transform", [grad, vmap])
+def test_with_the_compiler_inside_or_outside(random, transform):
+    (x,), compiled = leaves(random, (3, 4)), partial(torch.compile, backend="aot_eager")
+    torch.compiler.reset()
+    expected = transform(lambda x: x.softmax(-1).sin().sum())(x := x.detach())
+
+    def function(x):
+        return rf.softmax(x).sin().sum()
+
+    torch.testing.assert_close(transform(compiled(function))(x), expected)
+    torch.compiler.reset()
+    torch.testing.assert_close(compiled(transform(function), fullgraph=True)(x), expected)

@@ -71,6 +71,8 @@ def _not_dense(array: torch.Tensor) -> Exception:
     refuse_functionalize()
     if is_transforming() and torch._C._functorch.is_functorch_wrapped_tensor(array):
         return Redirect(_AUTOGRAD)
+    if torch._C._functorch.is_legacy_batchedtensor(array):
+        return Redirect("rowfold.frameworks.pytorch.batched_gradients")
     kind = "wrapped" if array.layout == torch.strided else array.layout
     return TypeError(
         f"got a {'nested' if array.is_nested else kind} tensor, expected a plain dense one"

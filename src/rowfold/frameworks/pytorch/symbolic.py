@@ -32,7 +32,9 @@ from rowfold.support.dtypes import as_dtype
 def _as_program(node: Node, job: Job, results: Any) -> Stored:
     """With the arrays and numbers themselves for inputs."""
     if node.operation is PROGRAM:
-        return Stored(node.arguments["inputs"], node.arguments["program"])
+        program = node.arguments["program"]
+        made = (ref for ref, view in zip(program.outputs, results, strict=True) if view is not None)
+        return Stored(node.arguments["inputs"], Program(program.calls, tuple(made)))
     inputs: list[Any] = []
 
     def reference(value: Any) -> Ref | None:
@@ -103,7 +105,8 @@ class Symbolic(PyTorch):
             return execute(*node.with_arrays(concrete(array) for _, _, array in node.arrays()))
         # An exported program has no backward pass, so it holds the call as the user made it.
         trains = torch.is_grad_enabled() and not torch.compiler.is_exporting()
-        if trains and any(t.requires_grad for t in tensors):
+        is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
+        if any((trains and t.requires_grad) or is_wrapped(t) for t in tensors):
             raise Redirect("rowfold.frameworks.pytorch.autograd")
         node = self._on_tensors(
             node.replace(**{n: by_value(arguments[n]) for n in operation.options})

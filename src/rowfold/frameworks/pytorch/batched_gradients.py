@@ -1,0 +1,40 @@
+"""Calls in a backward pass with `is_grads_batched=True`, which wraps tensors in a way of its own."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rowfold.graph.operation import Node
+from rowfold.runtime.calls import run_checked
+
+is_batched = torch._C._functorch.is_legacy_batchedtensor
+
+
+def handle(node: Node) -> Any:
+    """Runs the call for each gradient."""
+    torch._C._vmapmode_increment_nesting()  # type: ignore[attr-defined]
+    level = torch._C._vmapmode_decrement_nesting()  # type: ignore[attr-defined]
+    node = Node(node.operation, node.operation.checked(node.arguments))
+    arrays = [array for _, _, array in node.arrays()]
+    batches = {
+        n: torch._remove_batch_dim(x, level, 0, 0)
+        for n, x in enumerate(arrays)
+        if isinstance(x, Tensor) and is_batched(x)
+    }
+    samples = (
+        dict(zip(batches, each, strict=True)) for each in zip(*batches.values(), strict=True)
+    )
+    results = [
+        run_checked(node.with_arrays(sample.get(n, x) for n, x in enumerate(arrays)))
+        for sample in samples
+    ]
+
+    def stacked(parts: Any) -> Any:
+        if isinstance(parts[0], Tensor):
+            return torch._add_batch_dim(torch.stack(parts), 0, level)
+        return parts[0] and type(parts[0])(map(stacked, zip(*parts, strict=True)))
+
+    return stacked(results)
