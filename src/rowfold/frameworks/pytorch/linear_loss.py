@@ -24,6 +24,7 @@ from rowfold.frameworks.pytorch.autograd.common import (
     is_recorded,
     working_type,
 )
+from rowfold.frameworks.pytorch.batched_gradients import is_batched
 from rowfold.graph.operation import Node
 from rowfold.operations.cross_entropy import MEASURE, SLOPES
 from rowfold.operations.linear import TRANSPOSED_LINEAR
@@ -204,7 +205,7 @@ class _LinearLoss(torch.autograd.Function):
 def _is_plain(*arrays: Any) -> bool:
     return (
         all(type(array) in _PLAIN for array in arrays)
-        and not torch._C._functorch.is_legacy_batchedtensor(arrays[0])
+        and not is_batched(arrays[0])
         and not is_transforming()
         and forward_ad._current_level < 0
     )

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+import torch
+
 from rowfold.frameworks.pytorch.autograd import linear, lookups, norms, programs, single_calls
 from rowfold.graph.operation import Node, Operation
 from rowfold.operations.bags import EmbeddingBag
@@ -36,8 +38,16 @@ def _rule(operation: Operation) -> Callable[..., Any] | None:
 
 
 def handle(node: Node) -> Any:
-    if is_transforming():
-        refuse_functionalize()
+    return _under_transform(node) if is_transforming() else _differentiated(node)
+
+
+@torch._disable_dynamo  # a compiled function under a transform runs eagerly, but its callees would not
+def _under_transform(node: Node) -> Any:
+    refuse_functionalize()
+    return _differentiated(node)
+
+
+def _differentiated(node: Node) -> Any:
     operation, arguments = node
     rule = _rule(operation)
     if rule is None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import rowfold as rf
+from rowfold.frameworks.pytorch.batched_gradients import is_batched
 from rowfold.runtime.libraries import as_numpy
 from rowfold.runtime.torch_arrays import as_tensor, concrete, is_transforming
 
@@ -22,6 +23,8 @@ def incoming(grad: Any) -> Any:
         return None
     if grad.is_sparse:
         return grad.to_dense()
+    if torch.is_grad_enabled() and is_batched(grad):  # what wraps it would drop the graph
+        raise NotImplementedError("create_graph=True with batched gradients needs torch.func.vmap")
     return grad.clone() if grad._is_zerotensor() else unwrapped(grad)
 
 

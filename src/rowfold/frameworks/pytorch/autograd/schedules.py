@@ -18,7 +18,7 @@ from rowfold.operations.pulls import is_inexact
 from rowfold.planning.expressions import Expression, Load, load
 from rowfold.planning.job import Job
 from rowfold.planning.views import View, dense_strides
-from rowfold.runtime.calls import MOST_PLANS, Site
+from rowfold.runtime.calls import MOST_PLANS, Site, run_checked
 from rowfold.runtime.libraries import LIBRARIES
 from rowfold.support.dtypes import as_dtype
 
@@ -42,9 +42,8 @@ class Whole:
 
     def __post_init__(self) -> None:
         self.forward = Site(self._keeping)  # of the inputs: the outputs, then what is kept
-        self.backward = Site(
-            self._gradient
-        )  # of `others`, `saved`, what is kept, and the gradients
+        # Of `others`, `saved`, what is kept, and the gradients.
+        self.backward = Site(self._gradient, run_checked)
 
     def inputs(self, values: Sequence[Any]) -> list[Any]:
         """Given values that start with `others` and `saved`."""
