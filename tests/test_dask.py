@@ -232,6 +232,8 @@ def test_xarray_stays_lazy():
     assert isinstance(rf.reduce((cube, cube), AFFINE, 0)[0], da.Array)
     assert isinstance(rf.sum(X, rf.Groups(xr.DataArray(da.arange(23)), 23)), da.Array)
     assert isinstance(rf.get_rows(X[0], xr.DataArray(da.arange(3))), da.Array)
+    with pytest.raises(TypeError, match="lazy DataArray in a fused"):
+        rf.fuse(lambda x, y: rf.sum(y * x, 0))(X, cube)
 
 
 ROWS, IDS = lazy(X[0], 2), da.arange(6, chunks=2)

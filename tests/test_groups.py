@@ -169,7 +169,7 @@ def test_scans_by_group_take_masks_and_count_along_the_whole_axis(device):
     x, mask = device.floats([3, 1, 9, 9, 2, 2]), device([1, 1, 0, 1, 1, 1], bool)
     values, indices = rf.cumulative_max(x, groups, where=mask, return_indices=True)
     assert_close(values, [3, 1, 3, np.nan, 2, 3])
-    assert host(indices).tolist() == [0, 1, 0, 0, 4, 0]
+    assert host(indices).tolist() == [0, 1, 0, -1, 4, 0]
 
 
 def test_each_segment_of_a_recurrence_starts_from_initial(device):
@@ -274,6 +274,9 @@ def test_bad_offsets_and_labels(device, make, values, shape, message):
     [
         (lambda x: rf.sum(x, rf.Groups([0, 1])), ValueError, "labels: got 2 of them"),
         (lambda x: rf.sum(x, rf.Groups([0.0, 1, 1])), TypeError, "labels: got dtype"),
+        (lambda x: rf.Groups(["a", "b", "a"]), TypeError, "expected integers; pandas.factorize"),
+        (lambda x: rf.Groups(x.astype("M8[D]")), TypeError, "expected integers; pandas.factorize"),
+        (lambda x: rf.Groups([0, 1, 1], 2**63), ValueError, "count: .* expected fewer"),
         (lambda x: rf.sum(x, rf.Groups([[0, 1, 1]], 2)), ValueError, "labels: got shape"),
         (lambda x: rf.sum(x, rf.Groups([0, 1, 1], -1)), ValueError, "count"),
         (lambda x: rf.sum(x, rf.Segments([0.0, 3.0])), TypeError, "offsets: got dtype"),
@@ -290,6 +293,11 @@ def test_bad_offsets_and_labels(device, make, values, shape, message):
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call(np.ones(3))
+
+
+def test_labels_of_the_other_byte_order_are_counted():
+    labels = np.array([1, 0, 1], np.dtype(np.int64).newbyteorder())
+    assert rf.sum(np.ones(3), rf.Groups(labels)).tolist() == [1, 2]
 
 
 def test_traced_labels_and_offsets_take_effect():

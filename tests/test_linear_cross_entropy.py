@@ -181,3 +181,19 @@ def test_bad_arguments(name, value, error):
     good = {"x": torch.ones(2, 4), "table": torch.ones(3, 4), "target": [0, 1]}
     with pytest.raises(error, match=f"^{name}: got"):
         rf.linear_cross_entropy(**good | {name: value})
+
+
+@pytest.mark.parametrize("name", ["table", "target", "bias", "weight"])
+def test_dask_arrays_are_refused_by_name(name):
+    da = pytest.importorskip("dask.array")
+    good = {"table": np.ones((3, 4)), "target": [0, 1], "bias": np.ones(3), "weight": np.ones(3)}
+    with pytest.raises(TypeError, match=f"^{name}: got a lazy"):
+        rf.linear_cross_entropy(torch.ones(2, 4), **good | {name: da.asarray(good[name])})
+
+
+def test_a_series_is_read_by_position(random):
+    pd = pytest.importorskip("pandas")
+    x, table, bias, target = problem(random)
+    series = pd.Series(target[1].tolist(), index=range(1000, 1000 + ROWS // 2))
+    loss = rf.linear_cross_entropy(x[1], table, series, bias)
+    torch.testing.assert_close(loss, F.cross_entropy(F.linear(x[1], table, bias), target[1]))

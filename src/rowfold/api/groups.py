@@ -12,6 +12,8 @@ from rowfold.runtime.calls import call, is_compiling
 from rowfold.runtime.devices import backend_for
 from rowfold.runtime.libraries import LIBRARIES, Redirect, device_of, is_lazy
 
+_FACTORIZE = "pandas.factorize turns any keys into labels from 0 up"
+
 
 def _as_array(values: Any, argument: str) -> Any:
     """And its device; None for an array that is being traced, or that another module serves."""
@@ -65,10 +67,13 @@ class Groups(ByGroup):
     """
 
     def __init__(self, labels: Any, count: int | None = None, axis: int = 0) -> None:
+        _refuse_keys(labels)
         labels, device = _as_array(labels, "labels")
         self.count = _count_of(labels) if count is None else integer(count, "count")
         if self.count < 0:
             raise ValueError(f"count: got {count}, expected a number that is not negative")
+        if self.count >= 2**63:
+            raise ValueError(f"count: got {self.count} groups, expected fewer; {_FACTORIZE}")
         self.labels, self.ordering, self.axis = labels, None, integer(axis, "axis")
         # A stand-in cannot change, nor can a list in a compiled graph.
         if hasattr(labels, "shape") and (is_compiling() or not LIBRARIES[type(labels)].record):
@@ -82,6 +87,17 @@ class Groups(ByGroup):
         return f"Groups({self.labels!r}, {self.count}, axis={self.axis})"
 
 
+def _refuse_keys(labels: Any) -> None:
+    """Text, dates and other objects, for which a list of all numeric types is no help."""
+    dtype = getattr(labels, "dtype", None)
+    if hasattr(dtype, "categories"):  # NumPy reads a categorical's values, not its codes
+        dtype = labels.dtype.categories.dtype
+    is_text = isinstance(labels, list | tuple) and len(labels) > 0 and isinstance(labels[0], str)
+    if is_text or getattr(dtype, "kind", "i") in "OSTUMm":
+        name = "str" if is_text else dtype
+        raise TypeError(f"labels: got dtype {name}, expected integers; {_FACTORIZE}")
+
+
 def _count_of(labels: Any) -> int:
     if not is_compiling() and LIBRARIES[type(labels)].record:
         raise TypeError("count: got None in a fused function, expected the number of groups")
@@ -89,6 +105,7 @@ def _count_of(labels: Any) -> int:
         raise TypeError("count: got None with lazy labels, expected the number of groups")
     if not hasattr(labels, "shape"):
         return max([-1, *labels]) + 1
-    if 0 in labels.shape or "int" not in str(labels.dtype):  # the snapshot refuses other types
+    name = getattr(labels.dtype, "name", None) or str(labels.dtype)  # whatever the byte order
+    if 0 in labels.shape or "int" not in name:  # the snapshot refuses other types
         return 0
     return max(int(extremes.max(labels)) + 1, 0)

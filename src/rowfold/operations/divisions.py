@@ -192,13 +192,15 @@ class Division(Subsets):
             broadcast(x, shape, name)  # for its error
             return _moved(x, axis, line.order, line.places)
 
-        def in_place(y: Expression) -> Expression:
-            return self.unless_skipped(_moved(y, axis, line.places, line.order), math.nan)
+        def in_place(y: Expression, skipped: float = math.nan) -> Expression:
+            return self.unless_skipped(_moved(y, axis, line.places, line.order), skipped)
 
         given = {name: in_line(name, x) for name, x in arguments.items()}
         if line.order and given.get("return_indices"):
             given["places"] = self.along_axis(line.order, len(shape))
         found = operation.lower(job, axis=axis, boundaries=boundaries, **given)
+        if given.get("return_indices"):
+            return in_place(found[0]), in_place(found[1], -1)
         return tuple(map(in_place, found)) if isinstance(found, tuple) else in_place(found)
 
     def through_last(

@@ -159,7 +159,8 @@ class ByGroup(Division):
         )
 
     def unless_skipped(self, x: Expression, otherwise: float) -> Expression:
-        otherwise = otherwise if computed(x.dtype).kind in "fc" else 0
+        if math.isnan(otherwise) and computed(x.dtype).kind not in "fc":
+            otherwise = 0
         labels = self.along_axis(self.labels, len(x.shape))
         return each_element(
             partial(_if_labelled, otherwise), [x, labels, load(number(self.count))], x.dtype

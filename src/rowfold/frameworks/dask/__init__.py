@@ -53,6 +53,8 @@ def _check(array: Any) -> None:
             f"got a Dask array of shape {array.shape}, expected known chunk sizes; call its "
             "compute_chunk_sizes() first, or pass a mask as where= instead of indexing with it"
         )
+    if LIBRARIES[type(array._meta)].record:
+        raise TypeError("got a lazy DataArray in a fused function's arithmetic; pass its `.data`")
     if LIBRARIES[type(array._meta)] is not NUMPY:
         raise TypeError(f"got a Dask array of {type(array._meta)} chunks, expected NumPy arrays")
 

@@ -31,6 +31,7 @@ from rowfold.operations.linear import TRANSPOSED_LINEAR
 from rowfold.planning.views import ceil_div
 from rowfold.quantized import QuantizedTensor
 from rowfold.runtime.calls import call
+from rowfold.runtime.libraries import as_numpy, refuse_lazy
 from rowfold.runtime.torch_arrays import as_tensor, concrete, is_transforming
 
 # Each chunk reads the table twice, and reads and writes its gradient. With this many rows the
@@ -231,8 +232,13 @@ def _check(x: Tensor, table: Any, target: Tensor, bias: Any, weight: Any, axis: 
             raise ValueError(f"{name}: got shape {tuple(array.shape)}, expected {tuple(shape)}")
 
 
-def _beside(x: Tensor, array: Any) -> Any:
-    return array if array is None or isinstance(array, Tensor) else as_tensor(array, x.device)
+def _beside(x: Tensor, array: Any, argument: str) -> Any:
+    if array is None or isinstance(array, Tensor):
+        return array
+    refuse_lazy(array, argument)
+    if hasattr(array, "__array__") and not hasattr(array, "__dlpack__"):  # as a pandas Series
+        array = as_numpy(array, argument)
+    return as_tensor(array, x.device)
 
 
 def handle(node: Node) -> Tensor:
@@ -243,8 +249,8 @@ def handle(node: Node) -> Tensor:
     format, layout = (
         (table.format, table.layout) if isinstance(table, QuantizedTensor) else ("", "")
     )
-    given = table.data if format else table, *(arguments[n] for n in ("bias", "target", "weight"))
-    data, bias, target, weight = (_beside(x, array) for array in given)
+    data = _beside(x, table.data if format else table, "table")
+    bias, target, weight = (_beside(x, arguments[n], n) for n in ("bias", "target", "weight"))
     _check(x, _table(data, format, layout), target, bias, weight, arguments["axis"])
     smoothing = float(concrete(arguments["label_smoothing"] or 0))
     options = _Options(format, layout, arguments["ignore_index"], smoothing)
