@@ -138,6 +138,11 @@ def test_groups(is_lazy):
     check(rf.mean(lazy(X), groups), np.stack(expected))
 
 
+def test_a_monoid_by_group_keeps_its_order():
+    last, labels = rf.Monoid(lambda a, b: rf.math.where(b == b, b, a), np.nan), np.arange(7) % 2
+    check(rf.reduce(da.arange(7.0, chunks=3), last, rf.Groups(labels)), np.array([6.0, 5]))
+
+
 def test_segments():
     offsets = [0, 0, 1, 2, 4, 4, 5, 6, 7, 19, 23, 23]
     parts = [X[a:b] for a, b in pairwise(offsets)]

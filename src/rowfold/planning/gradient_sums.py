@@ -48,7 +48,8 @@ def joined(job: Job, host: Kernel, guest: Kernel, stored: Stored) -> list[Kernel
     if x is total:
         return _with_sum(job, host, guest, total, view, stored)
     place = job.scratch(total.shape, computed(total.dtype))
-    last = _walked(Kernel.of(*rebuilt([x], {total: load(place)}), view, frozenset()), stored)
+    (finished,) = rebuilt([x], {total: load(place)})
+    last = _walked(Kernel.of(finished, view, frozenset()), stored)
     found = None if others or not last else _with_sum(job, host, guest, total, place, stored)
     return found and [*found, last]
 

@@ -72,7 +72,8 @@ def _new_staged(name: str, inner: Operation) -> Operation:
         def lower(
             self, job: Job, states: Any, pieces: Any, rank: Any, finishes: bool, **given: Any
         ) -> Any:
-            node = Node(inner, given | {"out": () if "out" in inner.groups else None})
+            outs = (None,) * len(given["x"]) if "out" in inner.groups else None
+            node = Node(inner, given | {"out": outs})
             arrays = [x for _, _, x in node.arrays()]
             for n, axis, (_, start, _, size) in pieces:
                 view = arrays[n].view

@@ -267,6 +267,7 @@ def library_for(kind: type) -> Library:
 def as_tensor(array: Array, device: Any, non_blocking: bool = False) -> torch.Tensor:
     """Shares memory where it safely can: PyTorch has no read-only tensors and no negative strides."""
     if isinstance(array, np.ndarray):
+        array = array.astype(array.dtype.newbyteorder("="), copy=False)
         shareable = array.flags.writeable and min(array.strides, default=0) >= 0
         array = array if shareable else NUMPY.clone(array)
         if is_beyond_numpy(array.dtype):

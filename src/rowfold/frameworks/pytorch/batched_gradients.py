@@ -15,8 +15,8 @@ is_batched = torch._C._functorch.is_legacy_batchedtensor
 
 def handle(node: Node) -> Any:
     """Runs the call for each gradient."""
-    torch._C._vmapmode_increment_nesting()  # type: ignore[attr-defined]
-    level = torch._C._vmapmode_decrement_nesting()  # type: ignore[attr-defined]
+    torch._C._vmapmode_increment_nesting()
+    level = torch._C._vmapmode_decrement_nesting()
     node = Node(node.operation, node.operation.checked(node.arguments))
     arrays = [array for _, _, array in node.arrays()]
     batches = {
