@@ -96,6 +96,46 @@ def small_calls(device):
     print(f"RMSNorm forward and backward, 8 x 512: {ours:.0f} us, PyTorch {theirs:.0f} us")
 
 
+def _host_time(call, device, launches=60):
+    """Of a burst that is too short to fill a GPU's queue."""
+    torch.get_device_module(device).synchronize()
+    start = time.perf_counter()
+    for _ in range(launches):
+        call()
+    return (time.perf_counter() - start) / launches * 1e6
+
+
+def _with_backward(function, *tensors):
+    leaves = [tensor.clone().requires_grad_() for tensor in tensors]
+    grad = torch.ones_like(function(*leaves))
+    return lambda: torch.autograd.grad(function(*leaves), leaves, grad)
+
+
+def eager_twins(device):
+    x, z, w, b = (torch.randn(s, device=device) for s in ((8, 512), (8, 512), 512, 512))
+    ids = torch.tensor([1, 2], device=device)
+    layers = {
+        "rms_norm": (rf.rms_norm, lambda x, w: F.rms_norm(x, (512,), w, 1e-6), x, w),
+        "layer_norm": (rf.layer_norm, lambda x, w, b: F.layer_norm(x, (512,), w, b), x, w, b),
+        "softmax": (rf.softmax, lambda x: x.softmax(-1), x),
+    }
+    gated = lambda x, z, w: F.rms_norm(x * F.silu(z), (512,), w, 1e-6)  # noqa: E731
+    layers["fused gated norm"] = (rf.fuse(gated), gated, x, z, w)
+    pairs = {
+        "sum": (lambda: rf.sum(x, 1), lambda: x.sum(1)),
+        "var": (lambda: rf.var(x, 1), lambda: x.var(1, correction=0)),
+        "argmax": (lambda: rf.argmax(x, 1), lambda: x.argmax(1)),
+        "cumulative_sum": (lambda: rf.cumulative_sum(x, 1), lambda: x.cumsum(1)),
+        "get_rows": (lambda: rf.get_rows(x, ids), lambda: F.embedding(ids, x)),
+    }
+    for name, (ours, theirs, *tensors) in layers.items():
+        pairs[name] = [partial(f, *tensors) for f in (ours, theirs)]
+        pairs[f"{name} and its gradient"] = [_with_backward(f, *tensors) for f in (ours, theirs)]
+    for name, pair in pairs.items():
+        ours, theirs = np.min([[_host_time(f, device) for f in pair] for _ in range(15)], axis=0)
+        print(f"host time of {name}, 8 x 512: {ours:.1f} us, {ours / theirs:.2f} times eager")
+
+
 @rf.fuse
 def _norm(x, weight):
     return rf.rms_norm(x, weight)
@@ -235,6 +275,7 @@ if __name__ == "__main__":
         measure(options.device)
     if not options.fused:
         small_calls(options.device)
+        eager_twins(options.device)
         if options.device == "cpu":
             with tempfile.TemporaryDirectory() as scratch:
                 starting_up(scratch)

@@ -77,6 +77,18 @@ def test_tensors_of_the_same_shape_that_are_not_plain(warm, function):
             function(odd)
 
 
+def test_post_is_read_on_each_call(warm):
+    def scaled(factor):
+        return lambda total: total * factor
+
+    x = np.ones(4, np.float32)
+    warm(lambda: rf.mean(x, post=scaled(2.0)))
+    for post, expected in ((scaled(3.0), 3), (lambda total: total - 2.0, -1), (None, 1)):
+        assert rf.mean(x, post=post) == expected
+    warm(lambda: rf.mean(x, post=scaled(0.5)))
+    assert_close(rf.mean(x * 3e38, post=scaled(0.5)), np.float32(1.5e38))
+
+
 def test_out_is_checked_on_each_call(warm):
     room, out = np.arange(9, dtype=np.float32), np.empty(8, np.float32)
     warm(lambda: rf.cumulative_sum(room[:8], out=out))

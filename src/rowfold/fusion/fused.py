@@ -1,4 +1,4 @@
-"""The decorator, and the path of a warm call."""
+"""The decorator: it finds or makes a trace for each call, and leaves shortcuts for those that repeat."""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ from sys import modules
 from typing import Any
 
 from rowfold.graph.operation import Arguments, Node, Operation, Role
-from rowfold.numerics.user_formulas import Traced, trace_post
+from rowfold.numerics.user_formulas import Traced, fingerprint, trace_post
 from rowfold.planning.faults import bad_values
 from rowfold.planning.job import OUT_OF_RANGE, Job, NeedsCopy
 from rowfold.planning.subsets import Subsets
@@ -135,17 +135,36 @@ def write_node(draft: Draft, node: Node, named: Node) -> str:
     `named` is the same node, with a `Name` for each array that the shortcut is given.
     """
     arrays, slots = draft.arrays(node, named)
+    post = named.arguments.get("post")
     try:
         key = _key(*node, *_arrays_of(*node), guarded=False)[0]
     except Redirect as redirect:
         prepared = getattr(_handler(redirect.module), "prepared", None)
-        if prepared is None or (function := prepared(node)) is None:
+        if post is not None or prepared is None or (function := prepared(node)) is None:
             raise Irregular from None
         return f"{draft.constant(function)}({listed(arrays)})"
-    if (plan := _plans.get(key)) is None or node.arguments.get("post") is not None:
+    if post is not None:
+        formula, constants = _write_post(draft, post, node, _post_arguments.get(key))
+        key, slots = (key, formula), [*slots, *constants]
+    if (plan := _plans.get(key)) is None:
         raise Irregular
-    failed = draft.constant(lambda status, *own: _after_failure(*named.with_arrays(own), status))
-    return plan.write(draft, arrays, slots, f"{failed}(status, {listed(arrays)})")
+
+    def failed(status: int, post: Any, *own: Any) -> Any:
+        again = named.with_arrays(own)
+        return _after_failure(*(again if post is None else again.replace(post=post)), status)
+
+    retry = f"{draft.constant(failed)}(status, {post}, {listed(arrays)})"
+    return plan.write(draft, arrays, slots, retry)
+
+
+def _write_post(draft: Draft, name: str, node: Node, types: Any) -> tuple[Formula, list[str]]:
+    """The formula that it requires, and the slots of its constants."""
+    post = node.arguments["post"]
+    # Any other would run once more than the caller expects, and take far longer than a call.
+    if types is None or fingerprint(post) is None or (traced := trace_post(post, types)).narrowed:
+        raise Irregular
+    draft.require(f"{draft.constant(fingerprint)}({name}) == {draft.constant(fingerprint(post))}")
+    return traced.formula, [draft.constant(slot_of(constant)) for constant in traced.constants]
 
 
 class Site(Shortcuts):

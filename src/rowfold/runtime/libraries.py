@@ -183,11 +183,10 @@ class NumPy(Library):
         strides = tuple(stride * dtype.itemsize for stride in view.strides)
 
         is_c_order = bool(size) and view.strides == dense_strides(shape)
+        new = np.empty if is_c_order else lambda *given: np.ndarray(*given, None, 0, strides)
 
         def small() -> tuple[Array, int]:
-            array = (
-                np.empty(shape, dtype) if is_c_order else np.ndarray(shape, dtype, None, 0, strides)
-            )
+            array = new(shape, dtype)
             return array, _DATA[id(array) >> 3]
 
         def aligned() -> tuple[Array, int]:

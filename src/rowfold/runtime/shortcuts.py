@@ -17,6 +17,7 @@ import numpy as np
 from rowfold.graph.operation import Arguments, Node, Operation
 from rowfold.runtime.libraries import LIBRARIES, SEQUENCES, Deferred, Irregular, Scalars, slot_of
 from rowfold.runtime.options import by_value
+from rowfold.scalars.tracing import Formula
 from rowfold.support.source import Source
 
 _MOST_ALIKE = 8  # shortcuts that are tried in turn; each that does not fit costs 0.2 us
@@ -74,7 +75,7 @@ def forget_shortcuts() -> None:
 
 
 class Name(str):
-    """In place of an array: what the shortcut calls it."""
+    """In place of an array or `post`: what the shortcut calls it."""
 
     __slots__ = ()
 
@@ -130,7 +131,7 @@ def _require_value(source: Source, name: str, value: Any, is_option: bool) -> No
 
 
 def named_arguments(source: Source, given: Node) -> tuple[Node, Node]:
-    """Requires all `arguments` but the arrays. Returns the checked node, and the same with `Name`s.
+    """Requires all `arguments` but arrays and `post`. Returns the checked node, also with `Name`s.
 
     `checked` may look at a number, which is therefore fixed, and must leave the arrays as they are.
     """
@@ -150,7 +151,9 @@ def named_arguments(source: Source, given: Node) -> tuple[Node, Node]:
     source.lines.append(f"except KeyError: return {source.refusal}")
     for key, value in given.arguments.items():
         name = f"_{key}"
-        if key not in roles:
+        if key == "post" and callable(value) and type(value) is not Formula:
+            arrays[key] = Name(name)
+        elif key not in roles:
             _require_value(source, name, value, key in operation.options)
         elif key != "operands" and key not in operation.groups:
             arrays[key] = named(name, value, is_checked)
