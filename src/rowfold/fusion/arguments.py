@@ -73,7 +73,7 @@ def map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
     return with_parts(value, [map_leaves(change, part) for part in found[1]])
 
 
-def flatten(values: Iterable[Any], key: list[Hashable], leaves: list[Any]) -> None:
+def flatten(values: Iterable[Any], key: list[Any], leaves: list[Any]) -> None:
     """Adds to the lists: all that a trace depends on, and each leaf."""
     for value in values:
         if (found := parts_of(value)) is not None:

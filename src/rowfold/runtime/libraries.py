@@ -182,12 +182,13 @@ class NumPy(Library):
         shape, dtype, size = view.shape, view.dtype, view.size * view.dtype.itemsize
         strides = tuple(stride * dtype.itemsize for stride in view.strides)
 
-        is_c_order = bool(size) and view.strides == dense_strides(shape)
-        new = np.empty if is_c_order else lambda *given: np.ndarray(*given, None, 0, strides)
+        is_plain = bool(size) and view.strides == dense_strides(
+            shape
+        )  # `empty` takes half the time
 
         def small() -> tuple[Array, int]:
-            array = new(shape, dtype)
-            return array, _DATA[id(array) >> 3]
+            new = np.empty(shape, dtype) if is_plain else np.ndarray(shape, dtype, None, 0, strides)
+            return new, _DATA[id(new) >> 3]
 
         def aligned() -> tuple[Array, int]:
             room, start = _aligned_bytes(size)

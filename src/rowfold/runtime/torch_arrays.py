@@ -40,7 +40,7 @@ _grad_enabled, _dispatch_modes = torch.is_grad_enabled, torch._C._len_torch_disp
 is_transforming = torch._C._are_functorch_transforms_active
 # Dynamo's check of a tensor's type, dtype, device, shape, strides, `requires_grad` and dispatch keys, in
 # one call. Those keys tell views that are negated, conjugated or wrapped.
-_TensorGuards = torch._C._dynamo.guards.TensorGuards
+_TensorGuards: Any = torch._C._dynamo.guards.TensorGuards
 _AUTOGRAD = "rowfold.frameworks.pytorch.autograd"
 # A subclass that overrides one of these may stand for other values than its memory holds.
 _TRUSTED = (
