@@ -60,6 +60,16 @@ for at_end in (False, True):
                 )
         z = guarded(random.standard_normal(shape).astype(np.complex64) * 1j, at_end)
         check(lambda a, out: rf.cumulative_sum(a, 0, out=out), z.cumsum(0), z, at_end)
+    for shape in ((37,), (37, 21)):
+        x = guarded(random.standard_normal(shape).astype(np.float32), at_end)
+        offsets, labels = np.array([0, 2, 30, 37]), np.repeat([0, 1, 2], [2, 28, 7])
+        sums = np.add.reduceat(x, offsets[:-1])
+        for subsets, expected in (
+            (rf.Segments(guarded(offsets, at_end)), sums),
+            (rf.Groups(labels), sums),
+            (rf.Window(5), np.stack([x[max(n - 4, 0) : n + 1].sum(0) for n in range(37)])),
+        ):
+            check(lambda a, out, by=subsets: rf.sum(a, by, out=out), expected, x, at_end)
     for name in ("Q5_0", "Q6_K", "IQ4_NL", "IQ3_S", "TQ1_0", "IQ1_M"):
         kind = gguf.GGMLQuantizationType[name]
         data = guarded(

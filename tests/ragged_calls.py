@@ -24,6 +24,16 @@ def zero_table(name, block_bytes):
     )
 
 
+def segments(length, count, axis=0):
+    """The first is long enough to span tiles."""
+    inner = (length // 2 + ids(length // 2, count - 1)).sort().values
+    return rf.Segments(torch.cat([inner.new_zeros(1), inner, inner.new_full((1,), length)]), axis)
+
+
+def groups(length, count):
+    return rf.Groups(ids(count + 1, length) - 1, count)
+
+
 CALLS = [
     lambda: rf.sum(odd(5, 70_003)[:, 1:], 1),
     lambda: rf.var(odd(5003, 11), 1),
@@ -57,6 +67,21 @@ CALLS = [
     lambda: rf.fuse(lambda t, i: rf.rms_norm(rf.get_rows(t, i)))(
         zero_table("Q4_0", 18), ids(9, 13)
     ),
+    lambda: rf.sum(odd(40_003), segments(40_003, 3001)),
+    lambda: rf.var(odd(3, 40_004)[:, 1:], segments(40_003, 7, 1)),
+    lambda: rf.reduce(odd(20_003), OWN, segments(20_003, 101)),
+    lambda: rf.argmax(odd(2101, 37), segments(2101, 301)),
+    lambda: rf.mean(odd(1501, 520), segments(1501, 5)),
+    lambda: rf.softmax(odd(5003, 3), segments(5003, 301)),
+    lambda: rf.cumulative_sum(odd(5003), segments(5003, 301)),
+    lambda: rf.max(odd(301, 13), groups(301, 45)),  # sorted by counting
+    lambda: rf.nanmean(odd(9001), groups(9001, 37)),  # by merging
+    lambda: rf.cumulative_sum(odd(5003, 3), groups(5003, 301)),
+    lambda: rf.sum(odd(3, 1001), rf.Window(7, 1)),
+    lambda: rf.nanstd(odd(3, 5003), rf.Window(365, 1, min_count=2)),
+    lambda: rf.reduce(odd(20_011), OWN, rf.Window(9001)),
+    lambda: rf.max(odd(301, 37), rf.Window(30)),
+    lambda: rf.mean(odd(2503, 21), rf.Window(1101)),
 ]
 
 if __name__ == "__main__":

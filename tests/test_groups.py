@@ -4,6 +4,7 @@ import copy
 import warnings
 from functools import partial
 from itertools import pairwise
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -267,6 +268,38 @@ def test_bad_offsets_and_labels(device, make, values, shape, message):
         rf.mean(x, make(device(values)), out=out)
         rf.synchronize()
     assert device.is_gpu or (out == 7).all()
+
+
+@pytest.mark.parametrize("function", [rf.cumulative_sum, rf.softmax])
+@pytest.mark.parametrize("length", [3, 9])
+def test_offsets_must_fit_each_array_of_a_fused_function(function, length):
+    both = rf.fuse(lambda a, b, by: (function(a, by), function(b, by)))
+    with pytest.raises(IndexError):
+        both(np.ones(4), np.ones(length), rf.Segments([0, 2, 4]))
+
+
+def test_a_skipped_nan_has_no_gradient_in_a_scan():
+    x = torch.tensor([[1, np.nan, 2, 3, np.nan]], requires_grad=True)
+    decay = torch.tensor([0.5, np.nan, 0.5, 0.5, np.nan], requires_grad=True)
+    h = rf.linear_recurrence(decay, x, rf.Groups([1, -1, 0, 1, -1], axis=1))
+    h.nansum().backward()
+    assert x.grad.tolist() == [[1.5, 0, 1, 1, 0]] and decay.grad.tolist() == [0, 0, 0, 1, 0]
+
+
+def test_unsorted_offsets_take_a_gpu_no_longer(device, random, monkeypatch):
+    if device.name != "interpreter":
+        pytest.skip("counts the interpreter's loads")
+    import numpy_triton
+
+    monkeypatch.setattr(numpy_triton, "load", load := Mock(wraps=numpy_triton.load))
+    x = device.floats(np.ones((4000, 32)))
+    offsets = np.array([0, *random.integers(len(x), size=400), len(x)])
+    rf.sum(x, rf.Segments(device(np.sort(offsets))))
+    usual, load.call_count = load.call_count, 0
+    with pytest.raises(IndexError):
+        rf.sum(x, rf.Segments(device(offsets)))
+        rf.synchronize()
+    assert load.call_count < 2 * usual
 
 
 @pytest.mark.parametrize(

@@ -153,6 +153,23 @@ def test_more_than_two_to_the_31_elements(place):
     assert rf.dequantize(x, post=lambda y: y + 1, out_dtype=torch.int8)[-2:, -1].tolist() == [2, 3]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("place", ["cpu", "cuda"][: 1 + (GPU == "cuda")])
+def test_segments_and_windows_beyond_two_to_the_31_elements(place):
+    length = 2**31 + 4096
+    x = torch.ones(length, dtype=torch.int8, device=place)
+    x[2**31 + 1] = 5
+    segments = rf.Segments([0, 3, 2**31 + 1, 2**31 + 3, length])
+    assert rf.sum(x, segments).tolist() == [3, 2**31 - 2, 6, 4093]
+    assert rf.argmax(x, segments).tolist() == [0, 3, 2**31 + 1, 2**31 + 3]
+    rows = x.view(-1, 4096)
+    assert rf.sum(rows, rf.Segments([0, 524287, 524289]))[:, 1].tolist() == [524287, 6]
+    for size in (3, 100, 3000):
+        last = rf.max(x, rf.Window(size))[2**31 :].tolist()
+        assert last == [1, *[5] * size, *[1] * (4095 - size)]
+    assert rf.max(rows, rf.Window(2))[-2:, 1].tolist() == [1, 5]
+
+
 @pytest.mark.parametrize("jobs", ["gpu"], indirect=True)
 def test_numbers_that_pass_32_bits_make_a_kernel_wide(jobs):
     @rf.fuse

@@ -7,16 +7,46 @@ from collections.abc import Callable
 
 from rowfold.codegen.arguments import Slot
 from rowfold.cpu import tuning
-from rowfold.cpu.kernels import bags, dots, elementwise, encode, groups, reduce, rows, scan, window
+from rowfold.cpu.kernels import (
+    bags,
+    dots,
+    elementwise,
+    encode,
+    groups,
+    orderings,
+    reduce,
+    rows,
+    scan,
+    segments,
+    window,
+)
 from rowfold.cpu.runtime.compiler import kernel_address
 from rowfold.cpu.runtime.float_mode import EXCEPTION_FLAGS
 from rowfold.cpu.runtime.threads import Pool
+from rowfold.numerics.accumulators import Accumulator
 from rowfold.numerics.blocks import Format
 from rowfold.planning.job import Job, Runtime
+from rowfold.planning.segments import Segmenting
 from rowfold.planning.work import ReduceWork
 from rowfold.support import settings
 
 _BYTES_HEADER = bytes.__basicsize__ - 1  # where the contents of a bytes object start
+
+
+class CpuSegmenting(Segmenting):
+    keeps_ordering = checks_as_it_reduces = False
+
+    tiling = staticmethod(segments.tiling)
+    reduce = staticmethod(segments.plan)
+    check = staticmethod(orderings.plan_check)
+    cut = staticmethod(orderings.plan_cuts)
+    label = staticmethod(orderings.plan_labels)
+    sort = staticmethod(orderings.plan_sort)
+    put = staticmethod(orderings.plan_put)
+    scatter = staticmethod(groups.plan)
+
+    def accumulator(self, accumulator: Accumulator) -> Accumulator:
+        return accumulator.for_long_runs()
 
 
 class CpuBackend:
@@ -32,7 +62,7 @@ class CpuBackend:
     folded_rows = staticmethod(tuning.folded_rows)
     check_ids = staticmethod(elementwise.plan_id_check)
     check_offsets = staticmethod(bags.plan_offset_check)
-    segments = groups.CpuSegmenting()
+    segments = CpuSegmenting()
     combine_bags = staticmethod(bags.plan)
     dot_limits, dots = tuning.DOT_LIMITS, staticmethod(dots.plan)
     scan = staticmethod(scan.plan)

@@ -48,11 +48,21 @@ class Line(NamedTuple):
     places: Any = None  # and the place of each position
 
 
-def _moved(x: Expression, axis: int, ids: Expression | None, back: Expression) -> Expression:
+def _moved(
+    x: Expression,
+    axis: int,
+    ids: Expression | None,
+    back: Expression,
+    on_gradient: Callable[[Expression], Expression] = lambda grad: grad,
+) -> Expression:
     """`axis` counts from the end. `back` undoes the permutation."""
     if ids is None or len(x.shape) < -axis or x.shape[axis] == 1:
         return x
-    return picked(x, ids, axis % len(x.shape), lambda job, _, grad: [_moved(grad, axis, back, ids)])
+
+    def derivative(job: Job, _: Source, grad: Expression) -> list[Expression]:
+        return [on_gradient(_moved(grad, axis, back, ids))]
+
+    return picked(x, ids, axis % len(x.shape), derivative)
 
 
 class Division(Subsets):
@@ -104,11 +114,10 @@ class Division(Subsets):
     def along_axis(self, x: Expression, rank: int) -> Expression:
         return reshaped(x, (x.shape[0], *(1,) * (rank - 1 - self.along(rank))))
 
-    def _once(self, job: Job, what: str, make: Callable[[], Any]) -> Any:
-        """The calls of a program share it."""
-        if (
-            key := (what, *(getattr(self, n) for n in (*self.roles, *self.options)))
-        ) not in job.shared:
+    def _once(self, job: Job, what: str, length: int, make: Callable[[], Any]) -> Any:
+        """The calls of a program share it, if their axes are equally long."""
+        key = (what, length, *(getattr(self, name) for name in (*self.roles, *self.options)))
+        if key not in job.shared:
             job.shared[key] = make()
         return job.shared[key]
 
@@ -129,7 +138,7 @@ class Division(Subsets):
         axis = self.along(len(shape))
         if self.number == 0:
             return zeros(shape, y.dtype)
-        labels = self._once(job, "labels", partial(self.labelled, shape[axis]))
+        labels = self._once(job, "labels", shape[axis], partial(self.labelled, shape[axis]))
         return picked(y, labels, axis, lambda job, _, grad: [summed(job, grad, self, True)])
 
     def own_reduction(
@@ -163,14 +172,13 @@ class Division(Subsets):
 
     def _boundaries(self, job: Job, shape: Shape) -> tuple[Line, tuple[Expression, Expression]]:
         """Also the masks of the first and the last place of each subset."""
-        line, length = (
-            self._once(job, "line", partial(self.line, job)),
-            shape[self.along(len(shape))],
-        )
+        length = shape[self.along(len(shape))]
+        line = self._once(job, "line", length, partial(self.line, job))
         plan = partial(segments.mark_boundaries, line.order is None)
         flags = self._once(
             job,
             "boundaries",
+            length,
             lambda: own_indices("boundaries", plan, [line.offsets], length + 1, BOOL),
         )
         first, last = (self.along_axis(sliced(flags, 0, n, n + length), len(shape)) for n in (0, 1))
@@ -190,7 +198,11 @@ class Division(Subsets):
             if isinstance(x, tuple):
                 return tuple(in_line(name, member) for member in x)
             broadcast(x, shape, name)  # for its error
-            return _moved(x, axis, line.order, line.places)
+            return _moved(x, axis, line.order, line.places, without_skipped)
+
+        def without_skipped(grad: Expression) -> Expression:
+            """They are scanned too, and a NaN among them would reach their gradients."""
+            return self.of(self.arguments() | {"axis": axis}).unless_skipped(grad, 0)
 
         def in_place(y: Expression, skipped: float = math.nan) -> Expression:
             return self.unless_skipped(_moved(y, axis, line.places, line.order), skipped)

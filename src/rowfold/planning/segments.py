@@ -42,6 +42,11 @@ class Tiles(NamedTuple):
         """The most segments that are longer than a tile."""
         return min(self.segments, self.number)
 
+    @property
+    def most_positions(self) -> Any:
+        """In one tile, whose last cut may move on by a whole short segment."""
+        return 2 * self.size + self.weight
+
 
 class SegmentWork(NamedTuple):
     """outputs[..., s] = finish(state of inputs[..., offsets[s] : offsets[s + 1]], *operands)."""

@@ -15,12 +15,11 @@ from rowfold.codegen.segments import bounded_label, listed
 from rowfold.cpu.codegen.emitter import LANES, lesser
 from rowfold.cpu.codegen.memory import FIXED_STEPS, Stack
 from rowfold.cpu.codegen.tables import Cpu
-from rowfold.cpu.kernels import orderings, segments
 from rowfold.cpu.kernels.tasks import Tiling, along, each_piece, operands, prefetch, submit
 from rowfold.numerics.accumulators import Accumulator, Merged, State
 from rowfold.planning.job import Job
 from rowfold.planning.reduce import reduce
-from rowfold.planning.segments import Segmenting, SegmentWork
+from rowfold.planning.segments import SegmentWork
 from rowfold.planning.views import View, ceil_div, dense_strides
 from rowfold.scalars.tracing import Bound, bound
 from rowfold.scalars.values import Scalar, Value, select
@@ -156,19 +155,3 @@ def scatter(k: Cpu, task: Value, tiling: Tiling, params: ScatterParams) -> Scala
                     before = tuple(map(k.read_one, *entry))
                     store(entry, accumulator.combine(before, tuple(state)))
     return k.any(found.get()[0])
-
-
-class CpuSegmenting(Segmenting):
-    keeps_ordering = checks_as_it_reduces = False
-
-    tiling = staticmethod(segments.tiling)
-    reduce = staticmethod(segments.plan)
-    check = staticmethod(orderings.plan_check)
-    cut = staticmethod(orderings.plan_cuts)
-    label = staticmethod(orderings.plan_labels)
-    sort = staticmethod(orderings.plan_sort)
-    put = staticmethod(orderings.plan_put)
-    scatter = staticmethod(plan)
-
-    def accumulator(self, accumulator: Accumulator) -> Accumulator:
-        return accumulator.for_long_runs()

@@ -22,7 +22,7 @@ from rowfold.gpu.kernels.states import StateArray
 from rowfold.gpu.tuning.segments import MERGE_BLOCKS, ROUNDS_ALONE, SegmentConfig, segment_config
 from rowfold.numerics.accumulators import Accumulator, Element, State
 from rowfold.planning.job import Job
-from rowfold.planning.segments import Covers, SegmentWork
+from rowfold.planning.segments import Covers, SegmentWork, Tiles
 from rowfold.planning.views import ceil_div
 from rowfold.scalars.tracing import Bound
 from rowfold.scalars.values import Scalar, Value, primitive, select
@@ -80,7 +80,7 @@ def plan(job: Job, work: SegmentWork) -> None:
     submit(job, reduce_segments, blocks, threads, views, params, extra_reach=reach_of(tiles))
 
 
-def reach_of(tiles: Any) -> int:
+def reach_of(tiles: Tiles) -> int:
     """Of the places along the path, and of the probes of a search."""
     return tiles.number * tiles.size + 8 * tiles.segments
 
@@ -150,9 +150,8 @@ class _Block:
             groups = ThreadGroups.of_rows(lanes, k.threads)
         return array.group_total(k, groups, state.get())
 
-    def batch(self, span: Span, live: Value) -> State:
+    def batch(self, start: Value, length: Value) -> State:
         k, config, lanes = self.k, self.config, self.config.lanes
-        start, length = span.start, select(live, span.end - span.start, 0)
         longest = k.block_max(length)
         if lanes == config.rows:
             return self.reduced(start, start + length, lanes, longest)
@@ -210,19 +209,24 @@ def reduce_segments(k: GpuEmitter, params: SegmentParams) -> None:
         span = tiles.parts(k, block.number + own * params.per_strip)
         with k.when(k.any(span.good)), k.loop(0, params.width, params.gap) as skipped:
             block = _Block(k, params, skipped)
-            block.store(span, block.batch(span, span.good), span.good)
+            block.store(span, block.batch(span.start, span.end - span.start), span.good)
         return
     tile = tiles.tile(k, block.number)
     sound = k.variable(k.splat(tiles.has_good_ends(k, params.covers)))
     opens = tiles.offset(k, k.index(0)) == 0
     count = k.block_max(k.splat(tile.stop - tile.first))
+    # Bad offsets can make a tile's segments overlap, so that reading them all would take hours.
+    allowance = k.variable(k.splat(tiles.most_positions))
     with k.loop(0, count, config.batch) as done:
         live = tile.first + done + own < tile.stop
         span = tiles.span(k, tile, select(live, tile.first + done + own, tile.first))
         if params.order is None:
             span = span._replace(good=span.good & (opens | (span.segment != 0)))
         sound.set([sound.get()[0] & span.good])
-        state = block.batch(span, live)
+        (left,) = allowance.get()
+        length = primitive("minimum", select(live, span.end - span.start, 0), left)
+        allowance.set([left - length])
+        state = block.batch(span.start, length)
         block.store(span, state, live)
         if params.parts:
             with k.when((done == 0) | (done + config.batch >= count)):
