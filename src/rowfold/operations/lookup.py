@@ -123,6 +123,8 @@ class Lookup(Dequantize):
     def lower(self, job: Job, table: Encoded, ids: Expression | None = None) -> Expression:
         """The rows of a mapped table are maps of its inputs' rows, so the rest is never computed."""
         rows = super().lower(job, table, ids)
+        if not job.is_program and isinstance(rows, Source):
+            rows.virtual = None  # its own kernel marks a bad id's row after `post`, not before
         found: dict[Expression, Expression] = {}
 
         def rows_of(x: Expression, depth: int) -> Expression:

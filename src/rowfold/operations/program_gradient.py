@@ -7,7 +7,7 @@ Only what a gradient reads is computed again, and of that the forward run has ke
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from rowfold.graph.operation import Node, Role
@@ -17,11 +17,11 @@ from rowfold.operations.program import PROGRAM, RunProgram, as_results, on_expre
 from rowfold.operations.pulls import Pull, added, is_inexact, typed, zeros
 from rowfold.operations.reverse_mode import fitted, pulled_back, through_function
 from rowfold.planning.elementwise import unchanged
-from rowfold.planning.expressions import Expression, Mapped, Unknown, converted
+from rowfold.planning.expressions import Expression, Load, Mapped, Unknown, converted
 from rowfold.planning.job import Job
 from rowfold.planning.rebuilding import rebuilt, unknown
 from rowfold.planning.tables import Encoded
-from rowfold.planning.views import same_shape
+from rowfold.planning.views import Shape, same_shape
 from rowfold.runtime.lowering import lowered, own_arguments, own_results
 from rowfold.scalars.tracing import bound
 from rowfold.support.dtypes import computed
@@ -144,9 +144,27 @@ class Forward:
             *rows.values(),
         ]
 
-    def any_gradients(self) -> list[Expression | None]:
-        """For a look at what they read."""
-        return self.gradients([y and zeros(y.shape, y.dtype) for y in self.outputs])
+    @property
+    def statistics(self) -> list[Expression]:
+        return [x for step in self.steps for x in step.statistics]
+
+    def needs(self, size_of: Callable[[Expression], int]) -> tuple[Shape, set[int]]:
+        """The numbers of the statistics that are worth keeping, and the slots that are then read.
+
+        It raises if a gradient has no rule.
+        """
+        small = {
+            x
+            for node, _, statistics, *_ in self.steps
+            if statistics and node.operation.keeps_statistics(node.arguments)
+            if size_of(node.data) >= _LEAST_ELEMENTS * sum(map(size_of, statistics))
+            for x in statistics
+        }
+        read = _reached(
+            self.gradients([y and zeros(y.shape, y.dtype) for y in self.outputs]), small
+        )
+        keeps = tuple(n for n, x in enumerate(self.statistics) if x in small and x in read)
+        return keeps, {x.view.slot for x in read if isinstance(x, Load) and x.view.kind == "memory"}
 
     def _of_call(self, step: _Step, pulls: Sequence[Any]) -> dict[str, Any]:
         (operation, _), arguments = step.node, own_arguments(step.node)
@@ -205,7 +223,7 @@ def _stored_like(grad: Expression | None, x: Expression) -> Expression | None:
     return grad
 
 
-def reached(results: Iterable[Expression | None], stops: Container[Expression] = ()) -> set[Any]:
+def _reached(results: Iterable[Expression | None], stops: Container[Expression]) -> set[Any]:
     """All that `results` read, if `stops` were in memory."""
     seen = set(pending := [x for x in results if x])
     while pending:
@@ -216,26 +234,15 @@ def reached(results: Iterable[Expression | None], stops: Container[Expression] =
 
 
 class KeepingProgram(RunProgram):
-    """Returns the outputs, then each statistic of each call: None unless the gradient is to load it.
+    """Returns the outputs, then each statistic of each call: None unless `keeps` numbers it."""
 
-    `trained` numbers the inputs that need a gradient. It raises if one of theirs has no rule.
-    """
+    options = ("program", "trained", "keeps")
 
-    options = ("program", "trained")
-
-    def lower(self, job: Job, inputs: Any, program: Program, trained: Any) -> Any:  # type: ignore[override]
+    def lower(self, job: Job, inputs: Any, program: Program, trained: Any, keeps: Any) -> Any:  # type: ignore[override]
         forward = Forward(job, program, inputs, trained)
-        small = {
-            x
-            for step in forward.steps
-            for x in step.statistics
-            if step.node.operation.keeps_statistics(step.node.arguments)
-            if step.node.data.size >= _LEAST_ELEMENTS * sum(s.size for s in step.statistics)
-        }
-        read = small & reached(forward.any_gradients(), small)
-        every = (x for step in forward.steps for x in step.statistics)
+        every = enumerate(forward.statistics)
         return *forward.outputs, *(
-            converted(x, computed(x.dtype)) if x in read else None for x in every
+            converted(x, computed(x.dtype)) if n in keeps else None for n, x in every
         )
 
 
@@ -244,7 +251,7 @@ class ProgramGradient(RunProgram):
 
     roles: ClassVar = dict.fromkeys(("inputs", "grads", "kept"), Role.WHOLE)
     groups = tuple(roles)
-    options = KeepingProgram.options
+    options = ("program", "trained")
 
     def lower(  # type: ignore[override]
         self, job: Job, inputs: Any, grads: Any, kept: Any, program: Program, trained: Any

@@ -185,6 +185,8 @@ class PyTorch(Library):
     def device(self, array: Array) -> Device | None:
         if array.is_cpu:
             return HOST
+        if array.is_nested:
+            raise _not_dense(array)
         place = array.device
         if place.type not in GPUS:
             raise ValueError(

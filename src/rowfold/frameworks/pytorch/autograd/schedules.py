@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,9 +14,9 @@ from torch import Tensor
 
 from rowfold.graph.operation import Node
 from rowfold.graph.program import INPUTS, Call, Program, Ref
-from rowfold.operations.program_gradient import KEEPING_PROGRAM, PROGRAM_GRADIENT, Forward, reached
+from rowfold.operations.program_gradient import KEEPING_PROGRAM, PROGRAM_GRADIENT, Forward
 from rowfold.operations.pulls import is_inexact
-from rowfold.planning.expressions import Expression, Load, load
+from rowfold.planning.expressions import Expression, load
 from rowfold.planning.job import Job
 from rowfold.planning.views import View, dense_strides
 from rowfold.runtime.calls import MOST_PLANS, Site, run_checked
@@ -33,6 +34,7 @@ class Whole:
     picks: list[int] | None  # the outputs asked for, among the inputs and these, unless the same
     count: int  # of inputs
     read: set[int]  # the inputs that it takes
+    keeps: tuple[int, ...]  # the statistics that are saved
     trained: dict[int, Sequence[int]]  # the shape of each
     saved: list[int]  # the tensors that its gradient reads
     others: list[int]  # the inputs that are no tensors
@@ -51,7 +53,7 @@ class Whole:
         return [self.unread[n]() if n in self.unread else known.get(n) for n in range(self.count)]
 
     def _keeping(self, *inputs: Any) -> Node:
-        options = {"program": self.program, "trained": tuple(self.trained)}
+        options = {"program": self.program, "trained": tuple(self.trained), "keeps": self.keeps}
         return Node(KEEPING_PROGRAM, {"inputs": inputs, **options})
 
     def _gradient(self, *values: Any) -> Node:
@@ -77,6 +79,12 @@ def expression_of(value: Any, slot: int) -> Expression | None:
     return load(View(slot, as_dtype(value.dtype, "an array"), shape, dense_strides(shape)))
 
 
+def _likely_size(x: Expression) -> int:
+    """Comparing a compiled graph's own sizes would tie the graph to one side of the comparison."""
+    sizes: Any = x.shape
+    return math.prod((n.node.hint or 1) if isinstance(n, torch.SymInt) else n for n in sizes)
+
+
 def _new_schedule(asked: Program, inputs: Sequence[Any], is_composable: bool) -> Whole | Cut:
     made = [*dict.fromkeys(ref.plain for ref in asked.outputs if ref.call != INPUTS)]
     program, count = asked.only(made), len(inputs)
@@ -94,16 +102,14 @@ def _new_schedule(asked: Program, inputs: Sequence[Any], is_composable: bool) ->
         )
         return Cut(program.only(program.calls[apart[0]].refs), program.calls[apart[0]], after)
     lookups = [program.calls[number].refs for number in forward.lookups]
-    needed = set(floats)
-    if not (is_composable or lookups):
-        loads = (x.view for x in reached(forward.any_gradients()) if isinstance(x, Load))
-        needed = {view.slot for view in loads if view.kind == "memory"}
-    unread = {n: inputs[n] for n in floats if n not in needed}
+    keeps, needed = ((), {*floats}) if is_composable else forward.needs(_likely_size)
+    unread = {n: inputs[n] for n in floats if n not in needed and not lookups}
     return Whole(
         program=program,
         picks=None if picks == [*range(count, count + len(made))] else picks,
         count=count,
         read=read,
+        keeps=keeps,
         trained={n: inputs[n].shape for n in trained},
         saved=[n for n in sorted(read) if isinstance(inputs[n], Tensor) and n not in unread],
         others=[n for n in sorted(read) if not isinstance(inputs[n], Tensor)],
