@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from itertools import accumulate, chain
 from typing import Any, ClassVar
@@ -225,7 +226,10 @@ def _flat(view: View, axes: int) -> View:
     (merged,), counts = regroup([view], range(axes), *([a] for a in range(axes, len(view.shape))))
     if counts[0] > 1 and view.size:
         raise NeedsCopy(view.slot)
-    return merged.with_axes(0, counts[0], (int(np.prod(view.shape[:axes])),), merged.strides[:1])
+    length = math.prod(view.shape[:axes])
+    # One id shares the kernels of many.
+    stride = math.prod(view.shape[axes:]) if length == 1 else merged.strides[0]
+    return merged.with_axes(0, counts[0], (length,), (stride,))
 
 
 def _padding(padding_idx: int | None, rows: int) -> View | None:
