@@ -160,7 +160,7 @@ def on_each_rank(rank, world, store):
     os._exit(0)  # PyTorch's gloo threads sometimes abort a process while Python shuts down
 
 
-@pytest.mark.parametrize("world", [2, 3])
-def test_sharded_calls_equal_plain_ones(world, tmp_path, monkeypatch):
+def test_sharded_calls_equal_plain_ones(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(on_each_rank, (world, tmp_path / "store"), world)
+    for world in (2, 3):  # every rank compiles the same kernels, so the three find them cached
+        torch.multiprocessing.spawn(on_each_rank, (world, tmp_path / f"store of {world}"), world)

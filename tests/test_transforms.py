@@ -14,7 +14,7 @@ import rowfold as rf
 
 EVERY = "ROWFOLD_TEST_SEEDS" in os.environ
 TWICE = [
-    "residual", "masked std", "masked softmax", "logaddexp scan", "recurrence", "affine maps",
+    "residual", "masked std", "log_softmax", "logaddexp scan", "recurrence", "affine maps",
     "get_rows", "weighted bags", "linear",
 ]  # fmt: skip
 BATCHED = ["group_norm", "initial product", "get_rows", "linear", "cross_entropy"]
