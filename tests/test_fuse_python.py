@@ -1,5 +1,6 @@
 """A fused body means what Python means by it: type tests, side effects, layouts and odd numbers."""
 
+import asyncio
 import enum
 import numbers
 from types import SimpleNamespace
@@ -311,3 +312,11 @@ def test_attributes_of_functions_are_never_stale():
     function = rf.fuse(lambda x: sum(x * each.factor for each in (helper,)))
     for helper.factor in (2, 3):
         assert function(np.ones(1)) == helper.factor
+
+
+def test_an_object_that_hides_its_attributes_may_be_named():
+    async def serve():
+        request = asyncio.get_running_loop().create_future()  # has a dict that `vars` cannot read
+        return rf.fuse(lambda x: x if request.done() else x * 2)(X)
+
+    assert_array_equal(asyncio.run(serve()), X * 2)

@@ -135,7 +135,7 @@ def _is_pure(value: Any) -> bool:
     if module == "builtins":
         return name in _PURE_BUILTINS or (isinstance(value, type) and issubclass(value, Exception))
     # A user's wrapper may carry the name of what it wraps, so the module must own it too.
-    owned = any(value is member for member in vars(sys.modules.get(module, sys)).values())
+    owned = any(value is member for member in vars(sys.modules.get(module) or sys).values())
     return bool(owned and _PURE_MODULES.fullmatch(module)) and not _IMPURE_NAMES.search(name)
 
 

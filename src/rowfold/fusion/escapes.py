@@ -51,7 +51,8 @@ def _holds_stand_in(value: Any, depth: int = _DEEPEST) -> bool:
 
 
 def _own(value: Any) -> dict[str, Any]:
-    return vars(value) if type(value).__dictoffset__ else {}
+    # Some built-in types, such as asyncio's Future, have a dict and do not show it.
+    return getattr(value, "__dict__", {}) if type(value).__dictoffset__ else {}
 
 
 @lru_cache(1024)
@@ -142,7 +143,7 @@ class Surroundings:
     def _visit_object(self, value: Any) -> None:
         kind: Any = type(value)
         if kind.__dictoffset__:
-            self._note(vars(value))
+            self._note(_own(value))
         if _users_bases(kind):
             self._pending.append(kind)
             if slots := _slots_of(kind):
