@@ -347,3 +347,9 @@ def test_traced_labels_and_offsets_take_effect():
 def test_vecdot(device):
     a, b = device.floats([1, 2, 3]), device.floats([4, 5, 6])
     assert host(rf.vecdot(a, b, rf.Segments([0, 2, 3]))).tolist() == [14, 18]
+
+
+def test_no_groups_take_only_skipped_labels():
+    assert rf.sum([1.0, 2.0], rf.Groups([-1, -1], 0)).shape == (0,)
+    with pytest.raises(IndexError, match="got 1, expected less than count, 0"):
+        rf.Groups([0, 1], 0)

@@ -74,6 +74,9 @@ class Groups(ByGroup):
             raise ValueError(f"count: got {count}, expected a number that is not negative")
         if self.count >= 2**63:
             raise ValueError(f"count: got {self.count} groups, expected fewer; {_FACTORIZE}")
+        # Without groups no kernel runs that would check the labels.
+        if self.count == 0 and _can_be_read(labels) and (needed := _count_of(labels)):
+            raise IndexError(f"labels: got {needed - 1}, expected less than count, 0")
         self.labels, self.ordering, self.axis = labels, None, integer(axis, "axis")
         # A stand-in cannot change, nor can a list in a compiled graph.
         if hasattr(labels, "shape") and (is_compiling() or not LIBRARIES[type(labels)].record):
@@ -96,6 +99,10 @@ def _refuse_keys(labels: Any) -> None:
     if is_text or getattr(dtype, "kind", "i") in "OSTUMm":
         name = "str" if is_text else dtype
         raise TypeError(f"labels: got dtype {name}, expected integers; {_FACTORIZE}")
+
+
+def _can_be_read(labels: Any) -> bool:
+    return not (is_compiling() or LIBRARIES[type(labels)].record or is_lazy(labels))
 
 
 def _count_of(labels: Any) -> int:

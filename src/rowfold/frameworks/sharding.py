@@ -11,14 +11,13 @@ import numpy as np
 from rowfold.graph.operation import Node, Operation, Role
 from rowfold.graph.program import INPUTS, Call, Program, Ref
 from rowfold.operations.divisions import Division
-from rowfold.operations.program import as_results, lowered_call
+from rowfold.operations.program import as_argument, as_results, lowered_call
 from rowfold.operations.rearranging import SLICE
 from rowfold.operations.subsets import OverSubsets
 from rowfold.planning.expressions import load
 from rowfold.planning.job import Job
 from rowfold.planning.tables import Encoded
 from rowfold.planning.views import View, ceil_div
-from rowfold.quantized import QuantizedTensor
 from rowfold.runtime.calls import MOST_PLANS
 
 
@@ -54,7 +53,7 @@ def on_arrays(call: Call, values: dict[int, Sequence[Any]]) -> Node:
 
     def array(ref: Ref, _: Role) -> Any:
         data = values[ref.call][ref.number]
-        return QuantizedTensor(data, ref.format, layout=ref.layout or "") if ref.format else data
+        return as_argument(data, ref)
 
     return call.filled(array)
 

@@ -35,6 +35,11 @@ def lowered_call(job: Job, call: Call, values: dict[int, Sequence[Any]]) -> Any:
     return lowered(job, on_expressions(call, values))
 
 
+def as_argument(array: Any, ref: Ref) -> Any:
+    """The array, or the quantized table whose bytes it holds."""
+    return QuantizedTensor(array, ref.format, layout=ref.layout or "") if ref.format else array
+
+
 def as_results(returned: Any) -> Any:
     return returned if type(returned) in (tuple, list) else [returned]
 
@@ -62,9 +67,7 @@ class RunProgram(Operation):
             else:
                 program = Program(calls[: ref.call + 1], (ref,))
                 (data,) = execute(PROGRAM, {"inputs": inputs, "program": program})
-            return (
-                QuantizedTensor(data, ref.format, layout=ref.layout or "") if ref.format else data
-            )
+            return as_argument(data, ref)
 
         try:
             for call in calls:

@@ -13,11 +13,11 @@ from typing import Any, ClassVar, NamedTuple
 from rowfold.graph.operation import Node, Role
 from rowfold.graph.program import INPUTS, Program, Ref
 from rowfold.operations.lookup import GET_ROWS
-from rowfold.operations.program import PROGRAM, RunProgram, as_results, on_expressions, value_at
+from rowfold.operations.program import RunProgram, as_results, on_expressions, value_at
 from rowfold.operations.pulls import Pull, added, is_inexact, typed, zeros
 from rowfold.operations.reverse_mode import fitted, pulled_back, through_function
 from rowfold.planning.elementwise import unchanged
-from rowfold.planning.expressions import Expression, Load, Mapped, Unknown, converted
+from rowfold.planning.expressions import Expression, Load, Mapped, converted
 from rowfold.planning.job import Job
 from rowfold.planning.rebuilding import rebuilt, unknown
 from rowfold.planning.tables import Encoded
@@ -53,7 +53,7 @@ class _Step(NamedTuple):
         return [source for source in self.sources if is_smooth and source.name != "operands"]
 
 
-class Forward:
+class LoweredProgram:
     """A lowered program, and which of its values depend on the `trained` inputs."""
 
     def __init__(
@@ -239,7 +239,7 @@ class KeepingProgram(RunProgram):
     options = ("program", "trained", "keeps")
 
     def lower(self, job: Job, inputs: Any, program: Program, trained: Any, keeps: Any) -> Any:  # type: ignore[override]
-        forward = Forward(job, program, inputs, trained)
+        forward = LoweredProgram(job, program, inputs, trained)
         every = enumerate(forward.statistics)
         return *forward.outputs, *(
             converted(x, computed(x.dtype)) if n in keeps else None for n, x in every
@@ -247,7 +247,7 @@ class KeepingProgram(RunProgram):
 
 
 class ProgramGradient(RunProgram):
-    """Returns `Forward.gradients`, given those of the outputs and what `KeepingProgram` kept."""
+    """Returns `LoweredProgram.gradients`, given those of the outputs and what `KeepingProgram` kept."""
 
     roles: ClassVar = dict.fromkeys(("inputs", "grads", "kept"), Role.WHOLE)
     groups = tuple(roles)
@@ -256,39 +256,9 @@ class ProgramGradient(RunProgram):
     def lower(  # type: ignore[override]
         self, job: Job, inputs: Any, grads: Any, kept: Any, program: Program, trained: Any
     ) -> Any:
-        found = Forward(job, program, inputs, trained, kept).gradients(grads)
+        found = LoweredProgram(job, program, inputs, trained, kept).gradients(grads)
         return *map(_stored_like, found, inputs), *found[len(inputs) :]
-
-
-class BatchedProgram(RunProgram):
-    """Runs a program for each index of the first axis of the inputs that `batched` numbers."""
-
-    options = ("program", "batched")
-
-    def lower(self, job: Job, inputs: Any, program: Program, batched: Any) -> Any:  # type: ignore[override]
-        return _for_each(inputs, batched, lambda xs: PROGRAM.lower(job, xs, program))
-
-    def pull_back(self, job: Job, pull: Pull, inputs: Any, program: Program, batched: Any) -> Any:
-        count, trained = len(inputs), [place for _, place in pull.wanted]
-
-        def gradients(xs: Sequence[Any]) -> Any:
-            return Forward(job, program, xs[:count], trained).gradients(xs[count:])
-
-        pulled = (count + n for n, grad in enumerate(pull.grads) if grad)
-        return {"inputs": [*_for_each([*inputs, *pull.grads], [*batched, *pulled], gradients)]}
-
-
-def _for_each(inputs: Sequence[Any], batched: Sequence[int], lower: Any) -> tuple[Any, ...]:
-    samples = {
-        n: Unknown(x.shape[1:], x.dtype, (), x.order and x.order[1:])
-        for n, x in enumerate(inputs)
-        if n in batched
-    }
-    results = lower([samples.get(n, x) for n, x in enumerate(inputs)])
-    arrays = {sample: inputs[n] for n, sample in samples.items()}
-    return tuple(rebuilt(results, arrays, inputs[batched[0]].shape[:1]))
 
 
 KEEPING_PROGRAM = KeepingProgram("program.keeping")
 PROGRAM_GRADIENT = ProgramGradient("program.gradient")
-BATCHED_PROGRAM = BatchedProgram("program.batched")

@@ -16,7 +16,7 @@ from rowfold.numerics.accumulators import Element, Prepared
 from rowfold.numerics.bodies import Reduce
 from rowfold.numerics.math import isnan
 from rowfold.numerics.monoids import ADD, MULTIPLY, ArgExtreme, Fold
-from rowfold.operations import scanning
+from rowfold.operations import monoid_gradients, scanning
 from rowfold.operations.members import as_mask, collective_of, element_casts, finished, with_members
 from rowfold.operations.pulls import Pull, added, each_element, masked, refuse_complex
 from rowfold.planning.expressions import (
@@ -275,7 +275,9 @@ class MonoidReduction(Reduction):
 def _of_monoid(fold: Fold, job: Job, whole: Collective, grads: Any) -> list[Any]:
     count = len(fold.elements)
     inputs, where = whole.inputs[:count], next(iter(whole.inputs[count:]), None)
-    return _through_last(job, partial(scanning.of_monoid, fold), inputs, where, whole.axes, grads)
+    return _through_last(
+        job, partial(monoid_gradients.of_monoid, fold), inputs, where, whole.axes, grads
+    )
 
 
 def _through_last(job: Job, rule: Any, inputs: Any, where: Any, axes: Any, grads: Any) -> list[Any]:

@@ -11,7 +11,7 @@ from rowfold.graph.operation import Arguments, Operation, Role
 from rowfold.numerics import monoids
 from rowfold.numerics.accumulators import State
 from rowfold.numerics.monoids import ArgExtreme, Fold, Operator
-from rowfold.operations import scanning
+from rowfold.operations import monoid_gradients, scanning
 from rowfold.operations.members import as_mask, with_members
 from rowfold.operations.pulls import each_element, masked, typed
 from rowfold.operations.scanning import RULES, Rule, Way
@@ -69,7 +69,7 @@ class MonoidScan(Scan):
         return with_members(arguments)
 
     def lower(self, job: Job, x: Any, fold: Fold, several: bool, **manner: Any) -> Any:  # type: ignore[override]
-        results = _scanned(job, fold, partial(scanning.of_monoid, fold), [*x], **manner)
+        results = _scanned(job, fold, partial(monoid_gradients.of_monoid, fold), [*x], **manner)
         return tuple(results) if several else results[0]
 
 

@@ -16,11 +16,11 @@ from typing import Any, NamedTuple
 from rowfold.graph import derivatives
 from rowfold.numerics import bodies, monoids
 from rowfold.numerics import math as m
-from rowfold.numerics.accumulators import Element, Prepared, State, Swapped, total_of
+from rowfold.numerics.accumulators import Element, Prepared, State, Swapped
 from rowfold.numerics.monoids import Fold, Operator
 from rowfold.numerics.scans import Affine, Restarted
 from rowfold.operations.members import collective_of, element_casts, finished
-from rowfold.operations.pulls import added, each_element, masked, refuse_complex, typed, zeros
+from rowfold.operations.pulls import added, each_element, masked, refuse_complex, typed
 from rowfold.planning import expressions as e
 from rowfold.planning.expressions import Collective, Expression
 from rowfold.planning.job import Job
@@ -28,7 +28,7 @@ from rowfold.planning.reduce import unfinished
 from rowfold.planning.views import Shape, number, positions
 from rowfold.scalars.casts import cast
 from rowfold.scalars.complexes import choose, hypot
-from rowfold.scalars.tracing import Tracer, bound
+from rowfold.scalars.tracing import bound
 from rowfold.scalars.values import Scalar, Value, select
 from rowfold.support.dtypes import BOOL, FLOAT64, DType, computed
 
@@ -50,7 +50,7 @@ Rule = Callable[[Job, Sequence[Expression], Way, Sequence[Any]], Sequence[Any]]
 def scanned(
     job: Job, fold: Fold, inputs: Sequence[Expression], way: Way, rule: Rule | None
 ) -> list[Expression]:
-    results = _states(job, fold, inputs, way, rule)
+    results = raw_scan(job, fold, inputs, way, rule)
     if not (way.exclusive and way.restarts):
         return results
     pairs = zip(identity_of(fold, ()), results, strict=True)
@@ -69,7 +69,7 @@ def _of_nothing(fold: Fold, number: int, anything: Value) -> tuple[Any]:
     return (finished(fold, identity)[number],)
 
 
-def _states(
+def raw_scan(
     job: Job, fold: Fold, inputs: Sequence[Expression], way: Way, rule: Rule | None
 ) -> list[Expression]:
     """An exclusive one still gives an element that restarts the state before it."""
@@ -159,7 +159,7 @@ def either(*masks: Expression | None) -> Any:
     return each_element(operator.or_, given, BOOL) if given[1:] else next(iter(given), None)
 
 
-def _reaching(
+def reaching(
     job: Job, way: Way, grad: Expression, slope: Any = None, cuts: Expression | None = None
 ) -> Expression:
     """All the gradient of each state, which holds the one before `slope` times, or not after `cuts`."""
@@ -167,22 +167,22 @@ def _reaching(
     cuts = either(cuts and masked(way.where, cuts, False), way.restarts)
     if slope is None and cuts is None:
         back = Way(way.axis, not way.reverse, way.exclusive)
-        return _states(job, adding, [grad], back, _of_sum)[0]
+        return raw_scan(job, adding, [grad], back, _of_sum)[0]
     # What a state passes back is scanned, so no factor has to move to its neighbour's place.
     slope, passed = slope and masked(way.where, slope, 1), grad
     if not way.exclusive:
         passed = each_element(
-            partial(_passed, job.is_final), [grad, slope or 1, cuts or False], dtype
+            partial(passed_back, job.is_final), [grad, slope or 1, cuts or False], dtype
         )
     back = Way(way.axis, not way.reverse, exclusive=True, restarts=cuts)
     if slope is None:
-        (later,) = _states(job, adding, [passed], back, _of_sum)
+        (later,) = raw_scan(job, adding, [passed], back, _of_sum)
     else:
         later = recurrence(job, slope, passed, None, back, dtype)
     return later if way.exclusive else added(grad, later)
 
 
-def _passed(is_final: bool, grad: Scalar, slope: Scalar, is_cut: Scalar) -> Scalar:
+def passed_back(is_final: bool, grad: Scalar, slope: Scalar, is_cut: Scalar) -> Scalar:
     share = derivatives.unless_zero(grad, grad * slope, is_final)
     return share if is_cut is False else choose(is_cut, 0, share)
 
@@ -194,8 +194,8 @@ def _conjugate(x: Expression) -> Expression:
 def _of_recurrence(job: Job, whole: Any, grads: Any) -> list[Any]:
     (b, a, *rest), affine, (dtype,) = whole.inputs, whole.step.accumulator, whole.dtypes
     way, initial = _way_of(whole, restarts=rest[0] if affine.resets else None), None
-    db = _reaching(job, way, grads[0], _conjugate(a))
-    times, opening = partial(_passed, job.is_final), []
+    db = reaching(job, way, grads[0], _conjugate(a))
+    times, opening = partial(passed_back, job.is_final), []
     if affine.initial_at:
         initial, is_first = rest[-2], each_element(lambda step: step == 0, rest[-1:], BOOL)
         share = each_element(times, [db, _conjugate(a), way.restarts or False], db.dtype)
@@ -208,7 +208,7 @@ def _of_recurrence(job: Job, whole: Any, grads: Any) -> list[Any]:
 
 
 def _of_sum(job: Job, inputs: Sequence[Expression], way: Way, grads: Any) -> list[Any]:
-    return [_reaching(job, way, grads[0])]
+    return [reaching(job, way, grads[0])]
 
 
 def _before(job: Job, op: Operator, x: Expression, way: Way) -> Expression:
@@ -220,8 +220,10 @@ def _chained(job: Job, way: Way, grad: Expression, carried: Any, own: Expression
 
     And many slopes just below 1 would each round to it.
     """
-    total = _reaching(job, way, typed(grad, FLOAT64), carried)
-    return [each_element(partial(_passed, job.is_final), [own, total, False], computed(grad.dtype))]
+    total = reaching(job, way, typed(grad, FLOAT64), carried)
+    return [
+        each_element(partial(passed_back, job.is_final), [own, total, False], computed(grad.dtype))
+    ]
 
 
 def _of_product(job: Job, inputs: Sequence[Expression], way: Way, grads: Any) -> list[Any]:
@@ -282,7 +284,7 @@ def _of_extreme(
     refuse_complex(x := inputs[0])
     beats = operator.ge if op is monoids.MAXIMUM else operator.le
     leads = each_element(lambda a, b: beats(a, b) | (a != a), [x, _before(job, op, x, way)], BOOL)
-    return [masked(leads, _reaching(job, way, grads[0], cuts=leads))]
+    return [masked(leads, reaching(job, way, grads[0], cuts=leads))]
 
 
 RULES: dict[Any, Rule] = {
@@ -293,80 +295,3 @@ RULES: dict[Any, Rule] = {
     monoids.MAXIMUM: partial(_of_extreme, monoids.MAXIMUM),
     monoids.MINIMUM: partial(_of_extreme, monoids.MINIMUM),
 }
-
-
-def of_monoid(
-    fold: Fold, job: Job, inputs: Sequence[Expression], way: Way, grads: Any
-) -> list[Any]:
-    """The `Rule` of a user's monoid. With several members, the slope in the state is a matrix."""
-    monoid: Any = fold.accumulator
-    before = scanned(job, fold, inputs, way._replace(exclusive=True), partial(of_monoid, fold))
-    refuse_complex(*before)
-    size, shape = len(inputs), inputs[0].shape
-    floats = [n for n, dtype in enumerate(monoid.dtypes) if dtype.kind == "f"]
-    dtype = max((monoid.dtypes[n] for n in floats), key=lambda each: each.itemsize)
-    members = [
-        e.converted(x, own) if x.dtype != own else x
-        for x, own in zip(inputs, fold.elements, strict=True)
-    ]
-    args = [*members, *before] if way.reverse else [*before, *members]
-    of_state, of_element = (size, 0) if way.reverse else (0, size)
-
-    def pulled(pulls: dict[int, Any], which: int) -> Expression:
-        def share(*values: Scalar) -> Scalar:
-            found = derivatives.gradients(
-                monoid.function, values[:size], values[size:], job.is_final
-            )
-            return found[which]
-
-        return each_element(share, [*(pulls.get(n, 0) for n in range(size)), *args], dtype)
-
-    slopes = [[pulled({i: 1}, of_state + j) for i in floats] for j in floats]
-    own = [typed(grads[n] or zeros(shape, dtype), dtype) for n in floats]
-    if len(floats) == 1:
-        totals = [_reaching(job, way, own[0], slopes[0][0])]
-    else:
-        totals = _reaching_vectors(job, way, own, slopes)
-    pulls = dict(zip(floats, totals, strict=True))
-    return [pulled(pulls, of_element + n) if n in floats else None for n in range(size)]
-
-
-def _dot(*values: Scalar) -> Scalar:
-    half = len(values) // 2
-    return total_of([*map(operator.mul, values[:half], values[half:])])
-
-
-def _reaching_vectors(
-    job: Job, way: Way, grads: Sequence[Expression], slopes: Sequence[Sequence[Expression]]
-) -> list[Expression]:
-    """As `_reaching`, by a scan of affine maps."""
-    size, dtype, shape = len(grads), grads[0].dtype, grads[0].shape
-    rows = [
-        [masked(way.where, slope, int(i == j)) for i, slope in enumerate(row)]
-        for j, row in enumerate(slopes)
-    ]
-    passed = grads
-    if not way.exclusive:
-        passed = [each_element(_dot, [*row, *grads], dtype) for row in rows]
-        passed = [
-            each_element(partial(_passed, False), [z, 1, way.restarts or False], dtype)
-            for z in passed
-        ]
-    back = Way(way.axis, not way.reverse, exclusive=True, restarts=way.restarts)
-    fold = _affine_maps(size, dtype, back.reverse)
-    elements = [e.broadcast(x, shape) for x in (*passed, *(slope for row in rows for slope in row))]
-    later = _states(job, fold, elements, back, partial(of_monoid, fold))[:size]
-    return later if way.exclusive else [*map(added, grads, later)]
-
-
-def _affine_maps(size: int, dtype: DType, reverse: bool) -> Fold:
-    """A state is a vector, and then the rows of the matrix by which the vector before it counts."""
-    tracer, count = Tracer(), size + size * size
-    sides = [[tracer.input(dtype) for _ in range(count)] for _ in range(2)]
-    earlier, later = sides[::-1] if reverse else sides
-    rows = [later[start : start + size] for start in range(size, count, size)]
-    vector = [_dot(*row, *earlier[:size]) + own for row, own in zip(rows, later, strict=False)]
-    matrix = [_dot(*row, *earlier[size + j :: size]) for row in rows for j in range(size)]
-    identity = (*[0] * size, *(int(i == j) for i in range(size) for j in range(size)))
-    dtypes = (dtype,) * count
-    return monoids.users_fold(tracer.finish([*vector, *matrix]), identity, False, dtypes, dtypes)

@@ -21,7 +21,7 @@ from rowfold.numerics import reductions as recipes
 from rowfold.numerics.accumulators import Accumulator, State, Sums
 from rowfold.numerics.bodies import Reduce
 from rowfold.numerics.monoids import ADD, Fold
-from rowfold.operations import scanning
+from rowfold.operations import monoid_gradients, scanning
 from rowfold.operations.members import as_mask
 from rowfold.operations.pulls import each_element, is_inexact, masked, padded, refuse_complex, zeros
 from rowfold.operations.reduction import EXTREME_SIZE, Reduction, reduced
@@ -295,7 +295,7 @@ def of_monoid(
     size = min(size, shape[axis])
     periods = ceil_div(shape[axis], size)
     flat = (*shape[:axis], periods * size, *shape[axis + 1 :])
-    rule, monoid = partial(scanning.of_monoid, fold), fold.accumulator
+    rule, monoid = partial(monoid_gradients.of_monoid, fold), fold.accumulator
 
     def in_periods(array: Expression) -> Expression:
         whole = padded(array, axis, 0, flat[axis] - shape[axis])

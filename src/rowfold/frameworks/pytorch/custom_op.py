@@ -14,8 +14,7 @@ from torch import Tensor
 
 from rowfold.graph.operation import Node, Role
 from rowfold.graph.program import Ref
-from rowfold.operations.program import PROGRAM, as_results, value_at
-from rowfold.quantized import QuantizedTensor
+from rowfold.operations.program import PROGRAM, as_argument, as_results, value_at
 from rowfold.runtime import calls
 from rowfold.runtime.jobs import build_job
 from rowfold.runtime.torch_arrays import torch_type
@@ -53,7 +52,7 @@ def _filled(
         array = inputs[ref.number]
         if role is Role.OUT:  # the op changes none of its inputs
             return torch.empty_like(array)
-        return QuantizedTensor(array, ref.format, layout=ref.layout or "") if ref.format else array
+        return as_argument(array, ref)
 
     inputs, program = tuple(map(given, stored.inputs)), stored.program
     if len(program.calls) > 1:

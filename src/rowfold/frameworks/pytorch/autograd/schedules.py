@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rowfold.graph.operation import Node
 from rowfold.graph.program import INPUTS, Call, Program, Ref
-from rowfold.operations.program_gradient import KEEPING_PROGRAM, PROGRAM_GRADIENT, Forward
+from rowfold.operations.program_gradient import KEEPING_PROGRAM, PROGRAM_GRADIENT, LoweredProgram
 from rowfold.operations.pulls import is_inexact
 from rowfold.planning.expressions import Expression, load
 from rowfold.planning.job import Job
@@ -94,7 +94,7 @@ def _new_schedule(asked: Program, inputs: Sequence[Any], is_composable: bool) ->
     floats = [n for n, x in enumerate(arrays) if is_inexact(x) and isinstance(inputs[n], Tensor)]
     # A tensor that a transform wraps does not say whether an outer one trains it.
     trained = tuple(n for n in floats if is_composable or inputs[n].requires_grad)
-    forward = Forward(Job(None), program, arrays, trained)  # type: ignore[arg-type]
+    forward = LoweredProgram(Job(None), program, arrays, trained)  # type: ignore[arg-type]
     if apart := sorted([*forward.apart, *(forward.lookups if is_composable else ())]):
         every = [*(Ref(INPUTS, n) for n in range(count)), *program.outputs]
         after = Program(program.calls, tuple(every[n] for n in picks)).moved(
