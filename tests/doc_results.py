@@ -45,7 +45,7 @@ def torch_rms_norm(x, weight=None, eps=1e-6):
 
 
 def readme(page, result):
-    rows = stored()[[1, 2, 3]]
+    rows = wide(gguf.dequantize(page.table.data[[1, 2, 3]], gguf.GGMLQuantizationType.Q4_0))
     y = norm("rms_norm", rows)
     result("q", y / largest(y) * 127, **STEP)
     result("scale", largest(y) / 127)
@@ -93,8 +93,9 @@ def fusion(page, result):
 
 
 def groups(page, result):
-    prices = page.sales.groupby("shop").price
-    np.testing.assert_array_equal(page.sales.so_far, prices.cumsum())
+    filled = page.sales.price.fillna(0).groupby(page.sales.shop)
+    np.testing.assert_array_equal(page.sales.so_far, filled.cumsum())
+    prices = page.sales.dropna().groupby("shop").price
     assert page.dearest.index.tolist() == prices.idxmax().tolist()
 
     def attend(nodes):
