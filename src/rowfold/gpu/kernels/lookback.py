@@ -125,7 +125,7 @@ class Lookback(NamedTuple):
             publish(node=start + tile, state=total, mask=ends_node & ~ends_run)
             other = tile - earlier + lane - int(is_top)
             found = receive(node=start + other, mask=(other >= 0) & (other < tile))
-            parts.append(array.group_total(k, groups, found))
+            parts.append(array.tree_total(k, groups, found))
             total = array.combine(parts[-1], total)
             if is_top:
                 publish(node=start + tile, state=total, mask=ends_run)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -24,6 +24,13 @@ def picked(index: Value, states: Sequence[State]) -> State:
     for n, other in enumerate(others, 1):
         chosen = tuple(select(index == n, a, b) for a, b in zip(other, chosen, strict=True))
     return chosen
+
+
+class _Swap(NamedTuple):
+    own: Value  # which of the parts holds this lane
+    earlier: list[State]  # what lies before each part but the first
+    later: list[State]  # and after each but the last
+    total: State
 
 
 class StateArray(NamedTuple):
@@ -53,13 +60,12 @@ class StateArray(NamedTuple):
     def advance(self, prefix: State, vector: Sequence[Element]) -> State:
         return flattened([*map(self.accumulator.advance, self.split(prefix), vector)])
 
-    def group_sides(self, k: GpuEmitter, groups: ThreadGroups, state: State) -> tuple[State, State]:
-        """What lies before each lane and what lies after it. Ever larger parts swap their totals."""
-        combine = self.combine
-        before = after = identity = self.identity(k)
-        distance = nearest = 1 if groups.axis else groups.columns
-        while (left := nearest * groups.size // distance) > 1:
-            count = 2 if distance < WARP else min(left, _MOST_PEERS)
+    def _swaps(self, k: GpuEmitter, groups: ThreadGroups, state: State) -> Iterator[_Swap]:
+        """Ever larger parts of the group swap their totals."""
+        combine, distance = self.combine, 1 if groups.axis else groups.columns
+        end = distance * groups.size
+        while distance < end:
+            count = 2 if distance < WARP else min(end // distance, _MOST_PEERS)
             own = k.thread // distance % count
             if distance < WARP:
                 other = k.from_partner(distance, state)
@@ -69,11 +75,24 @@ class StateArray(NamedTuple):
                 peers = k.from_peers(distance, count, state)
                 *earlier, state = accumulate(peers, combine)
                 later = [*accumulate(peers[:0:-1], lambda a, b: combine(b, a))][::-1]
+            yield _Swap(own, earlier, later, state)
+            distance *= count
+
+    def group_sides(self, k: GpuEmitter, groups: ThreadGroups, state: State) -> tuple[State, State]:
+        """What lies before each lane and what lies after it."""
+        before = after = identity = self.identity(k)
+        for n, (own, earlier, later, _) in enumerate(self._swaps(k, groups, state)):
             outside = picked(own, [identity, *earlier]), picked(own, [*later, identity])
-            if distance > nearest:
-                outside = combine(outside[0], before), combine(after, outside[1])
-            (before, after), distance = outside, distance * count
+            if n:
+                outside = self.combine(outside[0], before), self.combine(after, outside[1])
+            before, after = outside
         return before, after
+
+    def tree_total(self, k: GpuEmitter, groups: ThreadGroups, state: State) -> State:
+        """`group_total` in a balanced tree, so that no state is rounded once for every warp."""
+        if self.accumulator.commutative or groups.size == 1:
+            return self.group_total(k, groups, state)
+        return [*self._swaps(k, groups, state)][-1].total
 
     def group_total(self, k: GpuEmitter, groups: ThreadGroups, state: State) -> State:
         """The states of all lanes combined in order, for every lane."""
