@@ -22,7 +22,8 @@ def prmt(code, low, high, picks):
 
 
 def shf(code, low, high, shift):
-    return [((high.astype(np.uint64) << 32 | low) >> (shift & 31)).astype(np.uint32)]
+    assert code.startswith("shf.r.clamp")
+    return [((high.astype(np.uint64) << 32 | low) >> np.minimum(shift, 32)).astype(np.uint32)]
 
 
 def fma(code, a, b, c):

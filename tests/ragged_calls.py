@@ -18,9 +18,9 @@ def ids(rows, *shape):
     return torch.randint(rows, shape, device="cuda")
 
 
-def zero_table(name, block_bytes):
+def zero_table(name, block_bytes, rows=9):
     return rf.QuantizedTensor(
-        torch.zeros(9, 3 * block_bytes, dtype=torch.uint8, device="cuda"), name
+        torch.zeros(rows, 3 * block_bytes, dtype=torch.uint8, device="cuda"), name
     )
 
 
@@ -62,6 +62,8 @@ CALLS = [
     lambda: rf.quantize(odd(512, 67).T, "Q4_K"),
     lambda: rf.linear(odd(1, 96), zero_table("Q4_0", 18)),
     lambda: rf.linear(odd(4, 768), zero_table("Q6_K", 210)),
+    lambda: rf.linear(odd(1, 768), zero_table("Q6_K", 210, rows=24)),  # in loads of 16 bytes
+    lambda: rf.linear(odd(2, 96), zero_table("Q5_0", 22, rows=12)),  # of 8
     lambda: rf.linear(odd(3, 117), odd(9, 117)),
     lambda: rf.cross_entropy(odd(7, 5003), ids(5003, 7)),
     lambda: rf.fuse(lambda t, i: rf.rms_norm(rf.get_rows(t, i)))(

@@ -143,6 +143,18 @@ def test_tensor_cores(device, random, name):
     assert_product(rf.linear(device(x), table, out_dtype=np.float32), x, values, ulps=8)
 
 
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("device", [GPU], indirect=True)
+@pytest.mark.usefixtures("nvidia")
+def test_blocks_at_every_place_in_an_aligned_piece(device, random, name):
+    """The table's ends are then aligned to 16, 8 or 4 bytes, which bounds the width of its loads."""
+    table, values = sample(device, random, name, 48, 3 * FORMATS[name].values)
+    x = draw(random, (2, values.shape[1]), BF16)
+    for first in (0, (8, 4)[NAMES.index(name) % 2]):
+        got = rf.linear(device(x), table[first:], out_dtype=np.float32)
+        assert_product(got, x, values[first:], ulps=8)
+
+
 @pytest.mark.parametrize(("name", "dtype"), [("Q8_0", "f"), ("Q4_K", "f"), ("Q4_K", BF16)])
 @pytest.mark.usefixtures("nvidia")
 def test_huge_vectors_overflow_no_sooner_than_their_products(device, random, name, dtype):
@@ -308,6 +320,54 @@ def test_fused_products_of_rows_use_the_dot_kernel(device, random, dot_kernels, 
     got = rf.fuse(function)(table, device(ids), device(q))
     assert_close(got, reference(values[ids], wide(q)), scale=abs(values).sum(1).max())
     assert dot_kernels
+
+
+@pytest.mark.parametrize("name", ["Q8_0", "float16"])
+def test_fused_products_of_parts_of_rows(device, random, dot_kernels, name):
+    table, values = sample(device, random, name, 9, 96)
+    ids, q = random.integers(0, 9, 5), draw(random, 32)
+    heads = rf.fuse(lambda t, ids, q: rf.sum(rf.get_rows(t, ids).reshape(5, 3, 32) * q, -1))
+    assert_product(heads(table, device(ids), device(q)).reshape(-1), q, values[ids].reshape(15, 32))
+    middle = rf.fuse(lambda t, q: rf.sum(rf.dequantize(t)[:, 32:64] * q, -1))
+    assert_product(middle(table, device(q)), q, values[:, 32:64])
+    assert dot_kernels
+
+
+@pytest.mark.skipif(GPU == "cuda", reason="watches the interpreter's loads")
+@pytest.mark.parametrize("name", ["Q4_0", "Q6_K", "MXFP4"])
+@pytest.mark.parametrize(
+    ("start", "rows", "step"),
+    [(0, 16, 1), (0, 15, 1), (0, 12, 1), (4, 16, 1), (8, 16, 1), (14, 10, -1)],
+)
+@pytest.mark.parametrize("device", [GPU], indirect=True)
+def test_no_load_leaves_the_table(device, random, monkeypatch, name, start, rows, step):
+    table, values = sample(device, random, name, rows, FORMATS[name].values)
+    room = torch.zeros(table.nbytes + 128, dtype=torch.uint8)
+    own = room[64 + start :][: table.nbytes].view(rows, -1).copy_(torch.as_tensor(table.data))
+    language = importlib.import_module("numpy_triton")
+
+    def watched(pointers, *args, load=language.load, **options):
+        at = pointers.data - own.data_ptr()
+        at = at[(at >= -32) & (at < table.nbytes + 32)]
+        assert ((at >= 0) & (at + pointers.element.itemsize <= table.nbytes)).all()
+        return load(pointers, *args, **options)
+
+    monkeypatch.setattr(language, "load", watched)
+    table = table.with_data(own if step > 0 else own.numpy()[::step])
+    convert = torch.as_tensor if step > 0 else np.asarray
+    x, ids, values = draw(random, (1, values.shape[1])), np.arange(rows), values[::step]
+    assert_product(rf.linear(convert(x), table), x, values)
+    assert_product(rf.fuse(FUSED["sum"][0])(table, convert(ids), convert(x)), x[0], values)
+
+
+@pytest.mark.parametrize("device", [GPU], indirect=True)
+@pytest.mark.usefixtures("nvidia")
+def test_fused_products_of_rows_on_tensor_cores(device, random):
+    table, values = sample(device, random, "Q5_K", 9, 512)
+    ids, q = random.integers(0, 9, (2, 21)), draw(random, (2, 512), BF16)
+    got = rf.fuse(FUSED["own rows for each query"][0])(table, device(ids), device(q))
+    for own, query, rows in zip(host(got), q, values[ids], strict=True):
+        assert_product(own, query, rows, ulps=8)
 
 
 def test_fused_products_of_a_whole_table(device, random, dot_kernels):

@@ -35,6 +35,13 @@ def same_in_every_vector(table: np.ndarray) -> bool:
     return bool((table == table[0]).all())
 
 
+def field_of(word: Value, shift: int, read: Bits) -> Value:
+    spare = 32 - read.width
+    if read.signed:
+        return (word << spare - shift).view(INT32) >> spare
+    return (word >> shift & 0xFFFFFFFF >> spare).view(INT32)
+
+
 class VectorDecoder:
     def __init__(
         self,
@@ -212,10 +219,7 @@ class VectorDecoder:
         if not same_in_every_vector(shifts[:, 0]):
             varying = anchor % (8 * size) - int(shifts[:, 0].min())
             value = k.apply("shr", UINT32, value, varying.view(UINT32))
-        spare = 32 - read.width
-        if read.signed:
-            return (value << spare - shift).view(INT32) >> spare
-        return (value >> shift & 0xFFFFFFFF >> spare).view(INT32)
+        return field_of(value, shift, read)
 
     def _lookup(self, codebook: Codebook, index: Value, element: int) -> Value:
         entries = codebook_entries(codebook)

@@ -122,9 +122,10 @@ class MemoryEmitter(TritonEmitter):
             ]
         return width, accesses
 
-    def load(self, vector: Vector, mask: Any) -> list[Value]:
+    def load(self, vector: Vector, mask: Any, zeros: bool = False) -> list[Value]:
+        """What is masked is arbitrary, unless `zeros` are asked for."""
         width, accesses = self._accesses(vector, mask)
-        hint = self._cache_hint(vector)
+        hint = ", 0" * (zeros and mask is not None) + self._cache_hint(vector)
         tiles = [
             self.let(vector.dtype, f"tl.load({where}, {flags}{hint})") for where, flags in accesses
         ]

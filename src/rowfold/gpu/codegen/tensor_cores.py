@@ -10,7 +10,6 @@ Codes are small integers, so the products are exact, and they are added in float
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 
@@ -19,15 +18,12 @@ from rowfold.gpu.codegen.emitter import names
 from rowfold.gpu.codegen.memory import MemoryEmitter
 from rowfold.gpu.codegen.thread_groups import GpuEmitter
 from rowfold.numerics.accumulators import State
-from rowfold.numerics.blocks import Codebook
 from rowfold.numerics.factors import runs_of
 from rowfold.scalars.values import Value
 from rowfold.support.dtypes import FLOAT32, UINT16, UINT32, DType, float_info, is_bfloat16
 
 QUAD, QUADS = 4, 8  # threads, and quads in a warp
 ROWS = VECTORS = 2  # that a thread multiplies in one instruction
-# What the threads read that hold no part of a vector. It spans a thread's share of any block.
-ZEROS = Codebook("zeros", partial(np.zeros, 128))
 
 
 def _suffix(dtype: DType) -> str:

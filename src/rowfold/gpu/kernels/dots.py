@@ -10,6 +10,7 @@ than their values, so a sum that comes out infinite or NaN is made again from wh
 
 from __future__ import annotations
 
+import math
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -35,11 +36,10 @@ from rowfold.planning.views import ceil_div
 from rowfold.planning.virtual import fields_of
 from rowfold.planning.work import Dots
 from rowfold.scalars.tracing import Function
-from rowfold.scalars.values import Value, fma, primitive, select
+from rowfold.scalars.values import Scalar, Value, fma, primitive, select
 from rowfold.support.dtypes import (
     FLOAT16,
     FLOAT32,
-    INT64,
     UINT16,
     UINT32,
     DType,
@@ -59,8 +59,7 @@ class DotParams(NamedTuple):
     vector_count: Any
     row_count: Any
     shares: Any  # in a row
-    whole_words: bool  # see `CodeDecoder`
-    zeros: Any  # their address, for tensor cores
+    edge_alignment: int  # see `CodeDecoder`
     config: tuning.DotConfig
 
 
@@ -88,10 +87,7 @@ def plan(job: Job, work: Dots) -> None:
         vector_count=Number(vectors),
         row_count=Number(rows),
         shares=Number(width // config.share),
-        whole_words=_fills_words(work),
-        zeros=Number(driver.codebook(tensor_cores.ZEROS), wide=True)
-        if config.on_tensor_cores
-        else None,
+        edge_alignment=_edge_alignment(work),
         config=config,
     )
     # The number of products is no index, so it must not make the kernel count in 64 bits.
@@ -101,20 +97,29 @@ def plan(job: Job, work: Dots) -> None:
     submit(job, dots, blocks, config.groups.threads, views, params)
 
 
-def _fills_words(work: Dots) -> bool:
-    """Whether each plane of a quantized table begins and ends at a multiple of 4 bytes."""
+def _edge_alignment(work: Dots) -> int:
+    """Of the addresses at which the planes of a quantized table begin and end."""
     if (decoding := work.decoding) is None:
-        return True
+        return 1
     (_, *planes), lookup, edges = fields_of(work.table), work.table.access.lookup, []
+    blocks = work.table.access.fields[0].shape[-1] // decoding.format.values
     for n, size in enumerate(decoding.plane_bytes):
-        (first, last), row = planes[n].reach, work.table.access.fields[0].shape[-1]
-        further = (lookup.rows - 1) * lookup.steps[n] if lookup else 0
-        edges += [
-            planes[n].alignment,
-            first,
-            last - 1 + further + row // decoding.format.values * size,
-        ]
-    return not any(edge % 4 for edge in edges)
+        first, end = planes[n].reach  # of the rows' first bytes
+        last_id = (lookup.rows - 1) * lookup.steps[n] if lookup else 0
+        first, last = first + min(last_id, 0), end - 1 + max(last_id, 0)
+        edges += [planes[n].alignment, first, last + blocks * size]
+    return math.gcd(WIDEST_ACCESS, *edges)
+
+
+def _row_start(k: GpuEmitter, operand: Operand, at: Cursor) -> tuple[Cursor, Value | None]:
+    """The memory at the first column of a product, and whether the row's id is good."""
+    if (table := operand.table) is None:
+        return at, None
+    (offset,) = at.offsets
+    row, good = k.row_of(table, offset, None)
+    if table.decoding is None:
+        return along_row(operand, row), good
+    return table.block(row, k.index(offset[0]))[0], good
 
 
 def _runs(factors: Sequence[Value]) -> Iterator[slice]:
@@ -131,12 +136,12 @@ def _dot(left: Sequence[Value], right: Sequence[Value]) -> Value:
     return total
 
 
-def _words(k: GpuEmitter, vector: Vector) -> list[Value]:
-    """Neighbouring 16-bit values, two to a word."""
+def _words(k: GpuEmitter, vector: Vector, mask: Value | None = None) -> list[Value]:
+    """Neighbouring 16-bit values, two to a word; zeros outside the mask."""
     if vector.alignment >= 4:
         words = vector._replace(dtype=UINT32, offset=vector.offset >> 1, width=vector.width // 2)
-        return k.load(words, None)
-    halves = [half.astype(UINT32) for half in k.load(vector._replace(dtype=UINT16), None)]
+        return k.load(words, mask, zeros=True)
+    halves = [v.astype(UINT32) for v in k.load(vector._replace(dtype=UINT16), mask, zeros=True)]
     return [low | high << 16 for low, high in zip(halves[::2], halves[1::2], strict=True)]
 
 
@@ -147,7 +152,7 @@ def _share(k: GpuEmitter, work: DotParams, cursor: Cursor, column: Value) -> lis
         (place,), step = cursor.moved(-1, column + gap).offsets, operand.strides[-1]
         if is_bfloat16(operand.dtype) and is_fixed(step, 1) and operand.alignment >= 4:
             # A pair widens in two instructions as a word, and in three as two halves.
-            words = _words(k, *vectors_of(operand, place, 1, width))
+            words = _words(k, vectors_of(operand, place, 1, width)[0])
             values += [half.view(FLOAT32) for w in words for half in (w << 16, w & 0xFFFF0000)]
         else:
             values += k.read(operand, place, step, None, vector_width=width)
@@ -162,7 +167,8 @@ def _decoder(k: GpuEmitter, work: DotParams, row: Cursor, column: Value) -> Pair
         table.decoding._replace(format=format),
         *table.block(row, column),
         vector_width=work.config.vector_width,
-        whole_words=work.whole_words,
+        edge_alignment=work.edge_alignment,
+        spares_loads=work.config.on_tensor_cores,
         gaps=work.config.gaps,
         books=dict(zip(format.codebooks, table.codebooks, strict=True)),
     )
@@ -198,10 +204,9 @@ def _tensor_core_terms(
     config, dtype = work.config, work.vectors.dtype
     holds, xs = tensor_cores.vector_held(k)[1], []
     for (operand,), (offset,) in vectors:
-        base = select(holds, operand.base + k.index(offset).astype(INT64) * 2, work.zeros)
-        places = (select(holds, column, 0) + gap for gap in config.gaps)
-        strips = (Vector(base, dtype, p, 1, operand.alignment, config.vector_width) for p in places)
-        xs.append([word for strip in strips for word in _words(k, strip)])
+        places = (offset + column + gap for gap in config.gaps)
+        parts = (vectors_of(operand, place, 1, config.vector_width)[0] for place in places)
+        xs.append([word for part in parts for word in _words(k, part, holds)])
     decoders = [_decoder(k, work, row, column) for row in rows]
     ones = [[tensor_cores.twice(k, 1, dtype)] * len(xs[0])] * len(rows)
     codes = [decoder.pairs(dtype) for decoder in decoders]
@@ -218,17 +223,17 @@ def _tensor_core_terms(
     return [_dot(*zip(*pairs[place], strict=True)) for place in results]
 
 
-def _whole_term(
+def _whole_terms(
     k: GpuEmitter, work: DotParams, row: Cursor, vector: Cursor, column: Value
-) -> Value:
+) -> list[Value]:
     """This thread's share of one product, with the scales left inside the sum."""
     factors = zip(*_factors(k, work, row, column), strict=True)
     values = [total_of([code * scale, *offset]) for code, scale, *offset in factors]
-    return _dot(values, _share(k, work, vector, column))
+    return [_dot(values, _share(k, work, vector, column))]
 
 
 def _first_column(config: tuning.DotConfig, share: Value) -> Value:
-    """Where strips lie a gap apart, neighbouring threads fill that gap."""
+    """Where a thread's vectors lie a gap apart, neighbouring threads fill that gap."""
     beside = config.gaps[1] // config.vector_width if config.gaps[1:] else 1
     return share // beside * (beside * config.share) + share % beside * config.vector_width
 
@@ -290,22 +295,19 @@ def dots(k: GpuEmitter, work: DotParams) -> None:
         """Those past the end repeat the last, so that no load needs a mask."""
         return Cursor.start([operand]).at(outer).moved(axis, primitive("minimum", index, count - 1))
 
+    def row_at(n: Scalar) -> tuple[Cursor, Value | None]:
+        return _row_start(k, work.table, cursor(work.table, -2, first_row + n, work.row_count))
+
     vectors = [cursor(work.vectors, -3, first_vector + n, work.vector_count) for n in held]
-    rows = [cursor(work.table, -2, first_row + n, work.row_count) for n in range(config.rows)]
-    found = [k.row_of(table, row.offsets[0], None) for row in rows if table]
-    if table:
-        rows = [row if table.decoding else along_row(work.table, row) for row, _ in found]
+    rows, good_ids = zip(*map(row_at, range(config.rows)), strict=True)
     terms_at = _tensor_core_terms if config.on_tensor_cores else _plain_terms
     count = config.rows * config.vectors
     sums = _sums_along_row(k, work, lane, count, partial(terms_at, k, work, rows, vectors))
 
     def from_whole_values(n: Value) -> Value:
-        row = cursor(work.table, -2, first_row + n // config.vectors, work.row_count)
-        row, _ = k.row_of(table, row.offsets[0], None)
+        row, _ = row_at(n // config.vectors)
         vector = cursor(work.vectors, -3, first_vector + n % config.vectors, work.vector_count)
-        return _sums_along_row(k, work, lane, 1, lambda c: [_whole_term(k, work, row, vector, c)])[
-            0
-        ]
+        return _sums_along_row(k, work, lane, 1, partial(_whole_terms, k, work, row, vector))[0]
 
     if table and table.decoding and work.vectors.dtype != FLOAT16:
         sums = _mended(k, sums, from_whole_values)
@@ -314,7 +316,7 @@ def dots(k: GpuEmitter, work: DotParams) -> None:
     near = ThreadGroups.of_rows(tensor_cores.QUAD, k.threads) if config.on_tensor_cores else groups
     totals = _group_totals(k, near, sums)
     if table and table.ids:
-        sound = (good for _, good in found for _ in range(config.vectors))
+        sound = (good for good in good_ids for _ in range(config.vectors))
         totals = tuple(map(select, sound, totals, repeat(k.filler(work.dtype))))
     starts = range(0, len(totals), near.size)
     own = tuple(_chosen(lane % near.size, totals[start : start + near.size]) for start in starts)

@@ -17,22 +17,21 @@ from rowfold.planning.views import ceil_div
 from rowfold.planning.work import Dots
 from rowfold.support.dtypes import FLOAT32, is_narrow_float
 
-# Eight vectors take 63 us, and panels 75. Smaller panels would leave the matrix product idle tiles.
+# Eight vectors take 42 us, and panels 75. Smaller panels would leave the matrix product idle tiles.
 LIMITS = DotLimits(
     quantized_vectors=8, dense_vectors=2, panel_bytes=1 << 27, multiplies_halves=True
 )
 _VECTORS = 4  # that share one decoding; each takes about 30 registers
-_ROWS = (
-    4  # that share the loads of the vectors: 34 us for four vectors, where 2 take 41 and 8 take 35
-)
-_STRIP = 16  # neighbouring codes for a thread; with 8, decoding their scales costs 30% more time
+_ROWS = 4  # that share the loads of the vectors; 2 take 20% longer for four vectors
+_CODES = 16  # that lie side by side for a thread; with 8, decoding their scales costs 30% more time
 _BUSY_THREADS = 1024  # for each processor, with one vector
 _LANES = (4, 8, 16, 32, 64, 128, 256)
 _IDLE_SHARE = 1 / 8  # of the lanes' turns, which a short last round may waste
 _MOST_ROUNDS = 64  # more would let rounding errors pile up in a lane
-_LEAST_TENSOR_VECTORS = 2
+_BUSY_TENSOR_THREADS = 768  # more do not fit at once, and each spends long adding up its lanes
 _MOST_TENSOR_LANES = 64  # a larger block would leave a thread fewer than 128 registers
 _LARGEST_CODE = 256  # up to which bfloat16 holds every integer
+_LARGEST_CHEAP_CODE = 31  # wider ones, and a codebook's, cost more to pair up than one vector gains
 
 
 class DotConfig(NamedTuple):
@@ -51,16 +50,16 @@ class DotConfig(NamedTuple):
 
 @cache
 def _share(format: Format) -> tuple[int, tuple[int, ...]]:
-    """Two strips of codes, which come from the same bytes of the largest field if any two do."""
+    """Two vectors of codes, which come from the same bytes of the largest field if any two do."""
     tables, largest = index_tables(format), max(format.fields, key=format.fields.__getitem__)
     node = next(n for n in format.formula.nodes if n.op == "bits" and n.detail.field == largest)
     byte = tables[node.args[0]] // 8
     sharing = np.flatnonzero(byte == byte[0])
-    gap = int(sharing[1]) if len(sharing) > 1 and sharing[1] > 1 else _STRIP
-    return min(_STRIP, gap), (0, gap)
+    gap = int(sharing[1]) if len(sharing) > 1 and sharing[1] > 1 else _CODES
+    return min(_CODES, gap), (0, gap)
 
 
-def _lanes(shares: int, groups: int, vectors: int, processors: int) -> int:
+def _lanes(shares: int, groups: int, vectors: int, busy_threads: int) -> int:
     """Longer walks along a row spread the cost of adding up the lanes, but leave fewer threads."""
 
     def fits(lanes: int) -> bool:
@@ -69,7 +68,7 @@ def _lanes(shares: int, groups: int, vectors: int, processors: int) -> int:
     def is_enough(lanes: int) -> bool:
         """Several vectors give a thread more to do. Less than a warp must have threads to spare."""
         work = lanes * groups * (vectors if lanes >= WARP else 1)
-        is_busy = lanes >= WARP // 2 and work >= _BUSY_THREADS * processors
+        is_busy = lanes >= WARP // 2 and work >= busy_threads
         return is_busy and shares <= _MOST_ROUNDS * lanes
 
     choices = [*filter(fits, _LANES)] or _LANES[:1]
@@ -81,10 +80,11 @@ def _suits_tensor_cores(work: Dots, target: Any) -> bool:
         return False
     *_, vectors, rows, _ = work.table.shape
     format, x = factored(work.decoding.format), work.vectors
-    is_exact = max(map(abs, ranges_of(format)[format.code])) <= _LARGEST_CODE
+    largest = max(map(abs, ranges_of(format)[format.code]))
     is_narrow = is_narrow_float(x.dtype) and x.dtype.itemsize == 2 and work.dtype == FLOAT32
-    fills_them = vectors >= _LEAST_TENSOR_VECTORS and rows >= tensor_cores.QUADS
-    return is_exact and is_narrow and x.strides[-1] == 1 and fills_them
+    gains = vectors > 1 or (largest <= _LARGEST_CHEAP_CODE and not format.codebooks)
+    fills_them = gains and rows >= tensor_cores.QUADS
+    return largest <= _LARGEST_CODE and is_narrow and x.strides[-1] == 1 and fills_them
 
 
 def config(work: Dots, vector_width: int, driver: Any) -> DotConfig:
@@ -95,8 +95,10 @@ def config(work: Dots, vector_width: int, driver: Any) -> DotConfig:
     rows = tensor_cores.ROWS if on_tensor_cores else _ROWS if rows > 1 else 1
     vectors = ceil_div(vectors, ceil_div(vectors, _VECTORS))
     shares, count = width // (vector_width * len(gaps)), work.table.size // (width * rows * vectors)
-    lanes = _lanes(shares, count, 1 if on_tensor_cores else vectors, driver.processors)
-    groups = ThreadGroups.of_rows(lanes, THREADS)
     if on_tensor_cores:
+        lanes = _lanes(shares, count, 1, _BUSY_TENSOR_THREADS * driver.processors)
         groups = ThreadGroups(tensor_cores.QUADS, min(lanes, _MOST_TENSOR_LANES), axis=1)
+    else:
+        lanes = _lanes(shares, count, vectors, _BUSY_THREADS * driver.processors)
+        groups = ThreadGroups.of_rows(lanes, THREADS)
     return DotConfig(groups, rows, vectors, vector_width, gaps, on_tensor_cores)
